@@ -1,0 +1,235 @@
+"""A loopback stand-in for the Anthropic Messages API that keeps a bill.
+
+A prompt scripts the replies: ``script: tool tool hang`` answers the first two requests
+of that turn with a tool call and stalls the third. Once the steps run out, and for any
+request that offers no tools (a side call), the reply is a plain answer.
+
+    say            plain answer
+    big            plain answer with ten times the tokens
+    slow           plain answer that pauses three seconds mid-stream
+    search         plain answer that also bills two web searches
+    tool           a text block, then a Bash call that returns at once
+    sleep3         the same, but the call takes that many seconds
+    agent:a+b      start a foreground subagent whose own script is "a b"
+    background:a+b the same, in the background
+    hang           one finished text block, then silence until the client leaves
+    drop           one finished text block, then the connection closes
+    400, 429, 500  that HTTP error (any three digits), which is never billed
+
+``hang``, ``slow`` and ``sleep`` steps end a ``wait_for_stall()``.
+Each record on the bill has ``usd``, the price of the whole reply, and ``start_usd``, the
+price of what ``message_start`` announced, which is all a client can know of a cut reply.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from dataclasses import asdict, dataclass
+
+from harness.providers.base import Json, JsonHandler, Provider
+
+# USD per million (input, output) tokens, by model id prefix.
+PRICES = {
+    "claude-haiku-4-5": (1.0, 5.0),
+    "claude-sonnet-4": (3.0, 15.0),
+    "claude-opus-4-5": (5.0, 25.0),
+    "acme-coder": (0.5, 2.0),  # made up, so that no client can know it
+}
+WEB_SEARCH_USD = 0.01
+ERROR_TYPES = {400: "invalid_request_error", 429: "rate_limit_error"}
+SCRIPT = re.compile(r"script:([a-z0-9:+ ]*)")
+
+
+@dataclass
+class Charge:
+    """One request that was answered with a 200."""
+
+    message_id: str
+    model: str
+    step: str
+    input_tokens: int
+    output_tokens: int
+    cache_write_5m_tokens: int
+    cache_write_1h_tokens: int
+    cache_read_tokens: int
+    web_searches: int
+    completed: bool = False
+
+    def price(self, *, final: bool) -> float:
+        """List price of the whole reply, or of just the usage that message_start announces."""
+        rate_in, rate_out = next(p for m, p in PRICES.items() if self.model.startswith(m))
+        weighted_input = (
+            self.input_tokens
+            + 1.25 * self.cache_write_5m_tokens
+            + 2 * self.cache_write_1h_tokens
+            + 0.1 * self.cache_read_tokens
+        )
+        output, searches = (self.output_tokens, self.web_searches) if final else (1, 0)
+        token_usd = (weighted_input * rate_in + output * rate_out) / 1e6
+        return round(token_usd + searches * WEB_SEARCH_USD, 10)
+
+    def usage(self, *, final: bool) -> Json:
+        """The API's usage object. Until the reply ends, its output count is a placeholder."""
+        usage: Json = {
+            "input_tokens": self.input_tokens,
+            "cache_creation_input_tokens": self.cache_write_5m_tokens + self.cache_write_1h_tokens,
+            "cache_read_input_tokens": self.cache_read_tokens,
+            "cache_creation": {
+                "ephemeral_5m_input_tokens": self.cache_write_5m_tokens,
+                "ephemeral_1h_input_tokens": self.cache_write_1h_tokens,
+            },
+            "output_tokens": self.output_tokens if final else 1,
+            "service_tier": "standard",
+        }
+        if final and self.web_searches:
+            usage["server_tool_use"] = {"web_search_requests": self.web_searches}
+        return usage
+
+
+def next_step(request: Json) -> str:
+    """Find the latest script and skip the steps that were already answered."""
+    if request.get("max_tokens") == 1:
+        return "probe"
+    if not request.get("tools"):
+        return "side-call"
+    answered = 0
+    for message in reversed(request["messages"]):
+        if message["role"] == "assistant":
+            answered += 1
+            continue
+        content = message["content"]
+        texts = [content] if isinstance(content, str) else [b.get("text", "") for b in content]
+        if scripts := SCRIPT.findall("\n".join(texts)):
+            steps: list[str] = scripts[-1].split()
+            return steps[answered] if answered < len(steps) else "say"
+    return "say"
+
+
+def content_for(charge: Charge) -> list[Json]:
+    """The content blocks that a step answers with."""
+    text: Json = {"type": "text", "text": "ok"}
+    call: Json = {"type": "tool_use", "id": charge.message_id.replace("msg", "toolu")}
+    kind, _, inner = charge.step.partition(":")
+    if kind == "tool" or kind.startswith("sleep"):
+        command = "echo step" if kind == "tool" else f"echo step && sleep {kind[5:]}"
+        return [text, {**call, "name": "Bash", "input": {"command": command}}]
+    if kind in ("agent", "background"):
+        task = {
+            "description": "subtask",
+            "subagent_type": "general-purpose",
+            "prompt": "script: " + inner.replace("+", " "),
+            "run_in_background": kind == "background",
+        }
+        return [{**call, "name": "Agent", "input": task}]
+    return [text]
+
+
+class FakeAnthropic(Provider):
+    """The server. Its ``url`` is the value for ANTHROPIC_BASE_URL."""
+
+    def __init__(self) -> None:
+        super().__init__(_Handler)
+        self._charges: list[Charge] = []
+
+    def open_charge(self, model: str, step: str) -> Charge:
+        """Record a request, with token counts that no other request has."""
+        with self._lock:
+            n = len(self._charges) + 1
+            scale = 10 if step == "big" else 1
+            charge = Charge(
+                message_id=f"msg_{n:04d}",
+                model=model,
+                step=step,
+                input_tokens=scale * (100 + 7 * n),
+                output_tokens=scale * (200 + 13 * n + n * n),
+                cache_write_5m_tokens=scale * (400 + 17 * n),
+                cache_write_1h_tokens=scale * (300 + 19 * n),
+                cache_read_tokens=scale * (1000 + 101 * n),
+                web_searches=2 if step == "search" else 0,
+            )
+            if step == "probe":  # a one-token check that a model exists
+                charge = Charge(charge.message_id, model, step, 8 + n, 1, 0, 0, 0, 0)
+            self._charges.append(charge)
+            return charge
+
+    def bill(self) -> list[Json]:
+        with self._lock:
+            return [
+                {**asdict(c), "usd": c.price(final=True), "start_usd": c.price(final=False)}
+                for c in self._charges
+            ]
+
+
+class _Handler(JsonHandler):
+    server: FakeAnthropic
+
+    def do_GET(self) -> None:
+        self._fail(404, "no such path")
+
+    def do_POST(self) -> None:
+        request = self.read_json()
+        path = self.path.partition("?")[0]
+        if path == "/v1/messages/count_tokens":
+            self.reply(200, {"input_tokens": 100})
+        elif path == "/v1/messages":
+            self._answer(request)
+        else:
+            self._fail(404, "no such path")
+
+    def _answer(self, request: Json) -> None:
+        step, model = next_step(request), request["model"]
+        if step.isdigit():
+            return self._fail(int(step), "scripted failure")
+        if not model.startswith(tuple(PRICES)):
+            return self._fail(404, f"model: {model}")
+        charge = self.server.open_charge(model, step)
+        content = content_for(charge)
+        stop_reason = "tool_use" if content[-1]["type"] == "tool_use" else "end_turn"
+        end = {"stop_reason": stop_reason, "stop_sequence": None}
+        head = {"id": charge.message_id, "type": "message", "role": "assistant", "model": model}
+        if not request.get("stream"):
+            charge.completed = True
+            usage = charge.usage(final=True)
+            return self.reply(200, {**head, **end, "content": content, "usage": usage})
+        return self._stream(charge, head, content, end)
+
+    def _stream(self, charge: Charge, head: Json, content: list[Json], end: Json) -> None:
+        step = charge.step
+        self.start_stream({"request-id": charge.message_id.replace("msg", "req")})
+        start = {**head, **dict.fromkeys(end), "content": [], "usage": charge.usage(final=False)}
+        self.send_event("message_start", message=start)
+        for index, block in enumerate(content):
+            self._block(index, block)
+        if step in ("hang", "slow"):
+            self.server.stalls.release()
+        if step == "hang":
+            self.rfile.read(1)  # returns when the client closes the connection
+        if step in ("hang", "drop"):
+            return
+        if step == "slow":
+            time.sleep(3)
+            self.send_event("ping")  # with the next write, this finds out if the client has left
+            time.sleep(0.05)
+        usage = charge.usage(final=True)
+        del usage["cache_creation"], usage["service_tier"]  # only message_start has these
+        self.send_event("message_delta", delta=end, usage=usage)
+        charge.completed = True
+        self.send_event("message_stop")
+        if step.startswith("sleep"):
+            self.server.stalls.release()
+
+    def _block(self, index: int, block: Json) -> None:
+        if block["type"] == "text":
+            empty, delta = {**block, "text": ""}, {"type": "text_delta", "text": block["text"]}
+        else:
+            empty = {**block, "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        self.send_event("content_block_start", index=index, content_block=empty)
+        self.send_event("content_block_delta", index=index, delta=delta)
+        self.send_event("content_block_stop", index=index)
+
+    def _fail(self, status: int, message: str) -> None:
+        kind = "not_found_error" if status == 404 else ERROR_TYPES.get(status, "api_error")
+        self.reply(status, {"type": "error", "error": {"type": kind, "message": message}})

@@ -1,0 +1,142 @@
+"""The pinned real programs, installed on demand into a cache outside the checkout.
+
+``python -m harness.toolchain`` installs all of them. No agent CLI is taken from PATH, and none
+is run here: run them only in a ``harness.sandbox.Sandbox``.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+CLAUDE = "2.1.358"
+CODEX = "0.167.0"
+COPILOT = "1.0.102"
+OLD_COPILOT = "1.0.80"
+OPENCODE = "1.19.5"
+# The release of claude-agent-sdk that bundles each Claude Code version.
+CLAUDE_SDKS = {CLAUDE: "0.2.205", "2.1.283": "0.2.160", "2.1.222": "0.2.130"}
+
+
+class Missing(RuntimeError):
+    """A prerequisite is absent. The message says what to install."""
+
+
+def cache_dir() -> Path:
+    """$AGENT_SPEND_CACHE, or else agent-spend in the user's cache folder."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(os.environ.get("AGENT_SPEND_CACHE") or user_cache / "agent-spend")
+    return folder.expanduser().absolute()
+
+
+def cached(name: str, install: Callable[[Path], object]) -> Path:
+    """The cache's folder ``name``, which ``install(empty_folder)`` fills the first time.
+
+    The folder gets its name only when it is complete, so an interrupted install is redone.
+    """
+    folder = cache_dir() / name
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            print(f"Installing {name} into {folder.parent}", file=sys.stderr, flush=True)
+            staging = folder.with_name(f"{name}.partial")
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            install(staging)
+            staging.rename(folder)
+    return folder
+
+
+def claude(version: str = CLAUDE) -> Path:
+    """The Claude Code CLI."""
+    return claude_sdk(version) / "claude_agent_sdk/_bundled/claude"
+
+
+def claude_sdk(version: str = CLAUDE) -> Path:
+    """A folder for PYTHONPATH that holds the SDK which bundles this CLI version."""
+    sdk = CLAUDE_SDKS[version]
+    if version == CLAUDE:
+        return _site_packages("claude-agent-sdk", sdk)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
+    return cached(
+        f"claude-agent-sdk-{sdk}",
+        lambda folder: _install([*pip, f"--target={folder}", f"claude-agent-sdk=={sdk}"]),
+    )
+
+
+def codex() -> Path:
+    """The Codex CLI."""
+    return _site_packages("openai-codex-cli-bin", CODEX) / "codex_cli_bin/bin/codex"
+
+
+def copilot(version: str = COPILOT) -> Path:
+    """The GitHub Copilot CLI."""
+    return _npm_binary_package("@github/copilot", version) / "copilot"
+
+
+def opencode() -> Path:
+    """The OpenCode CLI, which npm's opencode-ai wraps."""
+    return _npm_binary_package("opencode", OPENCODE) / "bin/opencode"
+
+
+def redis_server() -> Path:
+    """The system's Redis server."""
+    return _on_path("redis-server", "apt-get install redis-server, or brew install redis")
+
+
+def _on_path(program: str, remedy: str) -> Path:
+    found = shutil.which(program)
+    if not found:
+        raise Missing(f"{program} is not on PATH. To install it: {remedy}")
+    return Path(found)
+
+
+def _site_packages(package: str, version: str) -> Path:
+    for found in metadata.distributions(name=package):
+        if found.version == version:
+            return Path(str(found.locate_file("")))
+    raise Missing(f"{package} {version} is not installed: pip install {package}=={version}")
+
+
+def _npm_binary_package(prefix: str, version: str) -> Path:
+    """This platform's package alone: its wrapper needs Node and may run the CLI on install."""
+    cpu = "arm64" if platform.machine() in ("arm64", "aarch64") else "x64"
+    package = f"{prefix}-{sys.platform}-{cpu}"
+
+    def install(folder: Path) -> None:
+        npm = _on_path("npm", "apt-get install npm, or brew install node")
+        options = ["--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund"]
+        _install([str(npm), "install", *options, f"--prefix={folder}", f"{package}@{version}"])
+
+    return cached(f"{Path(package).name}-{version}", install) / "node_modules" / package
+
+
+def _install(command: list[str]) -> None:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"Could not install {command[-1]}:\n{done.stderr}")
+
+
+def main() -> None:
+    """Install what can be installed, and name what is missing: its tests will be skipped."""
+    tools: list[Callable[[], Path]] = [partial(claude, version) for version in CLAUDE_SDKS]
+    for tool in [*tools, codex, copilot, partial(copilot, OLD_COPILOT), opencode, redis_server]:
+        try:
+            print(tool())
+        except Missing as missing:
+            print(missing, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
