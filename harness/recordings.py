@@ -24,7 +24,8 @@ class Case:
     @cached_property
     def meta(self) -> dict[str, Any]:
         """case.json: what happened, and each invocation's arguments, files and bill."""
-        return self.json("case.json")
+        meta: dict[str, Any] = self.json("case.json")
+        return meta
 
     def json(self, file: str) -> Any:
         """The value in a .json file."""

@@ -70,7 +70,7 @@ class Sandbox:
     ) -> subprocess.CompletedProcess[str]:
         """Run to the end and capture the output. The exit code is not checked."""
         stdin = DEVNULL if input is None else PIPE
-        process = self.popen(argv, stdin=stdin, text=True, **extra_env)
+        process = self.popen(argv, stdin=stdin, stdout=PIPE, stderr=PIPE, text=True, **extra_env)
         stdout, stderr = process.communicate(input, timeout)
         return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
 

@@ -131,7 +131,8 @@ def _install(command: list[str]) -> None:
 def main() -> None:
     """Install what can be installed, and name what is missing: its tests will be skipped."""
     tools: list[Callable[[], Path]] = [partial(claude, version) for version in CLAUDE_SDKS]
-    for tool in [*tools, codex, copilot, partial(copilot, OLD_COPILOT), opencode, redis_server]:
+    tools += [codex, copilot, partial(copilot, OLD_COPILOT), opencode, redis_server]
+    for tool in tools:
         try:
             print(tool())
         except Missing as missing:

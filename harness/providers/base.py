@@ -65,7 +65,8 @@ class JsonHandler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionResetError
-        return json.loads(body or "{}")
+        request: Json = json.loads(body or "{}")
+        return request
 
     def reply(self, status: int, payload: object) -> None:
         body = json.dumps(payload).encode()
