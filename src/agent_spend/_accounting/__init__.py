@@ -1,0 +1,1 @@
+"""What a send cost. Knows nothing of OpenTelemetry, storage or any runtime."""

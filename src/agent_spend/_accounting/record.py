@@ -1,0 +1,82 @@
+"""The values that describe a send."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+Outcome = Literal["passed", "failed", "died", "cancelled"]
+
+Reason = Literal[
+    "no_result",  # the send ended before the runtime reported on it
+    "cut_request",  # a model request was cut off, and its price is unknown
+    "no_usage",  # the send finished, but the runtime gave no usage for some or all of it
+    "no_baseline",  # a running total arrived, and what it started from is unknown
+    "unpriced",  # tokens of a model that has no price
+    "invalid",  # a malformed or absurd report
+    "ledger_unavailable",  # the shared ledger that holds the baseline did not answer
+]
+
+Labels = tuple[tuple[str, str], ...]
+"""The user's labels, sorted by key."""
+
+UNKNOWN_MODEL = "unknown"
+
+
+class Tokens(NamedTuple):
+    """Token counts. `input` includes cache reads and writes; `output` includes reasoning."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    """The part of `cache_write` that is kept for an hour."""
+    web_searches: int = 0
+
+    @property
+    def uncached(self) -> int:
+        return self.input - self.cache_read - self.cache_write
+
+    @property
+    def consistent(self) -> bool:
+        return min(self) >= 0 and self.uncached >= 0 and self.cache_write_1h <= self.cache_write
+
+    def plus(self, other: "Tokens") -> "Tokens":
+        return Tokens._make(map(int.__add__, self, other))
+
+    def minus(self, other: "Tokens") -> "Tokens":
+        return Tokens._make(map(int.__sub__, self, other))
+
+
+class Record(NamedTuple):
+    """A finished send. Money is in nanodollars."""
+
+    runtime: str
+    session_id: str | None
+    model: str | None
+    provider: str | None
+    outcome: Outcome
+    error_type: str | None
+    reason: Reason | None
+    """Why the send is unmetered; None if it is metered."""
+    cost: int | None
+    estimated: bool
+    cost_by_model: Mapping[str, int]
+    tokens_by_model: Mapping[str, Tokens]
+    tokens: Tokens | None
+    session_cost: int | None
+    reported_total: int | None
+    unprompted: bool
+    phase: str | None
+    labels: Labels
+    started_ns: int
+    ended_ns: int
+
+
+def split(cost: int, weights: Mapping[str, int]) -> dict[str, int]:
+    """Share a cost between models in proportion to their weights, losing nothing to rounding."""
+    if len(weights) == 1:
+        return dict.fromkeys(weights, cost)
+    whole = sum(weights.values())
+    shares = {model: cost * weight // (whole or 1) for model, weight in weights.items()}
+    shares[max(weights, key=weights.__getitem__)] += cost - sum(shares.values())
+    return shares

@@ -1,0 +1,178 @@
+"""Collects the evidence for one send, in constant space however often it is told."""
+
+from dataclasses import dataclass
+
+from agent_spend._accounting import prices
+from agent_spend._accounting.record import UNKNOWN_MODEL, Reason, Tokens
+from agent_spend._accounting.totals import MAX_SEND_COST, Claim
+
+_MAX_MODELS = 64
+
+
+@dataclass(slots=True)
+class _Part:
+    """The charges of one stretch of a send."""
+
+    cost: int | None = None
+    reported: int = 0
+    estimated: bool = False
+    unpriced: bool = False
+
+    def absorb(self, other: "_Part") -> None:
+        if other.cost is not None:
+            self.cost = (self.cost or 0) + other.cost
+        self.reported += other.reported
+        self.estimated |= other.estimated
+        self.unpriced |= other.unpriced
+
+
+class Tally:
+    """Money is in nanodollars. A None where money is expected marks the send as invalid."""
+
+    def __init__(self) -> None:
+        self.model: str | None = None
+        """The send's main model; the first one charged, unless set."""
+        self.provider: str | None = None
+        """A `gen_ai.provider.name`, which also selects the price list."""
+        self.resumed = False
+        """The session may have spent money before this send."""
+        self.restarts = True
+        """Whether a running total that falls has restarted; if not, it is a new baseline."""
+        self.covered_later = True
+        """Whether the session's next running total will include charges made after its last."""
+        self.memo: str | None = None
+        """A note for whoever meters this session next; see `recall`."""
+        self.reported_total: int | None = None
+        self._reason: Reason | None = None
+        self._weights: dict[str, int] = {}
+        self._tokens: dict[str, Tokens] = {}
+        self._own = _Part()  # confirmed by `anchor`
+        self._covered = _Part()  # superseded by `total`
+        self._tail = _Part()  # since the last of either
+        self._first: int | None = None
+        self._growth = 0
+
+    def flag(self, reason: Reason) -> None:
+        """Mark the send as unmetered: some of its spend may be missing. The first reason stays."""
+        self._reason = self._reason or reason
+
+    def add_cost(
+        self,
+        cost: int | None,
+        model: str | None = None,
+        tokens: Tokens | None = None,
+        *,
+        estimated: bool = False,
+    ) -> None:
+        """Add dollars that belong to this send. Zero says that the send was free so far."""
+        if tokens is not None:
+            self.add_tokens(model, tokens)
+        tail = self._tail
+        if cost is None or not 0 <= cost <= MAX_SEND_COST - (tail.cost or 0):
+            self.flag("invalid")
+            return
+        tail.cost = (tail.cost or 0) + cost
+        if estimated:
+            tail.estimated = True
+        else:
+            tail.reported += cost
+        if cost:
+            key = self._key(model)
+            self._weights[key] += cost
+
+    def add_list_price(self, cost: int | None, model: str | None, tokens: Tokens | None) -> None:
+        """Add dollars from the runtime's own price list, which the user's price file beats."""
+        if tokens is not None and (cost is None or prices.is_overridden(model)):
+            self.add_request(model, tokens)
+        else:
+            self.add_cost(cost, model, tokens)
+
+    def add_request(self, model: str | None, tokens: Tokens, *, tier: str | None = None) -> None:
+        """Add one model request, priced from its tokens."""
+        if not tokens.consistent:
+            self.flag("invalid")
+            return
+        cost = prices.price(model or self.model, tokens, self.provider, tier)
+        if cost is None:
+            self.add_tokens(model, tokens)
+            self._tail.unpriced = True
+        else:
+            self.add_cost(cost, model, tokens, estimated=True)
+
+    def add_tokens(self, model: str | None, tokens: Tokens) -> None:
+        """Count tokens whose dollars arrive another way."""
+        if tokens.consistent:
+            key = self._key(model)
+            before = self._tokens.get(key)
+            self._tokens[key] = tokens if before is None else before.plus(tokens)
+
+    def total(self, total: int | None) -> None:
+        """Give the session's running total. Its growth replaces the charges added so far."""
+        if total is None:
+            self.flag("invalid")
+            return
+        last = self.reported_total
+        if last is None:
+            self._first = total
+        elif self._first is None:  # the baseline is this send's own anchor
+            self._grow_from_anchor(total - last if total >= last else total)
+            self.anchor(total)
+            return
+        else:
+            self._growth += total - last if total >= last else total
+        self.reported_total = total
+        self._covered.absorb(self._tail)
+        self._tail = _Part()
+
+    def anchor(self, total: int | None) -> None:
+        """Give the session's running total, when the charges added so far are already right.
+
+        It is exported, and remembered as the next baseline; nothing is subtracted from it.
+        """
+        if total is None:
+            return
+        self.reported_total = total
+        self._own.absorb(self._tail)
+        self._tail = _Part()
+
+    def _grow_from_anchor(self, growth: int) -> None:
+        floor, self._tail = self._tail.reported, _Part()
+        self.add_cost(max(floor, growth))
+
+    def _key(self, model: str | None) -> str:
+        self.model = self.model or model
+        key = model or self.model or UNKNOWN_MODEL
+        if key not in self._weights:
+            if len(self._weights) >= _MAX_MODELS:
+                key = UNKNOWN_MODEL
+            self._weights.setdefault(key, 0)
+        return key
+
+    @property
+    def has_evidence(self) -> bool:
+        """Whether anything was said of the send's cost."""
+        own, tail = self._own, self._tail
+        priced = own.cost is not None or tail.cost is not None or self._first is not None
+        return priced or own.unpriced or tail.unpriced
+
+    def _close(self) -> tuple[Claim, Reason | None, bool]:
+        """The claim for the ledger, why the send is unmetered, and whether it is an estimate."""
+        own, tail = self._own, self._tail
+        own.absorb(tail)
+        if own.unpriced:
+            self.flag("unpriced")
+        credited = self.covered_later and bool(tail.cost)
+        claim = Claim(
+            own.cost,
+            self._first,
+            self._growth,
+            self._covered.reported,
+            self._covered.cost,
+            self.reported_total,
+            (tail.cost or 0) if credited else 0,
+            credited and tail.estimated,
+            self.resumed,
+            self.restarts,
+            self.memo,
+        )
+        return claim, self._reason, own.estimated

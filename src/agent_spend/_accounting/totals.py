@@ -1,0 +1,98 @@
+"""Turns a session's running total into one send's cost. Every ledger applies this rule."""
+
+from typing import NamedTuple
+
+from agent_spend._wire import NANOS_PER_USD
+
+MAX_SEND_COST = 100_000 * NANOS_PER_USD
+"""A send said to cost more than this is a corrupt report."""
+
+
+class Session(NamedTuple):
+    """What a ledger remembers of a session."""
+
+    spent: int = 0
+    """All that was booked to it."""
+    total: int | None = None
+    """The runtime's last running total."""
+    credit: int = 0
+    """Booked, but not yet covered by a running total."""
+    credit_estimated: bool = False
+    memo: str | None = None
+    """A note that the runtime's reader left for the session's next process."""
+
+
+class Claim(NamedTuple):
+    """What one send knows of its cost before the ledger is asked."""
+
+    own: int | None = None
+    """Dollars that need no baseline."""
+    first: int | None = None
+    """The send's first running total, if its growth over the baseline is part of the cost."""
+    growth: int = 0
+    """How much the total grew within the send, after `first`."""
+    floor: int = 0
+    """Reported dollars that the totals should cover."""
+    fallback: int | None = None
+    """All that is known of what the totals cover, for when there is no baseline."""
+    last: int | None = None
+    """The running total to remember."""
+    credit: int = 0
+    """The part of `own` that a later total will cover."""
+    credit_estimated: bool = False
+    resumed: bool = False
+    """The session began before this send, so a total that the ledger never saw is inherited."""
+    restarts: bool = True
+    """A total that falls has restarted from zero."""
+    memo: str | None = None
+
+
+class Settlement(NamedTuple):
+    session: Session
+    cost: int | None
+    no_baseline: bool = False
+    estimated: bool = False
+    """An earlier estimate was taken off the cost."""
+
+
+def settle(session: Session | None, claim: Claim) -> Settlement:
+    """Book a claim against what is known of its session."""
+    if session is None:
+        session = Session(total=None if claim.resumed else 0)
+    spent, total, credit, credit_estimated, memo = session
+    cost, no_baseline, estimated = claim.own, False, False
+
+    increase = _increase(total, claim)
+    if increase is not None:
+        if claim.first is not None and total is not None and claim.first < total:
+            credit = 0  # the total that would have covered it is gone
+        derived = max(claim.floor, increase - credit)
+        estimated = credit_estimated and credit > 0
+        credit += derived - increase
+        cost = (cost or 0) + derived
+    elif claim.last is not None:
+        credit = 0
+        no_baseline = claim.first is not None
+        if no_baseline and (claim.growth or claim.fallback is not None):
+            cost = (cost or 0) + max(claim.growth, claim.fallback or 0)
+
+    session = Session(
+        spent + (cost or 0),
+        total if claim.last is None else claim.last,
+        credit + claim.credit,
+        (credit_estimated and credit > 0) or claim.credit_estimated,
+        memo if claim.memo is None else claim.memo,
+    )
+    return Settlement(session, cost, no_baseline, estimated)
+
+
+def _increase(baseline: int | None, claim: Claim) -> int | None:
+    """How far the running total moved, or None if that is unknown."""
+    if claim.first is None or baseline is None:
+        return None
+    if claim.first < baseline:
+        if not claim.restarts:
+            return None
+        baseline = 0
+    increase = claim.first - baseline + claim.growth
+    return increase if increase <= MAX_SEND_COST else None

@@ -1,0 +1,48 @@
+"""Puts a runtime's hooks into its SDK, all or none, and takes them out again."""
+
+import inspect
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import wrapt
+
+from agent_spend._runtimes.contract import Hook, Sdk
+
+
+def installed_version(sdk: Sdk) -> str | None:
+    try:
+        return version(sdk.distribution)
+    except PackageNotFoundError:
+        return None
+
+
+def locate(hook: Hook) -> tuple[Any, str]:
+    """The hooked function's owner and name. Raises `LookupError` if the SDK lacks it."""
+    *path, name = hook.name.split(".")
+    try:
+        owner = import_module(hook.module)
+        for part in path:
+            owner = getattr(owner, part)
+        getattr(owner, name)
+    except (ImportError, AttributeError) as error:
+        raise LookupError(f"{hook.module}.{hook.name}") from error
+    return owner, name
+
+
+class Patches:
+    def __init__(self, sdk: Sdk) -> None:
+        self._active = True
+        self._applied: list[tuple[Any, str, Any]] = []
+        for (owner, name), hook in [(locate(hook), hook) for hook in sdk.hooks()]:
+            original = inspect.getattr_static(owner, name)
+            patch = wrapt.FunctionWrapper(original, hook.wrapper, enabled=lambda: self._active)
+            setattr(owner, name, patch)
+            self._applied.append((owner, name, patch))
+
+    def remove(self) -> None:
+        """A patch that another library has since wrapped stays in place, switched off."""
+        self._active = False
+        for owner, name, patch in reversed(self._applied):
+            if inspect.getattr_static(owner, name) is patch:
+                setattr(owner, name, patch.__wrapped__)

@@ -1,0 +1,3 @@
+from agent_spend._runtimes.contract import Runtime
+
+RUNTIME = Runtime("opencode")

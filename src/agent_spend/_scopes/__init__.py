@@ -1,0 +1,1 @@
+"""Labels, phases and budgets: what applies to the sends started inside a block."""

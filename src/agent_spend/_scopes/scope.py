@@ -1,0 +1,46 @@
+"""The labels, phases and budgets in force. They travel in the OpenTelemetry context."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from opentelemetry.context import Context, create_key, set_value
+
+from agent_spend._accounting.record import Labels
+from agent_spend._guard import warn_once
+from agent_spend._labels import parse_labels
+
+if TYPE_CHECKING:
+    from agent_spend._scopes.budget import Budget
+    from agent_spend._scopes.phase import Phase
+
+_KEY = create_key("agent_spend.scope")
+
+
+class Scope(NamedTuple):
+    labels: Labels = ()
+    phases: tuple["Phase", ...] = ()
+    """Outermost first, as are the budgets."""
+    budgets: tuple["Budget", ...] = ()
+
+    def with_labels(self, labels: Mapping[str, str]) -> "Scope":
+        return self._replace(labels=tuple(sorted({**dict(self.labels), **labels}.items())))
+
+
+def scope_of(context: Context) -> Scope:
+    scope = context.get(_KEY)
+    return scope if isinstance(scope, Scope) else root_scope()
+
+
+def with_scope(context: Context, scope: Scope) -> Context:
+    return set_value(_KEY, scope, context)
+
+
+@cache
+def root_scope() -> Scope:
+    try:
+        return Scope().with_labels(parse_labels(os.environ.get("AGENT_SPEND_LABELS", "")))
+    except ValueError as error:
+        warn_once("labels", "AGENT_SPEND_LABELS is ignored: %s", error)
+        return Scope()

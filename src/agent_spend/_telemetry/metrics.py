@@ -1,0 +1,92 @@
+"""Declares every metric, and records sends and phases in them."""
+
+import threading
+
+from opentelemetry.context import Context
+from opentelemetry.metrics import Meter
+
+from agent_spend._accounting.record import Labels, Record
+from agent_spend._telemetry import names, sdk_state
+from agent_spend._telemetry.session_gauge import SessionGauge
+from agent_spend._telemetry.sums import Sum, ValueCap
+from agent_spend._wire import NANOS_PER_USD, dollars
+
+_COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
+_DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
+_TOKEN_TYPES = [(names.TOKEN_TYPE, k) for k in ("input", "output", "cache_read", "cache_write")]
+
+
+class Metrics:
+    def __init__(self, meter: Meter) -> None:
+        self._lock = threading.RLock()
+        cap = self._cap = ValueCap()
+        self._cost = Sum(meter, cap, "agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
+        self._sends = Sum(meter, cap, "agent_spend.sends", "{send}", "Finished sends")
+        self._tokens = Sum(
+            meter, cap, "agent_spend.tokens", "{token}", "Tokens, by types that do not overlap"
+        )
+        self._phases = Sum(meter, cap, "agent_spend.phases", "{phase}", "Finished phases")
+        self._phase_cost = Sum(
+            meter, cap, "agent_spend.phase.cost", "{USD}", "Spend by phase outcome", NANOS_PER_USD
+        )
+        self._send_cost = meter.create_histogram(
+            "agent_spend.send.cost",
+            "{USD}",
+            "The cost of one send",
+            explicit_bucket_boundaries_advisory=_COST_BUCKETS,
+        )
+        self._send_duration = meter.create_histogram(
+            "agent_spend.send.duration",
+            "s",
+            "The duration of one send",
+            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        )
+        self._sessions = SessionGauge(meter)
+
+    def record_send(self, record: Record, context: Context) -> None:
+        """`context` holds the send's span, for exemplars."""
+        with self._lock:
+            self._add_to_sums(record)
+            attributes = {names.RUNTIME: self._cap.value(names.RUNTIME, record.runtime)}
+        if record.session_id and record.session_cost is not None:
+            self._sessions.set(
+                record.runtime, record.session_id, record.session_cost, record.labels
+            )
+        if not record.unprompted:
+            seconds = max(0, record.ended_ns - record.started_ns) / 1e9
+            self._send_duration.record(seconds, attributes, context)
+            if record.cost is not None:
+                self._send_cost.record(dollars(record.cost), attributes, context)
+
+    def _add_to_sums(self, record: Record) -> None:
+        runtime = names.RUNTIME, record.runtime
+        scope = (names.PHASE, record.phase), *record.labels
+        source = names.COST_SOURCE, "estimated" if record.estimated else "reported"
+        for model, cost in record.cost_by_model.items():
+            self._cost.add((runtime, (names.MODEL, model), source, *scope), cost)
+        for model, tokens in record.tokens_by_model.items():
+            counts = tokens.uncached, tokens.output, tokens.cache_read, tokens.cache_write
+            for kind, amount in zip(_TOKEN_TYPES, counts, strict=True):
+                if amount:
+                    self._tokens.add((runtime, (names.MODEL, model), kind), amount)
+        if not record.unprompted:
+            outcome = names.OUTCOME, record.outcome
+            unmetered = names.UNMETERED, record.reason is not None
+            reason = names.UNMETERED_REASON, record.reason
+            self._sends.add((runtime, outcome, unmetered, reason, *scope), 1)
+
+    def record_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
+        series = (names.PHASE, name), (names.PHASE_OUTCOME, outcome)
+        with self._lock:
+            self._phases.add(series, count)
+            self._phase_cost.add((*series, *labels), cost)
+
+    def start_afresh(self) -> None:
+        """In a forked child: what was recorded so far is the parent's to export."""
+        self._lock = threading.RLock()
+        sums = self._cost, self._sends, self._tokens, self._phases, self._phase_cost
+        for kept in (*sums, self._sessions):
+            kept.clear()
+            sdk_state.forget(kept.instrument)
+        sdk_state.forget(self._send_cost)
+        sdk_state.forget(self._send_duration)

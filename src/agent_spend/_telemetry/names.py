@@ -1,0 +1,37 @@
+"""Attribute names. The `gen_ai` ones are spelled out here because upstream's constants lag."""
+
+OPERATION = "gen_ai.operation.name"
+AGENT_NAME = "gen_ai.agent.name"
+PROVIDER = "gen_ai.provider.name"
+SESSION = "gen_ai.conversation.id"
+MODEL = "gen_ai.request.model"
+TOKEN_TYPE = "gen_ai.token.type"
+ERROR_TYPE = "error.type"
+TOKENS = (
+    "gen_ai.usage.input_tokens",
+    "gen_ai.usage.output_tokens",
+    "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cache_write.input_tokens",
+)
+
+RUNTIME = "agent_spend.runtime"
+COST = "agent_spend.cost.usd"
+COST_SOURCE = "agent_spend.cost.source"
+UNMETERED = "agent_spend.unmetered"
+UNMETERED_REASON = "agent_spend.unmetered.reason"
+OUTCOME = "agent_spend.outcome"
+SESSION_COST = "agent_spend.session.cost.usd"
+SESSION_REPORTED_COST = "agent_spend.session.reported_cost.usd"
+UNPROMPTED = "agent_spend.unprompted"
+
+PHASE = "agent_spend.phase.name"
+PHASE_OUTCOME = "agent_spend.phase.outcome"
+PHASE_COST = "agent_spend.phase.cost.usd"
+PHASE_SENDS = "agent_spend.phase.sends"
+PHASE_UNMETERED_SENDS = "agent_spend.phase.unmetered_sends"
+PHASE_TOKENS = (
+    "agent_spend.phase.input_tokens",
+    "agent_spend.phase.output_tokens",
+    "agent_spend.phase.cache_read_tokens",
+    "agent_spend.phase.cache_write_tokens",
+)

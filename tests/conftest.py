@@ -1,0 +1,48 @@
+import logging
+import os
+
+import pytest
+
+import agent_spend
+from harness.toolchain import Missing
+from tests.exported import Exported, restart
+
+
+@pytest.fixture(autouse=True)
+def _clean_process(monkeypatch, tmp_path, caplog):
+    """A ledger of the test's own, none of the caller's settings, and no swallowed bug of ours."""
+    for name in list(os.environ):
+        if name.startswith(("AGENT_SPEND_", "OTEL_")) and name != "AGENT_SPEND_CACHE":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AGENT_SPEND_LEDGER", str(tmp_path / "ledger.sqlite3"))
+    restart()
+    yield
+    restart()
+    agent_spend.uninstrument()
+    errors = [
+        logging.Formatter().format(record)
+        for record in caplog.get_records("call") + caplog.get_records("teardown")
+        if record.levelno >= logging.ERROR
+        and record.name.startswith(("agent_spend", "opentelemetry.context"))
+    ]
+    assert not errors
+
+
+@pytest.fixture
+def exported():
+    """Instruments the process, with providers that keep what is exported."""
+    found = Exported()
+    agent_spend.instrument(
+        tracer_provider=found.tracer_provider, meter_provider=found.meter_provider
+    )
+    return found
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A program that cannot be installed skips its tests, except in CI."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(Missing) and not os.environ.get("CI"):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1], str(call.excinfo.value))
+    return report

@@ -1,0 +1,85 @@
+"""In-process telemetry, read the way a backend would."""
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from agent_spend import _guard, _lifecycle
+from agent_spend._accounting import price_file
+from agent_spend._scopes.scope import root_scope
+
+TOLERANCE = 1e-6
+
+
+class Exported:
+    def __init__(self):
+        self._exporter = InMemorySpanExporter()
+        self.tracer_provider = TracerProvider(shutdown_on_exit=False)
+        self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
+        self._reader = InMemoryMetricReader()
+        self.meter_provider = MeterProvider([self._reader], shutdown_on_exit=False)
+
+    @property
+    def spans(self):
+        return list(self._exporter.get_finished_spans())
+
+    @property
+    def sends(self):
+        """The spans of sends and of unprompted spend, in the order in which they started."""
+        found = [span for span in self.spans if "agent_spend.unmetered" in span.attributes]
+        return sorted(found, key=lambda span: span.start_time)
+
+    @property
+    def phases(self):
+        return [span for span in self.spans if "agent_spend.phase.outcome" in span.attributes]
+
+    def values(self, attribute):
+        """One attribute of every send; None where it is absent."""
+        return [span.attributes.get(attribute) for span in self.sends]
+
+    @property
+    def costs(self):
+        return self.values("agent_spend.cost.usd")
+
+    @property
+    def reasons(self):
+        return self.values("agent_spend.unmetered.reason")
+
+    @property
+    def outcomes(self):
+        return self.values("agent_spend.outcome")
+
+    def points(self, name):
+        data = self._reader.get_metrics_data()
+        return [
+            point
+            for resource in (data.resource_metrics if data else ())
+            for scope in resource.scope_metrics
+            for metric in scope.metrics
+            if metric.name == name
+            for point in metric.data.data_points
+        ]
+
+    def total(self, name, where=None):
+        wanted = (where or {}).items()
+        return sum(p.value for p in self.points(name) if wanted <= p.attributes.items())
+
+
+def restart():
+    """Act as a new process would: nothing open, and every setting read again."""
+    _lifecycle.end_open()
+    _guard.forget_warnings()
+    price_file.configured.cache_clear()
+    root_scope.cache_clear()
+
+
+def is_exact_or_flagged(attributes, billed_usd):
+    """The promise, for one send. An unmetered send's cost is a lower bound."""
+    cost = attributes.get("agent_spend.cost.usd")
+    if attributes["agent_spend.unmetered"]:
+        return (cost or 0) <= billed_usd + TOLERANCE
+    return (
+        attributes["agent_spend.cost.source"] == "estimated" or abs(cost - billed_usd) <= TOLERANCE
+    )
