@@ -1,0 +1,33 @@
+"""Hands the command line to a subcommand, and imports only that one."""
+
+import sys
+from importlib import import_module
+
+from agent_spend._version import __version__
+
+_COMMANDS = {
+    "run": "run an agent's CLI and meter what it spends",
+    "report": "show spend from the ledger",
+    "doctor": "check the set-up, and say what to mend",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = sys.argv[1:] if argv is None else argv
+    command = args[0] if args and args[0] in _COMMANDS else _choose(args)
+    status: int = import_module(f"agent_spend._cli.{command}").main(args[1:])
+    return status
+
+
+def _choose(args: list[str]) -> str:
+    """Prints the help, the version or an error, for a line that begins with no subcommand."""
+    import argparse
+
+    parser = argparse.ArgumentParser(
+        prog="agent-spend", description="Tells a team what its coding agents cost."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return str(parser.parse_args(args[:1] or ["--help"]).command)
