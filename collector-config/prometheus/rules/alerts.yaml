@@ -1,0 +1,162 @@
+# Each check records its level, one rule divides every level by its limit from limits.yaml,
+# and each alert carries the level as its value. docs/alerts.md says what to do about each.
+
+groups:
+  - name: agent-spend-alerts
+    rules:
+      - record: agent_spend:day_start
+        expr: floor(vector(time()) / 86400) * 86400
+
+      - record: agent_spend:month_start
+        expr: agent_spend:day_start - (day_of_month() - 1) * 86400
+
+      # PromQL has no "since midnight", so these add up the whole minutes, or days, that ended
+      # after it. The 1ms puts a sample from the stroke of midnight into the new day.
+      - record: agent_spend:month_cost:by_part
+        labels: {part: today}
+        expr: |
+          sum_over_time((
+            sum by (team) (sum_over_time(agent_spend:books{agent_spend_added="cost"}[1m] offset 1ms))
+            and on () vector(time()) > agent_spend:day_start @ end()
+          )[1d:1m])
+
+      - record: agent_spend:month_cost:by_part
+        labels: {part: earlier_days}
+        expr: |
+          sum_over_time((
+            sum by (team) (sum_over_time(agent_spend:books{agent_spend_added="cost"}[1d] offset 1ms))
+            and on () vector(time()) > agent_spend:month_start @ end()
+          )[31d:1d])
+
+      # At the last seven days' rate, which has one weekend in it whatever the day.
+      - record: agent_spend:month_cost:by_part
+        labels: {part: to_come}
+        expr: |
+          sum by (team) (sum_over_time(agent_spend:books{agent_spend_added="cost"}[7d])) / 7
+          * scalar(days_in_month() - (time() - agent_spend:month_start) / 86400)
+
+      # The gauge itself is quickest; `unbooked` adds sessions that were delivered late.
+      # Sessions under every limit are left out, or each would cost two more series.
+      - record: agent_spend:level
+        labels: {check: session_usd}
+        expr: |
+          max by (team, job, agent_spend_runtime, gen_ai_conversation_id) (
+            agent_spend_session_cost
+            or max_over_time(agent_spend:unbooked{agent_spend_seen="session_cost"}[15m])
+          ) >= scalar(min(agent_spend:limit{check="session_usd"}))
+
+      - record: agent_spend:level
+        labels: {check: hourly_usd}
+        expr: sum by (team) (sum_over_time(agent_spend:books{agent_spend_added="cost"}[1h]))
+
+      - record: agent_spend:level
+        labels: {check: daily_usd}
+        expr: sum by (team) (agent_spend:month_cost:by_part{part="today"})
+
+      - record: agent_spend:level
+        labels: {check: monthly_usd}
+        expr: sum by (team) (agent_spend:month_cost:by_part)
+
+      - record: agent_spend:level
+        labels: {check: unmetered_share}
+        expr: |
+          sum by (team, job) (sum_over_time(agent_spend:books{agent_spend_added="sends", agent_spend_unmetered="true"}[1h]))
+          / (
+            sum by (team, job) (sum_over_time(agent_spend:books{agent_spend_added="sends"}[1h]))
+            >= scalar(agent_spend:fewest_sends)
+          )
+
+      - record: agent_spend:level
+        labels: {check: unpriced_sends}
+        expr: |
+          sum by (team, job, agent_spend_runtime) (
+            sum_over_time(agent_spend:books{agent_spend_added="sends", agent_spend_unmetered_reason="unpriced"}[1h])
+          )
+
+      - record: agent_spend:level
+        labels: {check: costless_sends}
+        expr: |
+          sum by (team, job, agent_spend_runtime) (sum_over_time(agent_spend:books{agent_spend_added="sends"}[30m]))
+          unless
+          sum by (team, job, agent_spend_runtime) (sum_over_time(agent_spend:books{agent_spend_added="cost"}[30m]))
+
+      # Against the team's own limit if it has one, or else the default.
+      - record: agent_spend:limit_used
+        expr: |
+          agent_spend:level / on (check, team) group_left () agent_spend:limit
+          or
+          agent_spend:level / on (check) group_left () agent_spend:limit{team=""}
+
+      # Money that is spent stays spent, so the alerts on it wait for nothing.
+      - alert: AgentSpendSessionOverLimit
+        expr: agent_spend:level{check="session_usd"} and agent_spend:limit_used >= 1
+        labels: {severity: critical}
+        annotations:
+          summary: One session has cost more than its limit.
+          description: Session {{ $labels.gen_ai_conversation_id }} of {{ $labels.job }} has cost ${{ printf "%.2f" $value }}.
+
+      - alert: AgentSpendBurnRate
+        expr: agent_spend:level{check="hourly_usd"} and agent_spend:limit_used >= 1
+        labels: {severity: critical}
+        annotations:
+          summary: The last hour's spend is over its limit.
+          description: Team {{ or $labels.team "(none)" }} spent ${{ printf "%.2f" $value }} in the last hour.
+
+      - alert: AgentSpendDailyBudget
+        expr: agent_spend:level{check="daily_usd"} and agent_spend:limit_used >= scalar(agent_spend:warning_share)
+        labels: {severity: warning}
+        annotations:
+          summary: Today's spend is near the daily budget.
+          description: &spent_today Team {{ or $labels.team "(none)" }} has spent ${{ printf "%.2f" $value }} since midnight UTC.
+
+      - alert: AgentSpendDailyBudget
+        expr: agent_spend:level{check="daily_usd"} and agent_spend:limit_used >= 1
+        labels: {severity: critical}
+        annotations:
+          summary: Today's spend has reached the daily budget.
+          description: *spent_today
+
+      - alert: AgentSpendMonthForecast
+        expr: agent_spend:level{check="monthly_usd"} and agent_spend:limit_used >= 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: At this rate the month will end over its budget.
+          description: Team {{ or $labels.team "(none)" }} is on course for ${{ printf "%.0f" $value }} this month.
+
+      - alert: AgentSpendUnmeteredSends
+        expr: agent_spend:level{check="unmetered_share"} and agent_spend:limit_used >= 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: So many sends are unmetered that the totals are too low.
+          description: '{{ humanizePercentage $value }} of the last hour''s sends from {{ $labels.job }} were unmetered.'
+
+      - alert: AgentSpendUnpricedModel
+        expr: agent_spend:level{check="unpriced_sends"} and agent_spend:limit_used >= 1
+        labels: {severity: warning}
+        annotations:
+          summary: A model has no price, so its spend is missing from the totals.
+          description: In the last hour {{ $labels.job }} made {{ $value }} {{ $labels.agent_spend_runtime }} send(s) with an unpriced model.
+
+      - alert: AgentSpendNoCost
+        expr: agent_spend:level{check="costless_sends"} and agent_spend:limit_used >= 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Sends are arriving, but no cost is.
+          description: In the last 30 minutes {{ $labels.job }} made {{ $value }} {{ $labels.agent_spend_runtime }} sends and reported no cost.
+
+      - alert: AgentSpendSharedBudget
+        expr: agent_spend:budget_utilization:max >= scalar(agent_spend:warning_share)
+        labels: {severity: warning}
+        annotations:
+          summary: A shared budget is nearly used up.
+          description: &budget_used Budget {{ $labels.agent_spend_budget_key }} (per {{ $labels.agent_spend_budget_period }}) is {{ humanizePercentage $value }} used.
+
+      - alert: AgentSpendSharedBudget
+        expr: agent_spend:budget_utilization:max >= 1
+        labels: {severity: critical}
+        annotations:
+          summary: A shared budget is used up.
+          description: *budget_used

@@ -1,0 +1,60 @@
+# Books each dollar once. increase() cannot: it misses the first sample of a series, which is
+# all that a one-send process has, and a rule over the last minute misses what arrives late.
+#
+# These rules compare each process's running total with the total that they last saw, and record
+# the difference at the time that they notice it. Spend over any range is then a plain sum:
+#
+#   sum(sum_over_time(agent_spend:books{agent_spend_added="cost"}[30d]))
+#
+# agent_spend_added is one of cost, sends, tokens, phases and phase_cost. Those series keep every
+# label but `instance`, and have a sample only when something was added.
+
+groups:
+  - name: agent-spend-books
+    rules:
+      # The totals that differ from the books, held still for the rules below. 25h is the limit
+      # of lateness, and must exceed Prometheus's out_of_order_time_window. A total that is
+      # still exported unchanged comes up again every 25h, which keeps it on the books.
+      - record: agent_spend:unbooked
+        expr: |
+          label_replace(
+            last_over_time({__name__=~"agent_spend_((cost|sends|tokens|phases|phase_cost)_total|session_cost)"}[25h]),
+            "agent_spend_seen", "$1", "__name__", "agent_spend_(.+?)(_total)?"
+          )
+          unless
+          label_replace(
+            last_over_time({__name__=~"agent_spend_((cost|sends|tokens|phases|phase_cost)_total|session_cost)"}[25h]),
+            "agent_spend_seen", "$1", "__name__", "agent_spend_(.+?)(_total)?"
+          ) == last_over_time(agent_spend:books{agent_spend_seen!=""}[25h])
+
+      # Only sessions that could top a chart, so that a month's query skips all the others.
+      # Several processes may report one session, each with its whole cost.
+      - record: agent_spend:session_cost:dearest
+        expr: |
+          max without (instance, agent_spend_seen) (agent_spend:unbooked{agent_spend_seen="session_cost"})
+          and
+          topk by (job, team, agent_spend_runtime) (10,
+            max without (instance, agent_spend_seen) (
+              max_over_time(agent_spend:unbooked{agent_spend_seen="session_cost"}[1h])
+            )
+          )
+
+      # What was added, and the totals now seen. They are one rule so that Prometheus commits
+      # both or neither: it can stop between any two rules. A total that is new, or has fallen,
+      # is added whole. 4d less 25h is how long a live process may go without exporting.
+      - record: agent_spend:books
+        expr: |
+          sum without (instance, agent_spend_seen) (
+            label_replace(
+              agent_spend:unbooked - last_over_time(agent_spend:books{agent_spend_seen!="", agent_spend_seen!="session_cost"}[4d]) >= 0
+              or
+              agent_spend:unbooked{agent_spend_seen!="session_cost"},
+              "agent_spend_added", "$1", "agent_spend_seen", "(.*)"
+            )
+          ) > 0
+          or
+          agent_spend:unbooked
+
+      # Every process that shares a budget reports all of its use.
+      - record: agent_spend:budget_utilization:max
+        expr: max without (job, instance) (max_over_time(agent_spend_budget_utilization[15m]))

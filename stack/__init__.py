@@ -1,0 +1,5 @@
+"""The real Collector, Jaeger, Prometheus and Alertmanager on loopback, with the shipped configs."""
+
+from pathlib import Path
+
+CONFIG = Path(__file__).resolve().parent.parent / "collector-config"

@@ -1,0 +1,78 @@
+rule_files: [../../../collector-config/prometheus/rules/books.yaml]
+evaluation_interval: 1h
+
+# A sample an hour. Amounts are binary fractions, because promtool 2.42 compares floats exactly.
+tests:
+  - name: a process that exports once is counted, once, long after it has left every window
+    interval: 1h
+    input_series:
+      - series: agent_spend_cost_total{instance="a", team="search"}
+        values: _ 1.5
+      - series: agent_spend_cost_total{instance="b", team="search"}
+        values: _ _ 2
+    promql_expr_test:
+      - expr: &cost sum_over_time(agent_spend:books{agent_spend_added="cost"}[30d])
+        eval_time: 10d
+        exp_samples: [{labels: '{agent_spend_added="cost", team="search"}', value: 3.5}]
+      - expr: count_over_time(agent_spend:books{agent_spend_added="cost"}[30d])
+        eval_time: 10d
+        exp_samples: [{labels: '{agent_spend_added="cost", team="search"}', value: 2}]
+
+  - name: a service that idles for a week is not counted again
+    interval: 1h
+    input_series:
+      - series: agent_spend_cost_total{instance="a"}
+        values: 1 2 2x168 2.25
+    promql_expr_test:
+      - expr: *cost
+        eval_time: 15d
+        exp_samples: [{labels: '{agent_spend_added="cost"}', value: 2.25}]
+
+  - name: nor is one that sleeps for 70 hours, just as its total was due to come up again
+    interval: 1h
+    input_series:
+      - series: agent_spend_cost_total{instance="a"}
+        values: 4x24 _x70 4 5
+    promql_expr_test:
+      - expr: *cost
+        eval_time: 10d
+        exp_samples: [{labels: '{agent_spend_added="cost"}', value: 5}]
+
+  - name: a total that falls has restarted
+    interval: 1h
+    input_series:
+      - series: agent_spend_cost_total{instance="fixed-by-the-user"}
+        values: 3 4 0.5 1
+    promql_expr_test:
+      - expr: *cost
+        eval_time: 2d
+        exp_samples: [{labels: '{agent_spend_added="cost"}', value: 5}]
+
+  - name: measures with the same labels stay apart, and a session's cost is never added
+    interval: 1h
+    input_series:
+      - {series: 'agent_spend_cost_total{instance="a"}', values: 1 2}
+      - {series: 'agent_spend_sends_total{instance="a"}', values: 1 3}
+      - {series: 'agent_spend_tokens_total{instance="a"}', values: 1 4}
+      - {series: 'agent_spend_phases_total{instance="a"}', values: 1 5}
+      - {series: 'agent_spend_phase_cost_total{instance="a"}', values: 1 6}
+      - {series: 'agent_spend_session_cost{instance="a"}', values: 1 7}
+    promql_expr_test:
+      - expr: sum_over_time(agent_spend:books{agent_spend_added!=""}[30d])
+        eval_time: 2d
+        exp_samples:
+          - {labels: '{agent_spend_added="cost"}', value: 2}
+          - {labels: '{agent_spend_added="sends"}', value: 3}
+          - {labels: '{agent_spend_added="tokens"}', value: 4}
+          - {labels: '{agent_spend_added="phases"}', value: 5}
+          - {labels: '{agent_spend_added="phase_cost"}', value: 6}
+
+  - name: a session that moves between processes has its highest cost, not their sum
+    interval: 1h
+    input_series:
+      - {series: 'agent_spend_session_cost{instance="a", gen_ai_conversation_id="s"}', values: 1 2}
+      - {series: 'agent_spend_session_cost{instance="b", gen_ai_conversation_id="s"}', values: _ 3}
+    promql_expr_test:
+      - expr: max_over_time(agent_spend:session_cost:dearest[30d])
+        eval_time: 2d
+        exp_samples: [{labels: '{gen_ai_conversation_id="s"}', value: 3}]
