@@ -1,0 +1,143 @@
+"""Reads dates and times as people type them. Without a zone they are local time."""
+
+import re
+from calendar import monthrange
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from typing import NamedTuple
+
+EXAMPLES = "2026-12-01, '2026-12-01 14:30', today, yesterday, 7d, '3 days ago' or 'Dec 1'"
+
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_AGO = re.compile(r"(?:last |past |-)?(\d{1,6}|an?(?= )) ?([a-z]+?)s?(?: ago)?")
+_MINUTES = {"m": 1, "min": 1, "minute": 1, "h": 60, "hr": 60, "hour": 60}
+_DAYS = {"d": 1, "day": 1, "w": 7, "wk": 7, "week": 7}
+_MONTHS = {"mo": 1, "month": 1, "y": 12, "yr": 12, "year": 12}
+_CLOCK = re.compile(
+    r"(?:(?P<day>.+?)(?: at | |(?<=\d)t))?"
+    r"(?P<hour>\d\d?)(?=:| ?[ap]m)(?P<rest>(?::\d\d){0,2}(?:\.\d+)?)"
+    r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|[+-]\d\d(?::?\d\d)?)?"
+)
+
+
+class Period(NamedTuple):
+    """From `start` up to, but not at, `end`. For a time of day the two are the same."""
+
+    start: datetime
+    end: datetime
+
+
+class _Ambiguous(Exception):
+    """The text names two different days."""
+
+
+def parse(typed: str, now: datetime) -> Period:
+    """Raises `ValueError`, with a message for the person who typed it."""
+    text = re.sub(r"(?<=\d)M$", "mo", typed.strip())  # 3M is months, 3m is minutes
+    text = " ".join(text.lower().replace(",", " ").split())
+    try:
+        return _period(text, now.astimezone())
+    except _Ambiguous as days:
+        raise ValueError(f"{typed!r} is ambiguous; write {days}") from None
+    except (ValueError, OverflowError, OSError):
+        raise ValueError(f"{typed!r:.60} is not a date; write it like {EXAMPLES}") from None
+
+
+def _period(text: str, now: datetime) -> Period:
+    if text == "now":
+        return Period(now, now)
+    if (ago := _AGO.fullmatch(text)) and (period := _ago(ago[1], ago[2], now)):
+        return period
+    if clock := _CLOCK.fullmatch(text):
+        moment = _moment(clock, now.date())
+        return Period(moment, moment)
+    return _whole_days(*_days(text, now.date()))
+
+
+def _whole_days(first: date, last: date) -> Period:
+    midnights = (datetime.combine(day, time.min) for day in (first, last + timedelta(1)))
+    return Period(*(midnight.astimezone() for midnight in midnights))
+
+
+def _ago(number: str, unit: str, now: datetime) -> Period | None:
+    """Units of a day or more name a whole day, so that no day's total is cut short."""
+    count = int(number) if number.isdigit() else 1
+    if unit in _MINUTES:
+        moment = (now - timedelta(minutes=count * _MINUTES[unit])).astimezone()
+        return Period(moment, moment)
+    if unit in _DAYS:
+        day = now.date() - timedelta(count * _DAYS[unit])
+    elif unit in _MONTHS:
+        day = _months_before(now.date(), count * _MONTHS[unit])
+    else:
+        return None
+    return _whole_days(day, day)
+
+
+def _months_before(day: date, count: int) -> date:
+    year, month = divmod(day.year * 12 + day.month - 1 - count, 12)
+    return date(year, month + 1, min(day.day, monthrange(year, month + 1)[1]))
+
+
+def _moment(clock: re.Match[str], today: date) -> datetime:
+    day, last = _days(clock["day"] or "today", today)
+    hour = int(clock["hour"])
+    if day != last or (clock["half"] and not 1 <= hour <= 12):
+        raise ValueError
+    if clock["half"]:
+        hour = hour % 12 + (12 if clock["half"] == "pm" else 0)
+    zone = "Z" if clock["zone"] in ("z", "utc") else clock["zone"] or ""
+    return datetime.fromisoformat(f"{day}T{hour:02}{clock['rest']}{zone}").astimezone()
+
+
+def _days(text: str, today: date) -> tuple[date, date]:
+    """The first and the last day of what the text names."""
+    monday = today - timedelta(today.weekday())
+    match text.split():
+        case ["today" | "yesterday" as word]:
+            day = today - timedelta(word == "yesterday")
+            return day, day
+        case ["this" | "last" as which, "week"]:
+            first = monday - timedelta(weeks=which == "last")
+            return first, first + timedelta(6)
+        case ["this" | "last" as which, "month"]:
+            return _month_of(_months_before(today, which == "last"))
+        case ["this" | "last" as which, "year"]:
+            return _written(str(today.year - (which == "last")), today)
+    for weekday, name in enumerate(_WEEKDAYS):
+        if text.removeprefix("last ") in (name, name[:3]):
+            back = (today.weekday() - weekday) % 7 or 7 * text.startswith("last ")
+            return today - timedelta(back), today - timedelta(back)
+    return _written(text, today)
+
+
+def _month_of(day: date) -> tuple[date, date]:
+    return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
+
+
+def _written(text: str, today: date) -> tuple[date, date]:
+    """A day, month or year in figures or with a month's name."""
+    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b|\bof\b|(?<=\bsep)t\b", "", text)
+    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", text)
+    text = " ".join(re.findall(r"\d+|[^\d\s./-]+", text))
+    if days := _read(text, "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"):
+        if len(days) > 1:
+            raise _Ambiguous(" or ".join(f"{day} ({day.day} {day:%B})" for day in days))
+        return days[0], days[0]
+    if months := _read(text, "%Y %m", "%m %Y", "%b %Y", "%Y %b"):
+        return _month_of(months[0])
+    if years := _read(text, "%Y"):
+        return years[0], years[0].replace(month=12, day=31)
+    # With no year, a month is the last one of that name to have begun.
+    if dated := _read(f"{text} 2000", "%b %Y", "%b %d %Y", "%d %b %Y"):
+        return _written(f"{text} {today.year - (dated[0].month > today.month)}", today)
+    raise ValueError
+
+
+def _read(text: str, *formats: str) -> list[date]:
+    """Each date that the text can be, with the month's name short or in full."""
+    found = set()
+    for spelling in {*formats, *(short.replace("%b", "%B") for short in formats)}:
+        with suppress(ValueError):
+            found.add(datetime.strptime(text, spelling).date())
+    return sorted(found)

@@ -1,0 +1,52 @@
+"""Prints text from outside so that it stays text."""
+
+import os
+import sys
+import unicodedata
+
+
+def printable(text: str) -> str:
+    """Spells out escape codes, line breaks and invisible characters, as `\\x1b` or `\\n`."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
+        for char in text
+    )
+
+
+def columns(text: str) -> int:
+    """How many columns printable text takes up."""
+    return len(text) if text.isascii() else sum(map(_char_columns, text))
+
+
+def _char_columns(char: str) -> int:
+    if unicodedata.category(char) in ("Mn", "Me"):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in "WF" else 1
+
+
+def shorten(text: str, room: int) -> str:
+    """Cuts out the middle, since ids and paths may differ at either end."""
+    kept = room
+    short = text
+    while kept > 0 and columns(short) > room:
+        kept -= 1
+        short = f"{text[: (kept + 1) // 2]}...{text[len(text) - kept // 2 :]}"
+    return short
+
+
+def encodable(text: str) -> str:
+    """Spells out the characters that standard output's encoding lacks."""
+    encoding = sys.stdout.encoding
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write(text: str, encoding: str | None = None) -> None:
+    """Write to standard output. A reader that has left, as `head` does, is no error."""
+    try:
+        sys.stdout.buffer.write(text.encode(encoding or sys.stdout.encoding, "backslashreplace"))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

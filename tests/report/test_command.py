@@ -1,0 +1,123 @@
+import json
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from agent_spend._cli.main import main
+from harness.sandbox import Sandbox
+from tests.report.books import book, entry
+
+
+@pytest.fixture
+def ledger():
+    return Path(os.environ["AGENT_SPEND_LEDGER"])
+
+
+def test_a_missing_ledger_says_how_to_start_and_is_not_made():
+    with Sandbox() as box:
+        done = box.run(["agent-spend", "report"])
+        assert (done.returncode, done.stderr) == (0, "")
+        assert f"No sends yet in {box.home}/.local/state/agent-spend" in done.stdout
+        assert "agent-spend run -- " in done.stdout
+        assert not list(box.home.iterdir())
+
+
+def test_an_empty_file_stays_empty(report, ledger):
+    ledger.touch()
+    assert "No sends yet" in report()
+    assert ledger.read_bytes() == b""
+
+
+def test_json_and_csv_of_an_empty_ledger_are_still_data(capsys):
+    assert main(["report", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["rows"] == []
+    assert "No sends yet" in printed.err
+    assert main(["report", "--csv"]) == 0
+    assert capsys.readouterr().out.count("\n") == 1
+
+
+def test_an_empty_range_is_not_an_empty_ledger(report):
+    book(entry(1))
+    assert report("--until", "2020").startswith(
+        "No sends through 2020-12-31. The ledger has others"
+    )
+
+
+def test_a_ledger_in_memory_is_explained(report, monkeypatch):
+    monkeypatch.setenv("AGENT_SPEND_LEDGER", "memory")
+    assert "no send outlasts its process" in report()
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute(statement)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_text("not a database\n" * 99), "file is not a database"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9000]), "malformed"),
+        (lambda path: execute(path, "UPDATE sends SET labels = '{'"), "damaged"),
+        (lambda path: execute(path, "UPDATE sends SET cost = 'x'"), "damaged"),
+        (lambda path: execute(path, "PRAGMA user_version = 99"), "needs a newer agent-spend"),
+    ],
+)
+def test_a_damaged_ledger_is_named_and_left_alone(ledger, capsys, damage, message):
+    book(*(entry(1) for _ in range(300)))
+    damage(ledger)
+    before = ledger.read_bytes()
+    assert main(["report"]) == 1
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert str(ledger) in printed.err
+    assert message in printed.err.splitlines()[0]
+    assert ledger.read_bytes() == before
+
+
+def test_a_writer_does_not_hold_up_a_report(document, ledger):
+    book(entry(1))
+    with closing(sqlite3.connect(ledger, isolation_level=None)) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        assert document()["total"]["cost_usd"] == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--by team", "label:team"),
+        ("--since 01/02/2026", "ambiguous"),
+        ("--until soon", "'soon' is not a date"),
+        ("--since today --until yesterday", "--since must come before --until"),
+        ("--json --csv", "not allowed with"),
+    ],
+)
+def test_a_bad_argument_gets_a_clear_error(capsys, args, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", *args.split()])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--csv"]])
+def test_a_closed_pipe_is_quiet(ledger, flags):
+    book(entry(1))
+    reading, writing = os.pipe()
+    os.close(reading)
+    with Sandbox() as box:
+        command = ["agent-spend", "report", *flags]
+        process = box.popen(command, stdout=writing, AGENT_SPEND_LEDGER=str(ledger))
+        os.close(writing)
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_an_ascii_terminal_gets_ascii_and_csv_stays_utf8(ledger):
+    book(entry(1, labels={"team": "検索"}))
+    with Sandbox() as box:
+        command = ["agent-spend", "report", "--by", "label:team"]
+        env = {"AGENT_SPEND_LEDGER": str(ledger), "PYTHONIOENCODING": "ascii"}
+        assert "\\u691c\\u7d22  $1.00       1          0  ####" in box.run(command, **env).stdout
+        assert '"検索",1.0' in box.run([*command, "--csv"], **env).stdout
