@@ -1,0 +1,131 @@
+"""Listens in on the transport between the SDK and one CLI process."""
+
+import time
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from agent_spend._accounting.record import Outcome
+from agent_spend._calls import is_cancellation
+from agent_spend._guard import guarded
+from agent_spend._runtimes.claude.books import Books
+from agent_spend._runtimes.claude.reader import ClaudeReader
+from agent_spend._runtimes.claude.start import Start
+from agent_spend._runtimes.session_files import parse
+from agent_spend._scopes.budget import BudgetExceeded
+from agent_spend._send import Send
+
+_received = guarded(ClaudeReader.received)
+_expect = guarded(ClaudeReader.expect)
+_is_slow = guarded(Books.is_slow)
+
+
+class Connection:
+    """A transport can be of any class, so the instance's methods are shadowed until it closes."""
+
+    def __init__(self, start: Start, transport: Any, first: Send | None) -> None:
+        self._reader = ClaudeReader(start)
+        self._admitted = deque([first] if first else [])  # sends whose prompt is not yet written
+        self._refusal: BudgetExceeded | None = None
+        self._failure: Exception | None = None
+        self._write, self._read = transport.write, transport.read_messages
+        self._slots: dict[str, Any] = vars(transport)
+        shadows = {"write": self.write, "read_messages": self.read_messages}
+        self._shadowed = {name: self._slots.get(name) for name in shadows}
+        self._slots.update(shadows)
+
+    async def write(self, data: str) -> Any:
+        line = parse(data) if isinstance(data, str) and '"user"' in data else None
+        if line is None or line.get("type") != "user":
+            return await self._write(data)
+        send = self._admitted.popleft() if self._admitted else self._reader.open_send()
+        _expect(self._reader, send, line, time.time_ns())
+        try:
+            return await self._write(data)
+        except Exception as error:
+            self._reader.withdraw(send, type(error).__qualname__)
+            raise
+
+    async def admit(self, prompts: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        """Ends a stream of prompts at a refusal, which the SDK's own task would swallow."""
+        async for prompt in prompts:
+            if isinstance(prompt, dict) and prompt.get("type") == "user":
+                try:
+                    self._admitted.append(self._reader.open_send())
+                except BudgetExceeded as refusal:
+                    self._refusal = refusal
+                    return
+            yield prompt
+
+    async def read_messages(self) -> AsyncIterator[Any]:
+        reader = self._reader
+        try:
+            async for message in self._read():
+                if type(message) is dict:
+                    if message.get("type") == "result" and _is_slow(reader.books, message):
+                        await off_loop(partial(reader.books.prepare, message))
+                    _received(reader, message)
+                yield message
+        except Exception as error:
+            self._failure = error
+            if hasattr(error, "exit_code"):  # after any other error the process is still at work
+                await self._finish("died")
+            raise
+        await self._finish("died")
+        if self._refusal is not None:
+            raise self._refusal
+
+    async def close(self) -> None:
+        self._detach()
+        await self._finish("died" if self._failure else "cancelled")
+
+    def close_now(self) -> None:
+        self._detach()
+        guarded(self._finisher("died" if self._failure else "cancelled"))()
+
+    def _detach(self) -> None:
+        while self._shadowed:
+            name, own = self._shadowed.popitem()
+            if own is None:
+                self._slots.pop(name, None)
+            else:
+                self._slots[name] = own
+        while self._admitted:
+            end_unsent(self._admitted.popleft(), self._failure)
+
+    async def _finish(self, outcome: Outcome) -> None:
+        if self._reader.settled:
+            guarded(self._finisher(outcome))()
+        else:
+            await off_loop(self._finisher(outcome))
+
+    def _finisher(self, outcome: Outcome) -> Callable[[], None]:
+        error_type = type(self._failure).__qualname__ if self._failure else None
+        exit_code = getattr(self._failure, "exit_code", None)
+        return partial(self._reader.finish, outcome, error_type, exit_code=exit_code)
+
+
+def end_unsent(send: Send, error: BaseException | None) -> None:
+    """The prompt never reached the CLI, so it is known to have cost nothing."""
+    send.add_cost(0)
+    if error is None or is_cancellation(error):
+        send.end("cancelled")
+    else:
+        send.end("died", type(error).__qualname__)
+
+
+async def off_loop(work: Callable[[], object]) -> None:
+    """Do work that reads files on a thread. It is done even if the task is being cancelled."""
+    work = guarded(work)
+    try:
+        with anyio.CancelScope(shield=True):
+            # A limiter of its own, so that it never queues behind the program's threads.
+            await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
+    except RuntimeError:  # the loop or the interpreter is shutting down
+        work()
+    except BaseException:
+        work()
+        raise

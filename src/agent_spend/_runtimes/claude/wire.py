@@ -1,0 +1,167 @@
+"""The accounting fields of Claude's messages."""
+
+import json
+from typing import NamedTuple
+
+from agent_spend._accounting.record import Tokens
+from agent_spend._runtimes.session_files import parse
+from agent_spend._wire import Json, count, obj, text, usd
+
+ROUNDING = 1000
+"""Nanodollars by which the CLI's floating-point sums may disagree."""
+
+_FIRST_TO_CARRY_TOTALS = (2, 1, 277)
+_PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "foundry": "azure.ai.inference"}
+_MAX_MODELS = 64
+
+
+class Share(NamedTuple):
+    """One model's part of some spend."""
+
+    cost: int
+    tokens: Tokens
+    guessed: bool = False
+    """The CLI does not know the model, and made up a price."""
+
+
+class Spend(NamedTuple):
+    """A running total, or the difference of two. `models` is empty if no breakdown adds up."""
+
+    cost: int
+    models: dict[str, Share]
+
+    @property
+    def tokens(self) -> Tokens:
+        whole = Tokens()
+        for share in self.models.values():
+            whole = whole.plus(share.tokens)
+        return whole
+
+    def since(self, earlier: "Spend") -> "Spend | None":
+        """The growth over an earlier total; None if this one cannot have grown from it."""
+        if not earlier.cost:
+            return self
+        if self.cost < earlier.cost - ROUNDING:
+            return None
+        cost = max(0, self.cost - earlier.cost)
+        if not self.models or not earlier.models:
+            return Spend(cost, {})
+        grown = {}
+        for model, share in self.models.items():
+            if (before := earlier.models.get(model)) is not None:
+                tokens = _repaired(share.tokens.minus(before.tokens))
+                if not tokens.consistent:
+                    return None
+                share = Share(max(0, share.cost - before.cost), tokens, share.guessed)
+            if share.cost or any(share.tokens):
+                grown[model] = share
+        return _spend(cost, grown)
+
+    def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
+        before = self.models.get(model, Share(0, Tokens()))
+        share = Share(before.cost + cost, before.tokens.plus(tokens))
+        return _spend(self.cost + cost, self.models | {model: share})
+
+
+NOTHING = Spend(0, {})
+
+
+def _spend(cost: int, models: dict[str, Share]) -> Spend:
+    adds_up = abs(sum([share.cost for share in models.values()]) - cost) <= ROUNDING
+    return Spend(cost, models if adds_up else {})
+
+
+def _repaired(tokens: Tokens) -> Tokens:
+    """Only some versions count one-hour writes apart, so their differences can be out of range."""
+    if 0 <= tokens.cache_write_1h <= tokens.cache_write:
+        return tokens
+    return tokens._replace(cache_write_1h=0)
+
+
+def _tokens(*counts: object) -> Tokens | None:
+    """From Anthropic's counts, whose input leaves the cache out."""
+    checked = [0 if value is None else count(value) for value in counts]
+    if None in checked or counts[0] is None:
+        return None
+    fresh, output, read, write, write_1h, searches = (value or 0 for value in checked)
+    return Tokens(fresh + read + write, output, read, write, min(write, write_1h), searches)
+
+
+def api_tokens(usage: object) -> Tokens | None:
+    """Reads the `usage` of an API message, or of a result."""
+    get = obj(usage).get
+    return _tokens(
+        get("input_tokens"),
+        get("output_tokens"),
+        get("cache_read_input_tokens"),
+        get("cache_creation_input_tokens"),
+        obj(get("cache_creation")).get("ephemeral_1h_input_tokens"),
+        obj(get("server_tool_use")).get("web_search_requests"),
+    )
+
+
+def by_model(model_usage: object) -> Spend | None:
+    """Reads a `modelUsage`; None if any of it is malformed."""
+    if not isinstance(model_usage, dict) or len(model_usage) > _MAX_MODELS:
+        return None
+    models, whole = {}, 0
+    for model, entry in model_usage.items():
+        get = obj(entry).get
+        cost = usd(get("costUSD"))
+        tokens = _tokens(
+            get("inputTokens", 0),
+            get("outputTokens"),
+            get("cacheReadInputTokens"),
+            get("cacheCreationInputTokens"),
+            get("cacheCreationEphemeral1hInputTokens"),
+            get("webSearchRequests"),
+        )
+        if cost is None or tokens is None or text(model) is None:
+            return None
+        basis = get("costBasis")
+        models[model] = Share(cost, tokens, basis == "unknown" if basis else is_foreign(model))
+        whole += cost
+    return Spend(whole, models)
+
+
+def running_total(total: object, model_usage: object, *, may_lag: bool = False) -> Spend | None:
+    """With `may_lag`, the breakdown can be newer than the total, as on a result held by 2.1.222."""
+    cost, breakdown = usd(total), by_model(model_usage)
+    if cost is None:
+        return breakdown if breakdown and breakdown.models else None
+    if breakdown is None:
+        return Spend(cost, {})
+    if may_lag and breakdown.cost > cost:
+        return breakdown
+    return Spend(cost, breakdown.models if abs(breakdown.cost - cost) <= ROUNDING else {})
+
+
+def is_foreign(model: str) -> bool:
+    return "claude" not in model and not model.startswith("arn:")
+
+
+def provider(result: Json) -> str:
+    for entry in obj(result.get("modelUsage")).values():
+        return _PROVIDERS.get(str(obj(entry).get("provider")), "anthropic")
+    return "anthropic"
+
+
+def restarts_totals(version: object) -> bool:
+    """Whether this CLI starts a resumed session's total at zero, and saves none."""
+    numbers = (text(version) or "").split("-")[0].split(".")
+    known = len(numbers) == 3 and all(map(str.isdecimal, numbers))
+    return known and tuple(map(int, numbers)) < _FIRST_TO_CARRY_TOTALS
+
+
+def to_memo(total: Spend) -> str:
+    models = {model: (share.cost, *share.tokens) for model, share in total.models.items()}
+    return json.dumps({"cost": total.cost, "models": models})
+
+
+def from_memo(memo: str | None) -> Spend | None:
+    saved = parse(memo or "") or {}
+    try:
+        models = {name: Share(row[0], Tokens(*row[1:])) for name, row in saved["models"].items()}
+        return Spend(int(saved["cost"]), models)
+    except (KeyError, TypeError, AttributeError):
+        return None
