@@ -35,7 +35,7 @@ def is_cancellation(error: BaseException) -> bool:
     )
 
 
-def restore(token: Token[Context]) -> None:
+def restore(token: Token[Any]) -> None:
     """`detach`, but quiet when a finaliser runs it in another context, where nothing is to undo."""
     with suppress(ValueError):
         token.var.reset(token)

@@ -10,14 +10,16 @@ T = TypeVar("T")
 
 logger = logging.getLogger("agent_spend")
 
-_MAX_TOPICS = 1000
-_said: set[Hashable] = set()
+_MAX_OF_A_KIND = 20
+_said: dict[Hashable, set[Hashable]] = {}
 
 
 def _is_new(topic: Hashable) -> bool:
-    if topic in _said or len(_said) >= _MAX_TOPICS:
+    """A tuple's first item is its kind. A flood of one kind must not silence the others."""
+    said = _said.setdefault(topic[0] if isinstance(topic, tuple) else topic, set())
+    if topic in said or len(said) >= _MAX_OF_A_KIND:
         return False
-    _said.add(topic)
+    said.add(topic)
     return True
 
 
@@ -39,7 +41,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if _is_new((id(function), type(error).__name__)):
+            if _is_new((getattr(function, "__qualname__", None), type(error).__name__)):
                 logger.exception("agent-spend: internal error; the agent is not affected")
             return None
 

@@ -7,7 +7,8 @@ import wrapt
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from agent_spend import _lifecycle, _telemetry
+from agent_spend import _lifecycle, _sigterm, _telemetry
+from agent_spend._accounting import price_file
 from agent_spend._guard import guarded, warn_once
 from agent_spend._hooks import Patches, installed_version
 from agent_spend._runtimes import runtimes
@@ -33,8 +34,8 @@ def instrument(
     with _lock:
         if tracer_provider or meter_provider:
             _telemetry.use(tracer_provider, meter_provider)
-        _lifecycle.rearm()
         _lifecycle.watch_sigterm()
+        price_file.configured()  # so that an error in it shows at start-up
         if _patches is not None:
             return
         _patches = {}
@@ -53,7 +54,7 @@ def uninstrument() -> None:
             if patches is not None:
                 patches.remove()
         _telemetry.reset()
-        _lifecycle.unwatch_sigterm()
+        _sigterm.unwatch()
 
 
 @guarded
@@ -64,7 +65,7 @@ def _patch(runtime: str, sdk: Sdk, _module: object) -> None:
         _patches[runtime] = None
         try:
             _patches[runtime] = Patches(sdk)
-        except LookupError as missing:
+        except (LookupError, ImportError) as missing:
             # Without the distribution, this is some other package of the same name.
             if (version := installed_version(sdk)) is not None:
                 message = "%s is not metered: %s %s has no %s; try a newer agent-spend"

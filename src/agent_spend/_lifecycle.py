@@ -2,15 +2,14 @@
 
 import atexit
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
+from contextlib import suppress
 from typing import Protocol
 
-from agent_spend import _ledger, _telemetry
+from agent_spend import _ledger, _sigterm, _telemetry
 from agent_spend._guard import guarded
 
 FLUSH_SECONDS = 3.0
@@ -25,7 +24,11 @@ class Open(Protocol):
 
 
 _open: dict[Open, None] = {}
-_armed = False
+_pid = os.getpid()
+_armed_in: int | None = None  # the last process that has tracked something
+
+sums_lock = threading.RLock()
+"""Guards the sums of all that is open. There is only one, so that a fork can renew it."""
 
 
 class _Busy(threading.local):
@@ -55,12 +58,15 @@ def uninterrupted(work: Callable[[], object]) -> None:
 
 def track(item: Open) -> None:
     _open[item] = None
-    if not _armed:
+    if _armed_in != _pid:
         _arm()
 
 
 def release(item: Open) -> bool:
-    """True for exactly one caller, and never for what a forked child inherited."""
+    """True for exactly one caller, and never for what a forked child inherited.
+
+    Call it from `uninterrupted` work, or a SIGTERM could find the item neither open nor exported.
+    """
     return _open.pop(item, False) is None
 
 
@@ -71,55 +77,45 @@ def end_open() -> None:
     guarded(_ledger.close)()
 
 
+@guarded
+def watch_sigterm() -> None:
+    _sigterm.watch(_on_sigterm)
+
+
+@guarded
 def _arm() -> None:
-    global _armed
-    _armed = True
-    # Registered at the first send, after the providers' own handlers, so that it runs before them.
-    atexit.unregister(end_open)
-    atexit.register(end_open)
+    global _armed_in
+    _armed_in = _pid
     watch_sigterm()
+    _end_first_at_exit()
+    # This private hook runs just before the exit handlers, when the providers have added theirs.
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_end_first_at_exit)  # type: ignore[attr-defined]
     process = sys.modules.get("multiprocessing.process")
-    if process and process.parent_process() is not None:  # such a child runs no atexit handler
+    if process and process.parent_process() is not None:  # such a child runs no exit handler
         from multiprocessing.util import Finalize
 
         Finalize(None, _end_and_flush, exitpriority=0)
 
 
-def rearm() -> None:
-    """There may be new providers, whose exit handlers must come after ours."""
-    global _armed
-    _armed = False
+def _end_first_at_exit() -> None:
+    """Exit handlers run last one first, and the providers' handlers shut export down."""
+    atexit.unregister(end_open)
+    atexit.register(end_open)
 
 
-def watch_sigterm() -> None:
-    """Take SIGTERM if the program has not. Process 1 ignores it by default, and is left to."""
-    if (
-        os.environ.get("AGENT_SPEND_SIGTERM", "").strip().lower() not in ("off", "false", "0", "no")
-        and threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        and os.getpid() != 1
-    ):
-        signal.signal(signal.SIGTERM, _on_sigterm)
+def _on_sigterm(die: _sigterm.Die) -> None:
+    def terminate() -> None:
+        try:
+            _end_and_flush()
+        finally:
+            die()
 
-
-def unwatch_sigterm() -> None:
-    on_main = threading.current_thread() is threading.main_thread()
-    if on_main and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _on_sigterm(signum: int, frame: FrameType | None) -> None:
-    # A handler of the program's that calls the one it replaced has its own plan for the signal.
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        uninterrupted(_terminate)
-
-
-def _terminate() -> None:
-    try:
-        _end_and_flush()
-    finally:
-        os.kill(os.getpid(), signal.SIGTERM)
+    # A child that has sent nothing may still hold its parent's telemetry.
+    if _armed_in == os.getpid():
+        uninterrupted(terminate)
+    else:
+        die()
 
 
 @guarded
@@ -140,8 +136,9 @@ def _run_until(deadline: float, jobs: list[Callable[[], object]]) -> None:
 
 
 def _after_fork() -> None:
+    global _pid, sums_lock
+    _pid, sums_lock = os.getpid(), threading.RLock()
     _open.clear()
-    rearm()
 
 
 if hasattr(os, "register_at_fork"):

@@ -53,6 +53,8 @@ class Send(Tally):
             budget.admit(self._scope, runtime, session_id, refusable=refusable)
             for phase in self._scope.phases:
                 phase.count_send()
+            for enclosure in self._scope.enclosures:
+                enclosure.count_send()
         self._started_ns = started_ns or time.time_ns()
         self._telemetry = _telemetry.current()
         self._span = self._start_span(agent_name) or trace.INVALID_SPAN
@@ -74,10 +76,8 @@ class Send(Tally):
         A send without evidence is unmetered. The outcome alone does not make it so: call `flag`.
         """
         self.ended = True
-        if _lifecycle.release(self):
-            self.salvage = None
-            ended = ended_ns or time.time_ns()
-            _lifecycle.uninterrupted(lambda: self._finish(outcome, error_type, ended))
+        ended = ended_ns or time.time_ns()
+        _lifecycle.uninterrupted(lambda: self._finish(outcome, error_type, ended))
 
     def abandon(self) -> None:
         if self.salvage is not None:
@@ -87,10 +87,15 @@ class Send(Tally):
 
     @guarded
     def _finish(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> None:
+        if not _lifecycle.release(self):
+            return
+        self.salvage = None
         record = self._book(outcome, error_type, ended_ns)
         _export_span(self._span, record)
         for phase in self._scope.phases:
             phase.add(record, innermost=phase is self._scope.phases[-1])
+        for enclosure in self._scope.enclosures:
+            enclosure.add(record)
         budget.charge(self._scope, record)
         self._telemetry.metrics.record_send(record, self.context)
 

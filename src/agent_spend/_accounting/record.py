@@ -12,6 +12,7 @@ Reason = Literal[
     "no_baseline",  # a running total arrived, and what it started from is unknown
     "unpriced",  # tokens of a model that has no price
     "invalid",  # a malformed or absurd report
+    "nested",  # an adapter's report may or may not include the sends inside it
     "ledger_unavailable",  # the shared ledger that holds the baseline did not answer
 ]
 

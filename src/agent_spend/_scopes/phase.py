@@ -1,6 +1,5 @@
 """`phase`: a named stretch of work, whose span is the parent of its sends and sums them up."""
 
-import threading
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -43,7 +42,6 @@ class Phase(Activity):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._lock = threading.RLock()
         self._outcome: PhaseOutcome | None = None
         self._final: PhaseSummary | None = None
         self._sends = self._metered = self._own_cost = 0
@@ -76,7 +74,7 @@ class Phase(Activity):
     @property
     def summary(self) -> PhaseSummary:
         """The sums so far; final once the block is left."""
-        with self._lock:
+        with _lifecycle.sums_lock:
             cost = self._cost if self._sends else self._cost or 0
             return self._final or PhaseSummary(
                 self.name,
@@ -88,11 +86,11 @@ class Phase(Activity):
             )
 
     def count_send(self) -> None:
-        with self._lock:
+        with _lifecycle.sums_lock:
             self._sends += 1
 
     def add(self, record: Record, *, innermost: bool) -> None:
-        with self._lock:
+        with _lifecycle.sums_lock:
             if not record.unprompted:
                 self._metered += record.reason is None
                 self._last_send_died = record.outcome == "died"
@@ -106,9 +104,7 @@ class Phase(Activity):
                     self._record_metrics(record.cost, count=0)
 
     def finish(self, error: BaseException | None) -> None:
-        if _lifecycle.release(self):
-            self._outcome = self._outcome or self._outcome_of(error)
-            _lifecycle.uninterrupted(lambda: self._export(error))
+        _lifecycle.uninterrupted(lambda: self._export(error))
 
     def abandon(self) -> None:
         self._outcome = self._outcome or "died"
@@ -130,7 +126,10 @@ class Phase(Activity):
 
     @guarded
     def _export(self, error: BaseException | None) -> None:
-        with self._lock:
+        if not _lifecycle.release(self):
+            return
+        with _lifecycle.sums_lock:
+            self._outcome = self._outcome or self._outcome_of(error)
             summary = self._final = self.summary
             self._record_metrics(self._own_cost, count=1)
         span = self._span

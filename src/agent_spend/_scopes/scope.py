@@ -13,6 +13,7 @@ from agent_spend._labels import parse_labels
 
 if TYPE_CHECKING:
     from agent_spend._scopes.budget import Budget
+    from agent_spend._scopes.enclosure import Enclosure
     from agent_spend._scopes.phase import Phase
 
 _KEY = create_key("agent_spend.scope")
@@ -23,6 +24,7 @@ class Scope(NamedTuple):
     phases: tuple["Phase", ...] = ()
     """Outermost first, as are the budgets."""
     budgets: tuple["Budget", ...] = ()
+    enclosures: tuple["Enclosure", ...] = ()
 
     def with_labels(self, labels: Mapping[str, str]) -> "Scope":
         return self._replace(labels=tuple(sorted({**dict(self.labels), **labels}.items())))

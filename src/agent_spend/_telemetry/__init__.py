@@ -41,8 +41,12 @@ def current() -> Telemetry:
 
 
 def use(tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None) -> Telemetry:
+    """Export to these providers from now on. None keeps the one in use."""
     global _current
     with _lock:
+        if _current is not None:
+            tracer_provider = tracer_provider or _current.tracer_provider
+            meter_provider = meter_provider or _current.meter_provider
         tracer = trace.get_tracer(_SCOPE, __version__, tracer_provider)
         _current = Telemetry(tracer, _metrics_for(meter_provider), tracer_provider, meter_provider)
         return _current

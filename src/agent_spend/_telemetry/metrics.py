@@ -1,6 +1,8 @@
 """Declares every metric, and records sends and phases in them."""
 
 import threading
+from collections import deque
+from contextlib import suppress
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import Meter
@@ -14,11 +16,18 @@ from agent_spend._wire import NANOS_PER_USD, dollars
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 _TOKEN_TYPES = [(names.TOKEN_TYPE, k) for k in ("input", "output", "cache_read", "cache_write")]
+_MAX_PUT_OFF = 100
+
+
+class _Thread(threading.local):
+    collects = False
 
 
 class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._lock = threading.RLock()
+        self._thread = _Thread()
+        self._put_off: deque[tuple[Record, dict[str, str], Context]] = deque()
         cap = self._cap = ValueCap()
         self._cost = Sum(meter, cap, "agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
         self._sends = Sum(meter, cap, "agent_spend.sends", "{send}", "Finished sends")
@@ -41,7 +50,7 @@ class Metrics:
             "The duration of one send",
             explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
         )
-        self._sessions = SessionGauge(meter)
+        self._sessions = SessionGauge(meter, self._on_collection)
 
     def record_send(self, record: Record, context: Context) -> None:
         """`context` holds the send's span, for exemplars."""
@@ -52,11 +61,25 @@ class Metrics:
             self._sessions.set(
                 record.runtime, record.session_id, record.session_cost, record.labels
             )
-        if not record.unprompted:
-            seconds = max(0, record.ended_ns - record.started_ns) / 1e9
-            self._send_duration.record(seconds, attributes, context)
-            if record.cost is not None:
-                self._send_cost.record(dollars(record.cost), attributes, context)
+        if record.unprompted:
+            return
+        if self._thread.collects and len(self._put_off) < _MAX_PUT_OFF:
+            # A finaliser may be ending this send while the thread holds a histogram's lock.
+            self._put_off.append((record, attributes, context))
+        else:
+            self._add_to_histograms(record, attributes, context)
+
+    def _on_collection(self) -> None:
+        self._thread.collects = True
+        with suppress(IndexError):
+            while True:
+                self._add_to_histograms(*self._put_off.popleft())
+
+    def _add_to_histograms(self, record: Record, labels: dict[str, str], context: Context) -> None:
+        seconds = max(0, record.ended_ns - record.started_ns) / 1e9
+        self._send_duration.record(seconds, labels, context)
+        if record.cost is not None:
+            self._send_cost.record(dollars(record.cost), labels, context)
 
     def _add_to_sums(self, record: Record) -> None:
         runtime = names.RUNTIME, record.runtime
@@ -84,6 +107,7 @@ class Metrics:
     def start_afresh(self) -> None:
         """In a forked child: what was recorded so far is the parent's to export."""
         self._lock = threading.RLock()
+        self._put_off.clear()
         sums = self._cost, self._sends, self._tokens, self._phases, self._phase_cost
         for kept in (*sums, self._sessions):
             kept.clear()

@@ -1,9 +1,9 @@
 """The gauge of each session's cost, in bounded memory however many sessions a process sees."""
 
-import heapq
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
@@ -30,7 +30,8 @@ class _Reading(NamedTuple):
 class SessionGauge:
     """Each collection has the sessions that changed, then the recently active, dearest first."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, on_collection: Callable[[], None]) -> None:
+        self._on_collection = on_collection
         self.clear()
         self._ever_exported: set[_Key] = set()
         self.instrument = meter.create_observable_gauge(
@@ -68,6 +69,7 @@ class SessionGauge:
             return self._exported
 
     def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
+        self._on_collection()
         released = sdk_state.forget(self.instrument)
         for key, reading in self._select().items():
             if released or self._has_room(key):
@@ -85,4 +87,5 @@ class SessionGauge:
 
 
 def _dearest(readings: dict[_Key, _Reading], limit: int) -> dict[_Key, _Reading]:
-    return dict(heapq.nlargest(limit, readings.copy().items(), key=lambda item: item[1][:2]))
+    """Among equals, the newest."""
+    return dict(sorted(readings.copy().items(), key=itemgetter(1), reverse=True)[:limit])
