@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from agent_spend._configure import configure
     from agent_spend._instrument import instrument, uninstrument
     from agent_spend._instrumentor import AgentSpendInstrumentor
+    from agent_spend._line_reader import LineReader
     from agent_spend._scopes.budget import BudgetExceeded, budget
     from agent_spend._scopes.labels import labels
     from agent_spend._scopes.phase import PhaseSummary, phase
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AgentSpendInstrumentor",
     "BudgetExceeded",
+    "LineReader",
     "PhaseSummary",
     "Usage",
     "__version__",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "AgentSpendInstrumentor": "_instrumentor",
     "BudgetExceeded": "_scopes.budget",
+    "LineReader": "_line_reader",
     "PhaseSummary": "_scopes.phase",
     "Usage": "_adapters",
     "budget": "_scopes.budget",

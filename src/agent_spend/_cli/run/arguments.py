@@ -1,0 +1,43 @@
+"""Reads the command line of `run`."""
+
+import argparse
+from typing import NamedTuple
+
+from agent_spend._labels import check_name, parse_label
+from agent_spend._launch import find_runtime
+from agent_spend._runtimes.contract import Runtime
+
+
+class Request(NamedTuple):
+    command: list[str]
+    runtime: Runtime
+    labels: dict[str, str]
+    phase: str | None
+
+
+def parse(argv: list[str]) -> Request:
+    """Exits with a message if the line is wrong."""
+    parser = argparse.ArgumentParser(
+        prog="agent-spend run",
+        usage="%(prog)s [--runtime NAME] [--label NAME=VALUE] [--phase NAME] -- COMMAND...",
+        description="Run an agent's CLI unchanged, and export its spend by the OTEL_* variables.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--runtime", metavar="NAME", help="the agent, if COMMAND is a wrapper such as docker")
+    add("--label", metavar="NAME=VALUE", action="append", default=[], help="may be repeated")
+    add("--phase", metavar="NAME", help="put the sends under a phase of this name")
+    add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the CLI and its arguments")
+    options = parser.parse_args(argv)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        parser.error("give a command, such as: -- claude -p Hi --output-format json")
+    try:
+        return Request(
+            command,
+            find_runtime(command, options.runtime, "--runtime"),
+            dict(map(parse_label, options.label)),
+            None if options.phase is None else check_name("--phase", options.phase),
+        )
+    except ValueError as error:
+        parser.error(str(error))

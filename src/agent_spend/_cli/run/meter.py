@@ -1,0 +1,83 @@
+"""Reads what the relays saw, and exports it. Loaded once the child is running."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
+
+from opentelemetry.context import attach
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from agent_spend import _lifecycle
+from agent_spend._accounting import price_file
+from agent_spend._cli.run.export import Export
+from agent_spend._cli.run.job import Job
+from agent_spend._guard import guarded
+from agent_spend._lines import Feed, Splitter, give_hint
+from agent_spend._scopes.phase import Phase, PhaseOutcome
+from agent_spend._scopes.scope import scope_of, with_scope
+
+
+def meter(job: Job) -> None:
+    with _warnings(held=job.quiet):
+        export = guarded(Export)()
+        price_file.configured()  # says now if the file is broken
+        phase = _enter_scope(job)
+        _read(job)
+        give_hint(job.plan)  # now, when no screen of the child's covers it
+        if phase is not None:
+            phase.set_outcome(_outcome(job))
+            phase.finish(None)
+        _lifecycle.end_open()
+        if export is not None:
+            export.finish(job.exited_at)
+
+
+@contextmanager
+def _warnings(*, held: bool) -> Iterator[None]:
+    handler: logging.Handler = logging.StreamHandler()
+    if held:
+        handler = MemoryHandler(1000, logging.CRITICAL, handler)
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        handler.flush()
+
+
+def _enter_scope(job: Job) -> Phase | None:
+    carrier = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}
+    context = TraceContextTextMapPropagator().extract(carrier)
+    attach(with_scope(context, scope_of(context).with_labels(job.request.labels)))
+    if job.request.phase is None:
+        return None
+    phase = Phase(job.request.phase)
+    attach(phase.context)
+    return phase
+
+
+def _read(job: Job) -> None:
+    feed = Feed(job.plan)
+    printed, typed = Splitter(), Splitter()
+    for stream, data, at_ns, verdict in job.inbox:
+        if verdict is not None:
+            refusal = feed.input(data, at_ns)
+            job.refusal = None if refusal is None else str(refusal)
+            verdict.put(refusal is None)
+        elif data is None:
+            printed.lose()
+        elif stream == "stdout":
+            for line in printed.feed(data):
+                feed.output(line, at_ns)
+        else:
+            for line in typed.feed(data):
+                feed.input(line, at_ns)
+    feed.output(printed.rest(), job.ended_ns)
+    feed.close(job.exit_code, job.ended_ns)
+
+
+def _outcome(job: Job) -> PhaseOutcome:
+    if job.refusal is not None:
+        return "ceiling"
+    return "passed" if job.exit_code == 0 else "failed" if job.exit_code > 0 else "died"

@@ -1,0 +1,69 @@
+"""Sees the child through from its start to the end of its export."""
+
+import os
+import threading
+import time
+
+from agent_spend._cli.run import status
+from agent_spend._cli.run.arguments import Request
+from agent_spend._cli.run.child import Child, release, release_inherited
+from agent_spend._cli.run.inbox import Inbox
+from agent_spend._cli.run.job import Job
+from agent_spend._cli.run.relay import InputRelay, OutputRelay
+from agent_spend._cli.run.signals import Signals
+from agent_spend._runtimes.contract import Launch, Plan
+
+_UNREAD_SECONDS = 1.0
+_METER_SECONDS = 60.0
+
+
+def supervise(child: Child, request: Request, launch: Launch, plan: Plan | None) -> int:
+    """The code to exit with; a signal is negative."""
+    release_inherited()
+    job = Job(request, launch, plan, Inbox(), quiet=child.merged)
+    output = None if child.stdout is None else OutputRelay(child.stdout, job.inbox)
+    if output is None:
+        release(1)
+    else:
+        output.start()
+    if child.stdin is None:
+        release(0)
+    else:
+        gated = any(name.startswith("AGENT_SPEND_BUDGET") for name in os.environ)
+        InputRelay(child.stdin, job.inbox, gated=gated).start()
+    signals = Signals(child)
+    # Off the main thread, the core sets no SIGTERM handler: that signal is the child's.
+    meter = threading.Thread(target=_meter, args=[job], name="meter", daemon=True)
+    meter.start()
+
+    code = job.exit_code = signals.until_exit()
+    job.ended_ns, job.exited_at = time.time_ns(), time.monotonic()
+    if output is not None:
+        _drain(output, signals, killed=code < 0)
+    job.inbox.close()
+    meter.join(_METER_SECONDS)
+    if meter.is_alive():
+        status.fail(0, "metering did not finish; this run's spend may be missing")
+    return code if job.refusal is None else status.fail(status.REFUSED, job.refusal)
+
+
+def _drain(output: OutputRelay, signals: Signals, *, killed: bool) -> None:
+    """Wait for a slow reader, but not for one that has stopped reading and sent a signal."""
+    output.child_exited()
+    output.join(_UNREAD_SECONDS)
+    while output.is_alive() and not killed and not signals.asked_to_end:
+        output.join(0.05)
+
+
+def _meter(job: Job) -> None:
+    try:
+        from agent_spend._cli.run.meter import meter
+
+        meter(job)
+    except BaseException as error:
+        status.fail(0, f"internal error; the agent runs, but is not metered: {error!r}")
+    finally:
+        job.inbox.close()
+        for piece in job.inbox:
+            if piece.verdict is not None:
+                piece.verdict.put(True)
