@@ -40,7 +40,7 @@ class PhaseSummary:
 class Phase(Activity):
     """One entry into a `phase` block. Its sums include the phases inside it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, started_ns: int | None = None) -> None:
         self.name = name
         self._outcome: PhaseOutcome | None = None
         self._final: PhaseSummary | None = None
@@ -52,15 +52,16 @@ class Phase(Activity):
         self._labels = scope.labels
         self.ending_order = -len(scope.phases)
         self._telemetry = _telemetry.current()
-        self._span = self._start_span() or trace.INVALID_SPAN
+        self._span = self._start_span(started_ns) or trace.INVALID_SPAN
         context = trace.set_span_in_context(self._span)
         super().__init__(with_scope(context, scope._replace(phases=(*scope.phases, self))))
         _lifecycle.track(self)
 
     @guarded
-    def _start_span(self) -> trace.Span:
+    def _start_span(self, started_ns: int | None) -> trace.Span:
         attributes = {names.PHASE: self.name, **dict(self._labels)}
-        return self._telemetry.tracer.start_span(f"phase {self.name}", attributes=attributes)
+        tracer = self._telemetry.tracer
+        return tracer.start_span(f"phase {self.name}", attributes=attributes, start_time=started_ns)
 
     def set_outcome(self, outcome: PhaseOutcome) -> None:
         """Say how the phase went. This holds however the block is then left."""
