@@ -138,11 +138,11 @@ class Books:
         if send.model is None and bill.total is not None and bill.total.models:
             models = (spend or bill.total).models or bill.total.models
             send.model = max(models, key=lambda model: models[model].cost)
-        if spend is not None:
+        if spend is not None and not _hides_a_guess(spend, bill.total):
             turn = None if _is_detailed(spend) else _turn(result)
             charges.add_spend(send, spend, turn, bill.requests, certain=bill.certain)
         else:
-            send.flag("invalid" if bill.total is None else "no_baseline")
+            send.flag("invalid" if bill.total is None else "unpriced" if spend else "no_baseline")
             if turn := _turn(result):
                 charges.add_sum(send, send.model, turn, bill.requests)
         send.anchor(usd(result.get("total_cost_usd")))
@@ -203,6 +203,13 @@ class Books:
 
 def _turn(result: Json) -> Tokens | None:
     return wire.api_tokens(result.get("usage"))
+
+
+def _hides_a_guess(spend: Spend, total: Spend | None) -> bool:
+    """Without a breakdown, a made-up price cannot be told from the rest."""
+    if spend.models or not spend.cost or total is None:
+        return False
+    return any(share.guessed for share in total.models.values())
 
 
 def _is_detailed(spend: Spend) -> bool:

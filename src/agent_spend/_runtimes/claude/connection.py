@@ -31,9 +31,13 @@ class Connection:
         self._admitted = deque([first] if first else [])  # sends whose prompt is not yet written
         self._refusal: BudgetExceeded | None = None
         self._failure: Exception | None = None
-        self._write, self._read = transport.write, transport.read_messages
+        self._write, self._read, self._close = (
+            transport.write,
+            transport.read_messages,
+            transport.close,
+        )
         self._slots: dict[str, Any] = vars(transport)
-        shadows = {"write": self.write, "read_messages": self.read_messages}
+        shadows = {"write": self.write, "read_messages": self.read_messages, "close": self.close}
         self._shadowed = {name: self._slots.get(name) for name in shadows}
         self._slots.update(shadows)
 
@@ -78,13 +82,17 @@ class Connection:
         if self._refusal is not None:
             raise self._refusal
 
-    async def close(self) -> None:
+    async def close(self) -> Any:
+        """The CLI goes on spending until this returns, with nobody reading its output."""
         self._detach()
-        await self._finish("died" if self._failure else "cancelled")
-
-    def close_now(self) -> None:
-        self._detach()
-        guarded(self._finisher("died" if self._failure else "cancelled"))()
+        outcome: Outcome = "died" if self._failure else "cancelled"
+        try:
+            closed = await self._close()
+        except BaseException:
+            guarded(self._finisher(outcome))()
+            raise
+        await self._finish(outcome)
+        return closed
 
     def _detach(self) -> None:
         while self._shadowed:

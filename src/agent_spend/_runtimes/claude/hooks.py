@@ -131,22 +131,9 @@ def _stream_input(wrapped: Any, query: Any, args: tuple[Any, ...], kwargs: dict[
     return wrapped(*args, **kwargs)
 
 
-async def _close(wrapped: Any, query: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (connection := _connections.pop(query, None)) is None:
-        return await wrapped(*args, **kwargs)
-    try:
-        closed = await wrapped(*args, **kwargs)
-    except BaseException:
-        connection.close_now()
-        raise
-    await connection.close()
-    return closed
-
-
 HOOKS = (
     Hook("claude_agent_sdk._internal.client", "InternalClient.process_query", _process_query),
     Hook("claude_agent_sdk.client", "ClaudeSDKClient.connect", _connect),
     Hook("claude_agent_sdk._internal.query", "Query.start", _begin),
     Hook("claude_agent_sdk._internal.query", "Query.stream_input", _stream_input),
-    Hook("claude_agent_sdk._internal.query", "Query.close", _close),
 )
