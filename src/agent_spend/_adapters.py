@@ -1,21 +1,27 @@
 """`send` and `wrap`: metering for a runtime that the user adapts."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
-import wrapt
-
+from agent_spend import _lifecycle
 from agent_spend._accounting.record import Tokens
 from agent_spend._calls import Activity, is_cancellation, observe_call
 from agent_spend._guard import guarded, warn_once
 from agent_spend._labels import check_name
 from agent_spend._scopes.block import Block
+from agent_spend._scopes.scope import with_scope
 from agent_spend._send import Send
+from agent_spend._user_send import UserSend
 from agent_spend._wire import count, text, usd
+from agent_spend._wrappers import Wrapper
+
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +73,14 @@ class AdapterSend(Activity):
                 self.report(usage)
         except Exception as error:
             self._send.flag("invalid")
-            message = "the usage callback for %r failed (%r); its sends are unmetered"
+            message = "the usage callback for %r failed (%.200r); its sends are unmetered"
             warn_once(("usage", self._send.runtime), message, self._send.runtime, error)
 
     def finish(self, error: BaseException | None) -> None:
         send = self._send
+        if send.reported_total and send.session_id is None and not send.resumed:
+            message = "%r gives a running total but no session_id, so each total is booked whole"
+            warn_once(("no session", send.runtime), message, send.runtime)
         with self._lock:
             if error is None:
                 send.end("passed")
@@ -89,7 +98,7 @@ class AdapterSend(Activity):
 def _apply(send: Send, usage: Usage) -> bool:
     """Add a report to its send. True if it said anything of cost."""
     if usage.session_id is not None:
-        send.session_id = text(str(usage.session_id)) or send.session_id  # also a UUID or a number
+        _name_session(send, usage.session_id)
     model, tokens = text(usage.model), _tokens(usage)
     send.model = send.model or model
     if usage.cost_usd is None and usage.session_cost_usd is None:
@@ -104,6 +113,13 @@ def _apply(send: Send, usage: Usage) -> bool:
     if usage.session_cost_usd is not None:
         (send.total if cost is None or total is None else send.anchor)(total)
     return True
+
+
+def _name_session(send: Send, given: object) -> None:
+    if name := text(str(given) if isinstance(given, UUID | int) else given):
+        send.session_id = name
+    elif send.session_id is None:
+        send.resumed = True  # so that a running total is not taken for a new session's
 
 
 def _tokens(usage: Usage) -> Tokens | None:
@@ -126,6 +142,7 @@ class send(Block[AdapterSend]):
             send.report(Usage(session_cost_usd=1.25))
 
     Pass `resumed=True` for a session that may have spent money that the ledger never saw.
+    If other sends run inside this one, `includes_nested` says whether its reports include them.
     """
 
     def __init__(
@@ -135,6 +152,7 @@ class send(Block[AdapterSend]):
         session_id: str | None = None,
         resumed: bool = False,
         agent_name: str | None = None,
+        includes_nested: bool | None = None,
     ) -> None:
         super().__init__()
         self._runtime = check_name("runtime", runtime)
@@ -142,17 +160,27 @@ class send(Block[AdapterSend]):
         self._agent_name = None if agent_name is None else check_name("agent_name", agent_name)
         if not isinstance(resumed, bool):
             raise TypeError(f"resumed must be True or False, not {resumed!r}")
+        if not isinstance(includes_nested, bool | None):
+            raise TypeError(f"includes_nested must be True or False, not {includes_nested!r}")
         self._resumed = resumed
+        self._includes_nested = includes_nested
+        self._in_generator = bool(sys._getframe(1).f_code.co_flags & _GENERATOR)
 
     def _start(self, usage: Callable[[Any], Usage | None] | None = None) -> AdapterSend:
-        started = Send(
-            self._runtime, session_id=self._session_id, agent_name=self._agent_name, refusable=True
+        started = UserSend(
+            self._runtime,
+            session_id=self._session_id,
+            agent_name=self._agent_name,
+            includes_nested=self._includes_nested,
         )
         started.resumed = self._resumed
-        return AdapterSend(started, usage)
+        activity = AdapterSend(started, usage)
+        if self._in_generator:  # a span that is current at a `yield` leaks to the consumer
+            activity.context = with_scope(started.parent, started.inner_scope)
+        return activity
 
 
-class _Metered(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+class _Metered(Wrapper):
     """Marks a function that `wrap` has wrapped."""
 
 
@@ -163,23 +191,25 @@ def wrap(
     runtime: str,
     usage: Callable[[Any], Usage | None],
     agent_name: str | None = None,
+    includes_nested: bool | None = None,
 ) -> None:
     """Meter every call of a class's, a module's or an object's function as one send.
 
     `usage` gets the result, or each item that a generator yields. Wrapping again replaces it.
     """
-    block = send(runtime, agent_name=agent_name)
+    block = send(runtime, agent_name=agent_name, includes_nested=includes_nested)
     if not callable(usage) or inspect.iscoroutinefunction(usage):
         raise TypeError("usage must be a plain function that returns a Usage or None")
-    if not callable(getattr(owner, check_name("name", name))):
+    original = getattr(owner, check_name("name", name))
+    if not callable(original) or inspect.isclass(original):
         raise TypeError(f"{name!r} of {owner!r} is not a function")
+    if inspect.isclass(owner):  # as it stands in the class, be it a class or a static method
+        original = inspect.getattr_static(owner, name)
+    if type(original) is _Metered or type(getattr(original, "_self_parent", None)) is _Metered:
+        original = original.__wrapped__
 
     def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return observe_call(lambda: block._start(usage), wrapped, args, kwargs)
 
-    original = (
-        inspect.getattr_static(owner, name) if inspect.isclass(owner) else getattr(owner, name)
-    )
-    if type(original) is _Metered or type(getattr(original, "_self_parent", None)) is _Metered:
-        original = original.__wrapped__
     setattr(owner, name, _Metered(original, wrapper))
+    _lifecycle.watch_sigterm()  # the first send may come on another thread, which cannot

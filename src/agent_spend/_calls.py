@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Token
 from typing import Any
 
@@ -43,22 +43,19 @@ def restore(token: Token[Any]) -> None:
 
 def observe_call(start: Callable[[], Activity], function: Any, args: Any, kwargs: Any) -> Any:
     """Call `function` inside an activity, which starts when the function's body does."""
-    if inspect.iscoroutinefunction(function):
-        return _observe_coroutine(start, lambda: function(*args, **kwargs))
-    if inspect.isgeneratorfunction(function):
-        return _Generator(function(*args, **kwargs), _Stream(start))
-    if inspect.isasyncgenfunction(function):
-        return _AsyncGenerator(function(*args, **kwargs), _Stream(start))
     stream = _Stream(start)
+    if inspect.iscoroutinefunction(function):
+        return _observe_coroutine(stream, lambda: function(*args, **kwargs))
+    if inspect.isgeneratorfunction(function):
+        return _Generator(function(*args, **kwargs), stream)
+    if inspect.isasyncgenfunction(function):
+        return _AsyncGenerator(function(*args, **kwargs), stream)
     with stream:
         result = function(*args, **kwargs)
     return stream.returned(result)
 
 
-async def _observe_coroutine(
-    start: "Callable[[], Activity] | _Stream", call: Callable[[], Awaitable[Any]]
-) -> Any:
-    stream = start if isinstance(start, _Stream) else _Stream(start)
+async def _observe_coroutine(stream: "_Stream", call: Callable[[], Awaitable[Any]]) -> Any:
     with stream:
         result = await call()
     return stream.returned(result)
@@ -71,6 +68,7 @@ class _Stream:
         self._start = start
         self._activity: Activity | None = None
         self._context: Context | None = None
+        self._outside = Context()
         self._token: Token[Context] | None = None
         self._finished = False
         self.yields = False
@@ -80,8 +78,22 @@ class _Stream:
         """False when finished or in a step; a further call is then the generator's to answer."""
         return not self._finished and self._token is None
 
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """The generator's clean-up is a last step: it may detach a context of its own."""
+        if not self.idle:
+            yield
+            return
+        if self._activity is not None and get_current() is self._activity.context:
+            # The garbage collector closed the generator first, and its `detach` left us current.
+            attach(self._outside)
+        with nullcontext() if self._activity is None else self:
+            yield
+        self.finish(GeneratorExit())
+
     def __enter__(self) -> None:
         if self._context is None:
+            self._outside = get_current()
             self._activity = self._start()
             self._context = self._activity.context
         self._token = attach(self._context)
@@ -121,7 +133,8 @@ class _Stream:
             activity.finish(error)
 
     def __del__(self) -> None:
-        self.finish(GeneratorExit())
+        if not self.yields:  # a coroutine that was handed on and never awaited
+            self.finish(GeneratorExit())
 
 
 class _Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -129,6 +142,10 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
         super().__init__(generator)
         self._self_stream = stream
         stream.yields = True
+
+    def __del__(self) -> None:
+        with self._self_stream.closing():
+            self.__wrapped__ = None  # closes the generator, unless someone else holds it
 
 
 class _Generator(_Proxy):
@@ -151,10 +168,8 @@ class _Generator(_Proxy):
         return self._step(self.__wrapped__.throw, *error)
 
     def close(self) -> Any:
-        try:
+        with self._self_stream.closing():
             return self.__wrapped__.close()
-        finally:
-            self._self_stream.finish(GeneratorExit())
 
 
 class _AsyncGenerator(_Proxy):
@@ -177,7 +192,5 @@ class _AsyncGenerator(_Proxy):
         return self._step(self.__wrapped__.athrow, *error)
 
     async def aclose(self) -> None:
-        try:
+        with self._self_stream.closing():
             await self.__wrapped__.aclose()
-        finally:
-            self._self_stream.finish(GeneratorExit())

@@ -18,18 +18,29 @@ from agent_spend._otlp_settings import Signal, exporter_names, protocol
 def configure() -> None:
     """Set up export from the `OTEL_*` variables, then `instrument()`.
 
-    A global provider that the program has already set is kept.
+    A global provider that the program has already set is kept. A setting that is not understood
+    raises `ValueError` before anything is changed.
     """
     resource = Resource.create()
-    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+    span_exporters = _exporters("traces") if _lacks_tracer_provider() else None
+    metric_exporters = _exporters("metrics") if _lacks_meter_provider() else None
+    if span_exporters is not None:
         tracer_provider = TracerProvider(resource=resource)
-        for exporter in _exporters("traces"):
+        for exporter in span_exporters:
             tracer_provider.add_span_processor(BatchSpanProcessor(exporter))
         trace.set_tracer_provider(tracer_provider)
-    if type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider":
-        readers = [PeriodicExportingMetricReader(exporter) for exporter in _exporters("metrics")]
+    if metric_exporters is not None:
+        readers = [PeriodicExportingMetricReader(exporter) for exporter in metric_exporters]
         metrics.set_meter_provider(MeterProvider(readers, resource))
     instrument()
+
+
+def _lacks_tracer_provider() -> bool:
+    return isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def _lacks_meter_provider() -> bool:
+    return type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider"  # not exported
 
 
 def _exporters(signal: Signal) -> list[Any]:

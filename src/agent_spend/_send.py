@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from agent_spend import _lifecycle, _telemetry
 from agent_spend._accounting.record import UNKNOWN_MODEL, Outcome, Record, Tokens, split
 from agent_spend._accounting.tally import Tally
-from agent_spend._accounting.totals import settle
+from agent_spend._accounting.totals import Claim, Settlement, settle
 from agent_spend._guard import guarded
 from agent_spend._ledger import ledger
 from agent_spend._ledger.store import Entry, Row
@@ -53,14 +53,14 @@ class Send(Tally):
             budget.admit(self._scope, runtime, session_id, refusable=refusable)
             for phase in self._scope.phases:
                 phase.count_send()
-            for enclosure in self._scope.enclosures:
-                enclosure.count_send()
         self._started_ns = started_ns or time.time_ns()
         self._telemetry = _telemetry.current()
         self._span = self._start_span(agent_name) or trace.INVALID_SPAN
         self.context = trace.set_span_in_context(self._span, self.parent)
         """`parent`, with this send's span."""
         self.ended = False
+        for enclosure in self._scope.enclosures:
+            enclosure.enter(self)
         _lifecycle.track(self)
 
     @guarded
@@ -79,6 +79,15 @@ class Send(Tally):
         ended = ended_ns or time.time_ns()
         _lifecycle.uninterrupted(lambda: self._finish(outcome, error_type, ended))
 
+    def cost_so_far(self) -> int | None:
+        """What the send would book if it ended now."""
+        return self._preview(self._close()[0]).cost
+
+    def _preview(self, claim: Claim) -> Settlement:
+        if claim.first is None or self.session_id is None:
+            return settle(None, claim)
+        return settle(ledger().session(self.runtime, self.session_id), claim)
+
     def abandon(self) -> None:
         if self.salvage is not None:
             guarded(self.salvage)()
@@ -95,7 +104,7 @@ class Send(Tally):
         for phase in self._scope.phases:
             phase.add(record, innermost=phase is self._scope.phases[-1])
         for enclosure in self._scope.enclosures:
-            enclosure.add(record)
+            enclosure.leave(self, record)
         budget.charge(self._scope, record)
         self._telemetry.metrics.record_send(record, self.context)
 

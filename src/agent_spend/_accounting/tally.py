@@ -85,19 +85,30 @@ class Tally:
         if tokens is not None and (cost is None or prices.is_overridden(model)):
             self.add_request(model, tokens)
         else:
-            self.add_cost(cost, model, tokens)
+            self.add_cost(cost, model, tokens, estimated=prices.file_is_broken())
 
     def add_request(self, model: str | None, tokens: Tokens, *, tier: str | None = None) -> None:
         """Add one model request, priced from its tokens."""
         if not tokens.consistent:
             self.flag("invalid")
             return
-        cost = prices.price(model or self.model, tokens, self.provider, tier)
+        name = model or self.model
+        cost = prices.price(name, tokens, self.provider, tier)
         if cost is None:
             self.add_tokens(model, tokens)
             self._tail.unpriced = True
         else:
             self.add_cost(cost, model, tokens, estimated=True)
+            if tokens.web_searches and not prices.knows_searches(name, self.provider):
+                self._tail.unpriced = True
+
+    def add_uncovered_request(self, model: str | None, tokens: Tokens) -> None:
+        """Add a request that no running total will include, such as one to the user's own key."""
+        tail, self._tail = self._tail, self._own
+        try:
+            self.add_request(model, tokens)
+        finally:
+            self._tail = tail
 
     def add_tokens(self, model: str | None, tokens: Tokens) -> None:
         """Count tokens whose dollars arrive another way."""
@@ -111,15 +122,17 @@ class Tally:
         if total is None:
             self.flag("invalid")
             return
-        last = self.reported_total
-        if last is None:
+        if (last := self.reported_total) is None:
             self._first = total
+        elif (growth := total - last if total >= last else total) > MAX_SEND_COST - self._growth:
+            self.flag("invalid")
+            return
         elif self._first is None:  # the baseline is this send's own anchor
-            self._grow_from_anchor(total - last if total >= last else total)
+            self._grow_from_anchor(growth)
             self.anchor(total)
             return
         else:
-            self._growth += total - last if total >= last else total
+            self._growth += growth
         self.reported_total = total
         self._covered.absorb(self._tail)
         self._tail = _Part()
@@ -137,7 +150,10 @@ class Tally:
 
     def _grow_from_anchor(self, growth: int) -> None:
         floor, self._tail = self._tail.reported, _Part()
+        weights = self._weights.copy()
         self.add_cost(max(floor, growth))
+        if any(weights.values()):  # the charges that it replaces say how the models share it
+            self._weights = weights
 
     def _key(self, model: str | None) -> str:
         self.model = self.model or model
@@ -158,12 +174,10 @@ class Tally:
     def _close(self) -> tuple[Claim, Reason | None, bool]:
         """The claim for the ledger, why the send is unmetered, and whether it is an estimate."""
         own, tail = self._own, self._tail
-        own.absorb(tail)
-        if own.unpriced:
-            self.flag("unpriced")
+        reason = self._reason or ("unpriced" if own.unpriced or tail.unpriced else None)
         credited = self.covered_later and bool(tail.cost)
         claim = Claim(
-            own.cost,
+            own.cost if tail.cost is None else (own.cost or 0) + tail.cost,
             self._first,
             self._growth,
             self._covered.reported,
@@ -175,4 +189,4 @@ class Tally:
             self.restarts,
             self.memo,
         )
-        return claim, self._reason, own.estimated
+        return claim, reason, own.estimated or tail.estimated

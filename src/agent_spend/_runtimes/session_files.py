@@ -3,8 +3,8 @@
 The files are private to their runtimes, so one that is missing or damaged simply gives nothing.
 """
 
+import io
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +43,8 @@ class Tail:
     def read(self, *markers: bytes) -> Iterator[Json]:
         """The new lines that contain one of the markers."""
         end = size(self.path)
+        if 0 < end < self.offset:  # rewritten: what is new cannot be told from what is old
+            self.offset, self.complete = end, False
         if end <= self.offset:
             return
         if end - self.offset > MAX_SCAN:
@@ -50,27 +52,33 @@ class Tail:
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
-                overlong = False
-                while self.offset < end and (line := file.readline(MAX_LINE)):
-                    whole = line.endswith(b"\n")
-                    if not whole and len(line) < MAX_LINE:
-                        return
-                    self.offset += len(line)
-                    if any(marker in line for marker in markers):
-                        if whole and not overlong and (message := parse(line)) is not None:
+                while self.offset < end and (block := file.read(_CHUNK) + file.readline(MAX_LINE)):
+                    if block.endswith(b"\n") and not _has(block, markers):
+                        self.offset += len(block)
+                        continue
+                    for line in io.BytesIO(block):
+                        if not line.endswith(b"\n") and len(line) < MAX_LINE:
+                            return
+                        self.offset += len(line)
+                        if _has(line, markers) and (message := self._parse(line)) is not None:
                             yield message
-                        else:
-                            self.complete = False
-                    overlong = not whole
         except OSError:
             self.complete = False
+
+    def _parse(self, line: bytes) -> Json | None:
+        """The pieces of an overlong line are no JSON, so they count as damage too."""
+        message = parse(line)
+        self.complete &= message is not None
+        return message
 
 
 def read_backwards(path: Path, *markers: bytes, end: int | None = None) -> Iterator[Json]:
     """The lines before offset `end` that contain one of the markers, the last one first."""
+    position = size(path) if end is None else min(end, size(path))
+    if not position:  # also a pipe, which would never open
+        return
     try:
         with path.open("rb") as file:
-            position = file.seek(0, os.SEEK_END) if end is None else end
             stop = max(0, position - MAX_SCAN)
             rest = b""
             while position > stop:
@@ -80,9 +88,13 @@ def read_backwards(path: Path, *markers: bytes, end: int | None = None) -> Itera
                 rest, _, lines = block.partition(b"\n") if position else (b"", b"", block)
                 if len(rest) > MAX_LINE:
                     rest = b""
-                if any(marker in lines for marker in markers):
+                if _has(lines, markers):
                     for line in reversed(lines.split(b"\n")):
-                        if any(marker in line for marker in markers) and (message := parse(line)):
+                        if _has(line, markers) and (message := parse(line)):
                             yield message
     except (OSError, ValueError):
         return
+
+
+def _has(data: bytes, markers: tuple[bytes, ...]) -> bool:
+    return any(marker in data for marker in markers)

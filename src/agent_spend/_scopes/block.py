@@ -1,55 +1,61 @@
 """Makes one definition serve as `with`, `async with` and a decorator."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextvars import ContextVar, Token
+from contextvars import Token
 from types import TracebackType
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
-import wrapt
-from opentelemetry.context import Context, attach
+from opentelemetry.context import Context, attach, create_key, get_value, set_value
 
 from agent_spend._calls import Activity, observe_call, restore
+from agent_spend._wrappers import Wrapper
 
 A = TypeVar("A", bound=Activity)
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-class _Entered(NamedTuple):
-    activity: Any
-    token: Token[Context]
+# The blocks that a context is inside. It tells apart the threads and tasks that share one block.
+_ENTRIES = create_key("agent_spend.blocks")
 
 
-# Tells apart the threads and tasks that are inside one shared block object.
-_mine: ContextVar[tuple[_Entered, ...]] = ContextVar("agent_spend.blocks", default=())
+class _Entry:
+    """One entry into a block. Its identity outlives it, in contexts that were copied inside."""
+
+    def __init__(self) -> None:
+        self.left = False
+
+
+def _entries(context: Context | None = None) -> tuple[_Entry, ...]:
+    return cast(tuple[_Entry, ...], get_value(_ENTRIES, context) or ())
 
 
 class Block(ABC, Generic[A]):
     """Every entry, and every call of a decorated function, gets a fresh activity."""
 
     def __init__(self) -> None:
-        self._entered: list[_Entered] = []
+        self._entered: dict[_Entry, tuple[A, Token[Context]]] = {}
 
     @abstractmethod
     def _start(self) -> A: ...
 
     def __enter__(self) -> A:
-        activity = self._start()
-        entered = _Entered(activity, attach(activity.context))
-        self._entered.append(entered)
-        _mine.set((*_mine.get(), entered))
+        activity, entry = self._start(), _Entry()
+        entries = (*(e for e in _entries(activity.context) if not e.left), entry)
+        self._entered[entry] = activity, attach(set_value(_ENTRIES, entries, activity.context))
         return activity
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        mine = _mine.get()
-        # A generator can be closed from another context, where its entry is not to be found.
-        entered = next((e for e in reversed(mine) if e in self._entered), self._entered[-1])
-        self._entered.remove(entered)
-        _mine.set(tuple(e for e in mine if e is not entered))
-        restore(entered.token)
-        entered.activity.finish(error)
+        here = [entry for entry in _entries() if entry in self._entered]
+        # A generator can be closed long after its consumer has moved on to another context.
+        entry = (here or list(self._entered))[-1]
+        entry.left = True
+        activity, token = self._entered.pop(entry)
+        if here:
+            restore(token)
+        activity.finish(error)
 
     async def __aenter__(self) -> A:
         return self.__enter__()
@@ -60,10 +66,10 @@ class Block(ABC, Generic[A]):
         self.__exit__(kind, error, _)
 
     def __call__(self, function: F) -> F:
-        if not callable(function):
-            raise TypeError(f"only a function can be decorated, not {type(function).__name__}")
+        if inspect.isclass(function) or not (callable(function) or inspect.isroutine(function)):
+            raise TypeError(f"only a function can be decorated, not {function!r}")
 
         def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             return observe_call(self._start, wrapped, args, kwargs)
 
-        return cast(F, wrapt.FunctionWrapper(function, wrapper))
+        return cast(F, Wrapper(function, wrapper))
