@@ -1,0 +1,92 @@
+"""The usage in Copilot's events, which are the same on stdout, in the SDK and in the journal."""
+
+from typing import NamedTuple
+
+from agent_spend._accounting.record import Tokens
+from agent_spend._wire import MAX_USD, Json, count, obj, text, usd
+
+_NANO_AIU_PER_USD = 10**11  # an AI credit is a billion nano-AIU, and one cent
+TOKEN_FIELDS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
+
+
+class Usage(NamedTuple):
+    """What one model request, or a few that are reported together, used."""
+
+    model: str | None
+    tokens: Tokens | None
+    cost: int | None
+    """GitHub's charge. The events' own `cost` field is a multiplier, not money."""
+    partial: bool = False
+    """The charge is a subtotal."""
+    outside_total: bool = False
+    """GitHub did not charge for it, so no checkpoint includes it."""
+    compaction: bool = False
+    requests: int = 1
+
+
+class Checkpoint(NamedTuple):
+    """GitHub's charge for the whole session so far."""
+
+    total: int
+    partial: bool
+    prompts: int | None
+    """How many prompts the session has had."""
+
+
+def money(nano_aiu: object) -> int | None:
+    if isinstance(nano_aiu, bool) or not isinstance(nano_aiu, int | float):
+        return None
+    return usd(nano_aiu / _NANO_AIU_PER_USD) if 0 <= nano_aiu <= MAX_USD * 10**11 else None
+
+
+def charge(nano_aiu: object, status: object) -> int | None:
+    """Copilot also writes 0 for "unknown", so a zero counts only when it is called complete."""
+    amount = money(nano_aiu)
+    if status == "unavailable" or (amount == 0 and status != "complete"):
+        return None
+    return amount
+
+
+def tokens(data: Json) -> Tokens | None:
+    """None if the provider sent no counts. `inputTokens` includes cache reads and writes."""
+    sent, received, *cached = (data.get(field) for field in TOKEN_FIELDS)
+    values = [sent, received, *(0 if value is None else value for value in cached)]
+    counts = [found for value in values if (found := count(value)) is not None]
+    return Tokens(*counts) if len(counts) == len(values) and any(counts) else None
+
+
+def usage(data: Json) -> Usage:
+    """From the data of `assistant.usage`."""
+    status = data.get("aiCreditsStatus")
+    cost = charge(obj(data.get("copilotUsage")).get("totalNanoAiu"), status)
+    return Usage(
+        text(data.get("model")),
+        tokens(data),
+        cost,
+        partial=cost is not None and status == "partial",
+        outside_total=cost is None and (data.get("isByok") is True or status == "unavailable"),
+    )
+
+
+def compaction(data: Json) -> Usage | None:
+    """From the data of `session.compaction_complete`. Its request has no usage event."""
+    used = obj(data.get("compactionTokensUsed"))
+    if not used and data.get("success") is not True:
+        return None
+    return usage(used)._replace(compaction=True, requests=count(used.get("requestCount")) or 1)
+
+
+def checkpoint(data: Json) -> Checkpoint | None:
+    """From the data of `session.usage_checkpoint`."""
+    snapshot = obj(data.get("accountingSnapshot"))
+    status = snapshot.get("aiCreditsStatus")
+    total = charge(data.get("totalNanoAiu"), status)
+    if total is None:
+        return None
+    return Checkpoint(total, status == "partial", count(snapshot.get("totalUserRequests")))
+
+
+def error_type(data: Json) -> str | None:
+    """The category of a `session.error`, never its text."""
+    category = text(data.get("errorType"))
+    return category if category and category.isidentifier() else None
