@@ -1,0 +1,196 @@
+import gc
+import sys
+import threading
+import types
+
+import pytest
+from opentelemetry.sdk.metrics import (
+    AlignedHistogramBucketExemplarReservoir,
+    MeterProvider,
+    ObservableCounter,
+)
+from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
+from opentelemetry.sdk.metrics.view import View
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+from opentelemetry.trace import NoOpTracerProvider
+
+import agent_spend
+from agent_spend import Usage
+from agent_spend._telemetry import sdk_state, session_gauge
+from tests.core.support import meter, spend
+
+RUNTIME = {"agent_spend.runtime": "acme"}
+
+
+def export_to(*readers, views=()):
+    provider = MeterProvider(readers, views=views, shutdown_on_exit=False)
+    agent_spend.instrument(tracer_provider=NoOpTracerProvider(), meter_provider=provider)
+
+
+def collect(reader):
+    """One collection's points, by metric."""
+    (resource,) = reader.get_metrics_data().resource_metrics
+    scopes = [scope for scope in resource.scope_metrics if scope.scope.name == "agent_spend"]
+    return {metric.name: metric.data.data_points for scope in scopes for metric in scope.metrics}
+
+
+def sessions(reader):
+    points = collect(reader).get("agent_spend.session.cost", [])
+    return {point.attributes["gen_ai.conversation.id"]: point.value for point in points}
+
+
+def test_the_metrics_of_a_send(exported):
+    with agent_spend.phase("work"):
+        spend("s", cost_usd=2, model="m", input_tokens=10, output_tokens=3, cache_read_tokens=4)
+
+    def found(name):
+        return [(point.value, dict(point.attributes)) for point in exported.points(name)]
+
+    model, phase = {"gen_ai.request.model": "m"}, {"agent_spend.phase.name": "work"}
+    source = {"agent_spend.cost.source": "reported"}
+    outcome = {"agent_spend.outcome": "passed", "agent_spend.unmetered": False}
+    assert found("agent_spend.cost") == [(2, RUNTIME | model | source | phase)]
+    assert found("agent_spend.sends") == [(1, RUNTIME | outcome | phase)]
+    assert found("agent_spend.session.cost") == [(2, RUNTIME | {"gen_ai.conversation.id": "s"})]
+    assert found("agent_spend.tokens") == [
+        (amount, RUNTIME | model | {"gen_ai.token.type": kind})
+        for kind, amount in [("input", 6), ("output", 3), ("cache_read", 4)]
+    ]
+
+
+def test_a_sends_cost_is_split_between_its_models(exported):
+    with agent_spend.send("acme", session_id="s") as send:
+        send.report(Usage(model="small", cost_usd=1))
+        send.report(Usage(model="large", cost_usd=2))
+    by_model = {
+        point.attributes["gen_ai.request.model"]: point.value
+        for point in exported.points("agent_spend.cost")
+    }
+    assert by_model == {"small": 1, "large": 2}
+
+
+@pytest.mark.parametrize("name", ["agent_spend.send.cost", "agent_spend.send.duration"])
+def test_histograms_have_exemplars_that_lead_to_the_send(exported, name):
+    for count in 1, 2:
+        spend(cost_usd=0.03)
+        (point,) = exported.points(name)
+        assert (point.count, point.attributes) == (count, RUNTIME)
+        assert [e.span_id for e in point.exemplars] == [exported.sends[-1].context.span_id]
+        assert point.explicit_bounds[0] < 1
+
+
+def test_metrics_do_not_depend_on_sampling(exported):
+    agent_spend.instrument(tracer_provider=TracerProvider(ALWAYS_OFF, shutdown_on_exit=False))
+    with agent_spend.phase("work") as work:
+        spend("s", cost_usd=1)
+    assert exported.spans == []
+    assert work.summary.cost_usd == 1
+    for name in "cost", "sends", "phases", "session.cost":
+        assert exported.total(f"agent_spend.{name}") == 1
+
+
+def test_delta_and_cumulative_readers_side_by_side():
+    delta = InMemoryMetricReader({ObservableCounter: AggregationTemporality.DELTA})
+    cumulative = InMemoryMetricReader()
+    export_to(delta, cumulative)
+    seen = []
+    for cost in 1, 2, None, 4:
+        spend("s", cost_usd=cost)
+        seen.append([collect(r)["agent_spend.cost"][0].value for r in (delta, cumulative)])
+    assert seen == [[1, 1], [2, 3], [0, 3], [4, 7]]
+    assert sessions(delta) == sessions(cumulative) == {"s": 7}
+
+
+def test_a_view_that_drops_a_label_keeps_the_sum():
+    reader = InMemoryMetricReader()
+    export_to(reader, views=[View(instrument_name="agent_spend.cost", attribute_keys=set(RUNTIME))])
+    for team in "ab":
+        with agent_spend.labels(team=team):
+            spend(cost_usd=1)
+    assert [point.value for point in collect(reader)["agent_spend.cost"]] == [2]
+
+
+def test_small_amounts_add_up_exactly():
+    reader = InMemoryMetricReader()
+    export_to(reader)
+    for _ in range(1000):
+        spend(cost_usd=0.0001)
+    assert collect(reader)["agent_spend.cost"][0].value == 0.1
+
+
+def test_the_gauge_is_right_after_100_000_sessions_in_flat_memory():
+    reader = InMemoryMetricReader()
+    export_to(reader)
+    spend("dear", cost_usd=500)
+    objects = []
+    for thousand in range(100):
+        costs = {f"{thousand}-{n}": (n + 1) / 10_000 for n in range(1000)}
+        for session, cost in costs.items():
+            spend(session, session_cost_usd=cost)
+        found = sessions(reader)
+        assert found.items() >= costs.items() | {("dear", 500)}
+        assert len(found) <= 1900
+        if thousand in (29, 99):
+            gc.collect()
+            objects.append(sys.getallocatedblocks())
+    assert objects[1] - objects[0] < 20_000
+    assert collect(reader)["agent_spend.cost"][0].value == 500 + 100 * 50.05
+
+
+def test_a_burst_of_sessions_is_exported_over_the_next_collections_dearest_first():
+    reader = InMemoryMetricReader()
+    export_to(reader)
+    for number in range(4000):
+        spend(str(number), cost_usd=number)
+    first, *later = (sessions(reader) for _ in range(3))
+    assert min(first.values()) == 2500
+    assert first | later[0] | later[1] == {str(number): number for number in range(4000)}
+
+
+def test_an_idle_session_leaves_the_gauge_and_comes_back_with_its_total(monkeypatch):
+    monkeypatch.setattr(session_gauge, "IDLE_SECONDS", 0)
+    reader = InMemoryMetricReader()
+    export_to(reader)
+    spend("s", cost_usd=1)
+    assert [sessions(reader), sessions(reader)] == [{"s": 1}, {}]
+    spend("s", cost_usd=1)
+    assert sessions(reader) == {"s": 2}
+
+
+def test_a_provider_that_cannot_release_sessions_gets_a_capped_gauge(monkeypatch, warnings):
+    monkeypatch.setattr(sdk_state, "forget", lambda instrument: False)
+    reader = InMemoryMetricReader()
+    export_to(reader)
+    seen = {}
+    for number in range(2500):
+        spend(str(number), cost_usd=1)
+        if number % 500 == 499:
+            seen |= sessions(reader)
+    assert len(seen) == 1900
+    (warning,) = warnings()
+    assert "1900 sessions" in warning
+
+
+def test_a_stream_that_is_collected_in_the_midst_of_an_export_does_not_deadlock():
+    abandoned = []
+
+    class Reservoir(AlignedHistogramBucketExemplarReservoir):
+        def collect(self, attributes):
+            abandoned.clear()  # as the garbage collector might, while the SDK holds its lock
+            return []
+
+    reader = InMemoryMetricReader()
+    view = View(instrument_name="*.duration", exemplar_reservoir_factory=lambda _: Reservoir)
+    export_to(reader, views=[view])
+    api = types.SimpleNamespace(stream=lambda: (cost for cost in (1, 2)))
+    meter(api, "stream")
+    spend(cost_usd=1)
+    abandoned.append(api.stream())
+    next(abandoned[0])
+
+    exporter = threading.Thread(target=reader.collect, daemon=True)
+    exporter.start()
+    exporter.join(60)
+    assert not exporter.is_alive()
+    assert collect(reader)["agent_spend.send.duration"][0].count == 2
