@@ -1,0 +1,283 @@
+"""Meters one connection to `codex app-server`, from the JSON-RPC messages in both directions."""
+
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from opentelemetry.context import Context
+
+from agent_spend._accounting.record import Outcome
+from agent_spend._runtimes.codex import baseline, charges, worker
+from agent_spend._runtimes.codex.job import Job
+from agent_spend._runtimes.codex.settings import codex_home
+from agent_spend._runtimes.codex.threads import Thread
+from agent_spend._runtimes.codex.usage import NAME
+from agent_spend._send import Send
+from agent_spend._wire import Json, obj, text
+
+SENDS = ("turn/start", "turn/steer", "thread/compact/start", "review/start")
+"""The requests that make a model work."""
+
+_OUTCOMES: dict[str | None, Outcome] = {"completed": "passed", "interrupted": "cancelled"}
+_ITEMS = ("subAgentActivity", "contextCompaction", "enteredReviewMode")
+_MAX_THREADS = 10_000
+
+
+class Call(NamedTuple):
+    """A request to the app-server."""
+
+    id: str
+    method: str
+    thread_id: str | None
+    tier: str | None
+    context: Context
+    send: Send | None
+
+
+def matters(message: Json) -> bool:
+    """Whether `Connection.received` has any use for a message. Most are pieces of a reply."""
+    method = message.get("method")
+    if method in ("item/started", "item/completed"):
+        return obj(obj(message.get("params")).get("item")).get("type") in _ITEMS
+    return method is None or (isinstance(method, str) and method in _HANDLERS)
+
+
+class Connection:
+    """Its methods run on the worker."""
+
+    def __init__(self) -> None:
+        self._home = codex_home(os.environ, "")
+        self._calls: dict[str, Call] = {}  # waiting for a reply, or a compaction for its turn
+        self._threads: dict[str, Thread] = {}  # the most recently used last
+        self._jobs: dict[str, Job] = {}  # by the id of the user's turn
+
+    def called(self, call: Call) -> None:
+        self._calls[call.id] = call
+        if call.thread_id and (call.send or call.method == "thread/goal/set"):
+            self._thread(call.thread_id).context = call.context
+
+    def rejected(self, call_id: str, outcome: Outcome, at_ns: int) -> None:
+        """A request did not reach Codex, or Codex refused it."""
+        call = self._calls.pop(call_id, None)
+        if call and call.send:
+            _end_free(call.send, outcome, at_ns)
+
+    def received(self, message: Json, at_ns: int) -> None:
+        if "method" not in message:
+            self._reply(message, at_ns)
+            return
+        params = obj(message.get("params"))
+        handler = _HANDLERS.get(text(message["method"]) or "")
+        if handler and (thread_id := text(params.get("threadId"))):
+            handler(self, self._thread(thread_id), params, at_ns)
+
+    def close(self, outcome: Outcome, at_ns: int) -> None:
+        """Codex is gone. `outcome` is that of the turns that were still running."""
+        jobs, calls = self._jobs, self._calls
+        self._jobs, self._calls, self._threads = {}, {}, {}
+        for job in jobs.values():
+            job.finish(self._home, at_ns, outcome)
+        for call in calls.values():
+            if call.send:
+                call.send.flag("no_result")
+                call.send.end(outcome, ended_ns=at_ns)
+
+    def salvage(self) -> None:
+        """The process is ending. Unlike the other methods, this is for any thread."""
+        worker.submit(self.close, "died", time.time_ns())
+        worker.catch_up()
+
+    def _thread(self, thread_id: str) -> Thread:
+        threads = self._threads
+        thread = threads[thread_id] = threads.pop(thread_id, None) or Thread(thread_id)
+        if len(threads) > _MAX_THREADS:
+            idle = next(other for other in threads.values() if not other.turn or other is thread)
+            if idle is not thread:
+                del threads[idle.id]
+        return thread
+
+    def _reply(self, message: Json, at_ns: int) -> None:
+        call = self._calls.get(text(message.get("id")) or "")
+        if call is None:
+            return
+        if "error" in message:
+            self.rejected(call.id, "failed", at_ns)
+            return
+        result = obj(message.get("result"))
+        turn_id = text(obj(result.get("turn")).get("id") or result.get("turnId"))
+        if call.send and turn_id is None:
+            return  # a compaction: the next turn of its thread will be it
+        del self._calls[call.id]
+        if call.send and turn_id:
+            self._accepted(call, call.send, turn_id, result, at_ns)
+        elif call.method == "initialize":
+            self._home = Path(text(result.get("codexHome")) or self._home)
+        elif call.method in ("thread/start", "thread/resume", "thread/fork"):
+            self._opened(call, result)
+
+    def _accepted(self, call: Call, send: Send, turn_id: str, result: Json, at_ns: int) -> None:
+        thread = self._thread(text(result.get("reviewThreadId")) or call.thread_id or "")
+        joins = thread.turn.root if thread.turn and thread.turn.id == turn_id else turn_id
+        if job := self._jobs.get(joins):
+            job.joined.append(send)
+        elif turn_id == thread.last_turn_id:  # it joined a turn that has ended since
+            _end_free(send, "passed", at_ns)
+        else:
+            self._jobs[turn_id] = Job(turn_id, thread, send, call.tier)
+
+    def _opened(self, call: Call, result: Json) -> None:
+        described = obj(result.get("thread"))
+        if (thread_id := text(described.get("id"))) is None:
+            return
+        thread = self._thread(thread_id)
+        thread.configure(result)
+        thread.context = call.context
+        thread.ephemeral = described.get("ephemeral") is True
+        if path := text(described.get("path")):
+            thread.path = Path(path)
+        if call.method == "thread/start":
+            thread.total_is_guess = False
+        elif thread.total_is_guess:  # until Codex replays the inherited total, if it does
+            source = self._threads.get(call.thread_id or "")
+            if source and not source.total_is_guess:
+                thread.total, thread.last_model = source.total, source.last_model
+            else:
+                known = baseline.recall(call.thread_id)
+                thread.total = known.total if known else None
+
+    def _turn_started(self, thread: Thread, params: Json, at_ns: int) -> None:
+        turn = obj(params.get("turn"))
+        turn_id = text(turn.get("id"))
+        if turn_id is None or turn_id == thread.last_turn_id:
+            return
+        if thread.turn:
+            if thread.turn.id == turn_id:
+                return
+            self._thread_stopped(thread, params, at_ns)
+        root = text(turn.get("rootTurnId")) or turn_id
+        if root not in self._jobs:
+            self._jobs[root] = self._job_for(root, thread, at_ns)
+        self._jobs[root].begin_turn(thread, turn_id)
+
+    def _job_for(self, root: str, thread: Thread, at_ns: int) -> Job:
+        """A turn can start before the reply that names it, or with no request at all."""
+        for call in self._calls.values():
+            if call.send and call.thread_id == thread.id and call.method != "turn/steer":
+                del self._calls[call.id]
+                return Job(root, thread, call.send, call.tier)
+        send = Send(
+            NAME,
+            session_id=thread.session_id or thread.id,
+            parent=thread.context or Context(),
+            unprompted=True,
+            started_ns=at_ns,
+        )
+        send.salvage = self.salvage
+        return Job(root, thread, send)
+
+    def _turn_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
+        turn = obj(params.get("turn"))
+        turn_id, running = text(turn.get("id")) or "", thread.turn
+        # A review completes under the id of its root, and a turn can fail before it starts.
+        is_running = running is not None and turn_id in (running.id, running.root)
+        job = self._jobs.get(running.root if running and is_running else turn_id)
+        if job is None or thread.id not in job.running:
+            return
+        outcome = _OUTCOMES.get(text(turn.get("status")), "failed")
+        if outcome == "cancelled":
+            job.send.flag("cut_request")
+        if thread is job.thread:
+            job.outcome, job.error_type = outcome, _error_type(turn)
+        if running and is_running:
+            running.end(answered=outcome == "passed")
+            thread.turn = None
+        thread.last_turn_id = turn_id
+        self._release(job, thread.id, at_ns)
+
+    def _thread_stopped(self, thread: Thread, params: Json, at_ns: int) -> None:
+        """The thread's turn, if it has one, will never report its end."""
+        job, thread.turn = self._job_of(thread), None
+        if job:
+            job.send.flag("no_result")
+            self._release(job, thread.id, at_ns)
+
+    def _release(self, job: Job, thread_id: str, at_ns: int) -> None:
+        job.running.discard(thread_id)
+        if not job.running:
+            del self._jobs[job.root]
+            job.finish(self._home, at_ns)
+
+    def _job_of(self, thread: Thread) -> Job | None:
+        return self._jobs.get(thread.turn.root) if thread.turn else None
+
+    def _item_started(self, thread: Thread, params: Json, at_ns: int) -> None:
+        item = obj(params.get("item"))
+        job = self._job_of(thread) or self._jobs.get(text(params.get("turnId")) or "")
+        if item.get("type") == "contextCompaction" and thread.turn:
+            thread.turn.begin_compaction()
+        elif item.get("type") == "enteredReviewMode" and job:
+            job.delegated = True
+        elif job and (child_id := text(item.get("agentThreadId"))):
+            self._subagent_acted(job, thread, self._thread(child_id), item, at_ns)
+
+    def _subagent_acted(
+        self, job: Job, parent: Thread, child: Thread, item: Json, at_ns: int
+    ) -> None:
+        unheard = child.id not in job.threads_heard
+        if item.get("kind") == "started":
+            child.model = text(item.get("model")) or parent.model
+            child.tier, child.provider = parent.tier, parent.provider
+            child.ephemeral, child.context = parent.ephemeral, job.send.parent
+            child.session_id = job.send.session_id
+            if unheard:  # the parent's turn may end before the child's begins
+                job.running.add(child.id)
+        elif (
+            item.get("kind") in ("completed", "interrupted") and unheard and child.id in job.running
+        ):
+            job.send.flag("no_usage")
+            self._release(job, child.id, at_ns)
+
+    def _item_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
+        if obj(params.get("item")).get("type") == "contextCompaction" and thread.turn:
+            thread.turn.end_compaction()
+
+    def _review_started(self, thread: Thread, params: Json, at_ns: int) -> None:
+        if job := self._job_of(thread):
+            job.reviews += 1
+
+    def _error(self, thread: Thread, params: Json, at_ns: int) -> None:
+        if job := self._job_of(thread):
+            job.retried |= params.get("willRetry") is True
+
+    def _usage(self, thread: Thread, params: Json, at_ns: int) -> None:
+        thread.take_usage(params.get("turnId"), obj(params.get("tokenUsage")))
+
+    def _settings(self, thread: Thread, params: Json, at_ns: int) -> None:
+        thread.configure(obj(params.get("threadSettings")))
+
+
+_HANDLERS = {
+    "turn/started": Connection._turn_started,
+    "turn/completed": Connection._turn_completed,
+    "thread/closed": Connection._thread_stopped,
+    "thread/tokenUsage/updated": Connection._usage,
+    "thread/settings/updated": Connection._settings,
+    "item/started": Connection._item_started,
+    "item/completed": Connection._item_completed,
+    "item/autoApprovalReview/started": Connection._review_started,
+    "error": Connection._error,
+}
+
+
+def _end_free(send: Send, outcome: Outcome, at_ns: int) -> None:
+    if not send.ended:
+        charges.charge_nothing(send)
+        send.end(outcome, ended_ns=at_ns)
+
+
+def _error_type(turn: Json) -> str | None:
+    """Codex's name for the kind of error: a word, or an object under that word."""
+    info = obj(turn.get("error")).get("codexErrorInfo")
+    name = text(next(iter(info), None) if isinstance(info, dict) else info)
+    return name if name and name.isalnum() and name != "other" else None

@@ -1,0 +1,81 @@
+"""What a command line says of a `codex exec` run."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import PurePath
+from typing import NamedTuple
+
+from agent_spend._runtimes.contract import Launch, Plan, Reader
+
+_EXEC = ("exec", "e")
+_THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SHELL_SCRIPT = re.compile(r"\bcodex\s.*\bexec\s", re.DOTALL)
+
+
+class Command(NamedTuple):
+    own: Launch
+    """The launch, with only Codex's own arguments, as far as a wrapper shows them."""
+    direct: bool
+    """No wrapper is in between, so Codex has our files and environment."""
+
+    @property
+    def is_exec(self) -> bool:
+        return any(arg in _EXEC for arg in self.own.args)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the thread surely inherits nothing. A wrapper's script may resume or fork."""
+        return self.is_exec and not self.own.has("resume", "fork")
+
+    def thread_after(self, verb: str) -> str | None:
+        """The thread id given to `resume` or `fork`."""
+        args = self.own.args
+        following = args[args.index(verb) :] if verb in args else ()
+        return next((arg for arg in following if _THREAD_ID.fullmatch(arg)), None)
+
+    def override(self, key: str) -> str | None:
+        """The last value given as `-c key=value`."""
+        found = None
+        for before, arg in pairwise(["", *self.own.args]):
+            if before in ("-c", "--config") or arg.startswith("--config="):
+                name, _, value = arg.removeprefix("--config=").partition("=")
+                if name.strip() == key:
+                    found = value.strip(" \"'")
+        return found
+
+
+def plan(launch: Launch) -> Plan:
+    direct = any(map(_is_codex, launch.args[:1]))
+    command = Command(launch._replace(args=_own_args(launch.args)), direct)
+
+    def reader() -> Reader:
+        from agent_spend._runtimes.codex.exec_reader import ExecReader
+
+        return ExecReader(command)
+
+    hint = None
+    if not command.own.has("--json", "--experimental-json"):
+        if command.is_exec:
+            hint = "add --json after `codex exec`"
+        elif direct and len(launch.args) > 1:
+            hint = "use `codex exec --json`"
+    return Plan(reader, session_id=command.thread_after("resume"), hint=hint)
+
+
+def _is_codex(arg: str) -> bool:
+    return PurePath(arg).stem == "codex"
+
+
+def _own_args(args: Sequence[str]) -> Sequence[str]:
+    """Leave out a wrapper's part: `docker exec`, or the `-m` of `docker run`, is not Codex's."""
+    last_exec = max((at for at, arg in enumerate(args) if arg in _EXEC), default=0)
+    for at in reversed(range(last_exec)):
+        if _is_codex(args[at]):
+            return args[at + 1 :]
+    for before, arg in pairwise(args):
+        if before in ("-c", "-lc") and _SHELL_SCRIPT.search(arg):
+            return _own_args([word.strip("\"';") for word in arg.split()])
+    if any(arg in ("--json", "--experimental-json") for arg in args[last_exec:]):
+        return args[last_exec:]  # an image or a script that stands for `codex`
+    return args[1:] if any(map(_is_codex, args[:1])) else ()

@@ -1,0 +1,87 @@
+"""Finds rollouts, Codex's session files: `sessions/YYYY/MM/DD/rollout-<time>-<thread id>.jsonl`."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from agent_spend._runtimes.session_files import Tail
+from agent_spend._wire import Json, obj
+
+_UUID7 = re.compile(r"(0[0-9a-f]{7})-([0-9a-f]{4})-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
+_MTIME_SLACK_MS = 5000
+_DAY_DEPTH = 3
+
+
+def created_ms(identifier: str) -> int | None:
+    """Thread and turn ids begin with the time at which Codex made them."""
+    match = _UUID7.fullmatch(identifier)
+    return int(match[1] + match[2], 16) if match else None
+
+
+def thread_of(file_name: str) -> str:
+    return file_name.removesuffix(".jsonl")[-36:]
+
+
+def find(home: Path, thread_id: str) -> Path | None:
+    for day, name in _listed_from(home / "sessions", thread_id):
+        if thread_of(name) == thread_id:
+            return day / name
+    return None
+
+
+def header(path: Path) -> Json:
+    """The thread's `session_meta`, which is the file's first line."""
+    first = next(Tail(path).read(b'"session_meta"'), {})
+    return obj(first.get("payload"))
+
+
+def descendants(path: Path, since_ms: int) -> Iterator[tuple[Path, Json]]:
+    """The rollouts of a thread's subagents and reviewers that have changed, with their headers."""
+    if len(path.parents) <= _DAY_DEPTH:
+        return
+    thread_id = thread_of(path.name)
+    session_id = header(path).get("session_id") or thread_id
+    for day, name in _listed_from(path.parents[_DAY_DEPTH], thread_id):
+        if name != path.name and _changed(day / name, since_ms):
+            meta = header(day / name)
+            if meta.get("session_id") == session_id:
+                yield day / name, meta
+
+
+def _changed(path: Path, since_ms: int) -> bool:
+    with suppress(OSError):
+        return path.stat().st_mtime * 1000 >= since_ms - _MTIME_SLACK_MS
+    return False
+
+
+def _listed_from(sessions: Path, thread_id: str) -> Iterator[tuple[Path, str]]:
+    """The folder and name of every rollout that is no older than a thread's."""
+    created = created_ms(thread_id)
+    if created is None:
+        return
+    eve = datetime.fromtimestamp(created / 1000, UTC) - timedelta(days=1)  # folders are local time
+    for day in _days(sessions, eve.strftime("%Y %m %d").split()):
+        for name in _names(day):
+            if name.endswith(".jsonl") and thread_of(name)[:13] >= thread_id[:13]:
+                yield day, name
+
+
+def _days(folder: Path, first: list[str]) -> Iterator[Path]:
+    """The day folders from the date `first` on, in order."""
+    if not first:
+        yield folder
+        return
+    least, *rest = first
+    for name in sorted(_names(folder)):
+        if name >= least:
+            yield from _days(folder / name, rest if name == least else [""] * len(rest))
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208 - a day can hold many thousands of files
+    except (OSError, ValueError):
+        return []

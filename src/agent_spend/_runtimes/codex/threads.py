@@ -1,0 +1,103 @@
+"""Follows the app-server's running token totals, to get each request of a thread's turns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opentelemetry.context import Context
+
+from agent_spend._accounting.record import Reason, Tokens
+from agent_spend._runtimes.codex.usage import NOTHING, Request, covers, provider_name, tokens_of
+from agent_spend._wire import Json, text
+
+
+@dataclass(slots=True)
+class StreamedTurn:
+    """One turn of one thread, as far as notifications show it."""
+
+    id: str
+    root: str
+    model: str | None
+    tier: str | None
+    opening_model: str | None
+    """A compaction that opens the turn runs on the model of the turn before."""
+    requests: list[Request] = field(default_factory=list)
+    unreported: int = 0
+    """Requests that began to answer and left no usage."""
+    doubt: Reason | None = None
+    """Why `requests` may lack something that the rollout has."""
+    compacting_from: int | None = None
+    """During a compaction, the number of requests before it."""
+
+    def begin_compaction(self) -> None:
+        self.compacting_from = len(self.requests)
+
+    def end_compaction(self) -> None:
+        if self.compacting_from == len(self.requests):  # done by the server, outside the totals
+            self.doubt = self.doubt or "no_usage"
+        self.compacting_from = None
+
+    def end(self, *, answered: bool) -> None:
+        if answered and not self.requests:
+            self.doubt = self.doubt or "no_usage"
+
+    def add(self, tokens: Tokens) -> None:
+        if tokens != NOTHING:
+            model = self.opening_model if self.compacting_from == 0 else self.model
+            self.requests.append(Request(tokens, model, self.tier))
+        elif self.compacting_from is None:
+            self.unreported += 1
+
+
+@dataclass(slots=True)
+class Thread:
+    id: str
+    model: str | None = None
+    tier: str | None = None
+    provider: str | None = None
+    path: Path | None = None
+    ephemeral: bool = False
+    session_id: str | None = None
+    """For a subagent, the user's thread."""
+    context: Context | None = None
+    """That of the last caller, for a turn that Codex starts by itself."""
+    total: Tokens | None = NOTHING
+    total_is_guess: bool = True
+    turn: StreamedTurn | None = None
+    last_turn_id: str | None = None
+    last_model: str | None = None
+
+    def configure(self, settings: Json) -> None:
+        self.model = text(settings.get("model")) or self.model
+        self.tier = text(settings.get("serviceTier")) or "default"
+        self.provider = provider_name(settings.get("modelProvider")) or self.provider
+
+    def begin_turn(self, turn_id: str, root: str, tier: str | None) -> StreamedTurn:
+        opening_model = self.last_model or self.model
+        self.turn = StreamedTurn(turn_id, root, self.model, tier or self.tier, opening_model)
+        self.last_model = self.model
+        return self.turn
+
+    def take_usage(self, turn_id: object, usage: Json) -> None:
+        """Go by the growth of `total`: `last` is stale after a cut or truncated request."""
+        total, last = tokens_of(usage.get("total")), tokens_of(usage.get("last"))
+        # A resume or a fork replays the inherited total under the id of an old turn.
+        turn = self.turn if self.turn and self.turn.id == turn_id else None
+        if total is None:
+            if turn:
+                turn.doubt = "invalid"
+            self.total_is_guess = True
+            return
+        before, guessed = self.total, self.total_is_guess
+        self.total, self.total_is_guess = total, False
+        if turn is None:
+            return
+        if total == NOTHING and before != NOTHING:  # the refused request of an overflow
+            turn.unreported = max(0, turn.unreported - 1)
+        elif (
+            before is not None
+            and covers(total, before)
+            and (not guessed or total.minus(before) in (last, NOTHING))
+        ):
+            turn.add(total.minus(before))
+        else:
+            turn.doubt = turn.doubt or "no_baseline"

@@ -1,0 +1,48 @@
+"""Codex's token counts. Input includes the cache, and output includes reasoning, as ours do."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import NamedTuple
+
+from agent_spend._accounting.record import Tokens
+from agent_spend._wire import count, obj, text
+
+NAME = "codex"
+NOTHING = Tokens()
+
+# `total_tokens` is left alone: after a compaction or an overflow it holds the context's size.
+_STORED = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
+_NOTIFIED = ("inputTokens", "outputTokens", "cachedInputTokens", "cacheWriteInputTokens")
+_PROVIDERS = {"azure": "azure.ai.openai", "amazon-bedrock": "aws.bedrock"}
+
+
+class Request(NamedTuple):
+    """One billed model request."""
+
+    tokens: Tokens
+    model: str | None
+    tier: str | None
+
+
+def tokens_of(value: object) -> Tokens | None:
+    """A usage object, as the app-server spells it or as `exec` and the rollouts do."""
+    usage = obj(value)
+    sent, received, read, written = _STORED if _STORED[0] in usage else _NOTIFIED
+    raw = (usage.get(sent), usage.get(received), usage.get(read), usage.get(written, 0))
+    counts = [number for number in map(count, raw) if number is not None]
+    tokens = Tokens(*counts)
+    return tokens if len(counts) == len(raw) and tokens.consistent else None
+
+
+def sum_of(requests: Iterable[Request]) -> Tokens:
+    return reduce(Tokens.plus, (request.tokens for request in requests), NOTHING)
+
+
+def covers(larger: Tokens, smaller: Tokens) -> bool:
+    return larger.minus(smaller).consistent
+
+
+def provider_name(configured: object) -> str | None:
+    """The `gen_ai.provider.name` for one of Codex's `model_providers`."""
+    name = text(configured)
+    return name and _PROVIDERS.get(name, name)
