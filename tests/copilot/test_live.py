@@ -1,0 +1,214 @@
+"""The real CLI through `agent-spend run`, and the real SDK through `opentelemetry-instrument`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import pytest
+
+from harness.otlp import OtlpSink
+from harness.providers import openai
+from harness.sandbox import Sandbox
+from harness.toolchain import COPILOT, OLD_COPILOT
+from tests.exported import TOLERANCE
+
+pytestmark = pytest.mark.live
+both_versions = pytest.mark.parametrize("version", [COPILOT, OLD_COPILOT])
+
+RUN = ["agent-spend", "run", "--", "copilot", "--output-format", "json", "--allow-all-tools", "-p"]
+PROGRAM = ["opentelemetry-instrument", sys.executable, Path(__file__).with_name("sdk_program.py")]
+REST = None
+"""The other requests: how often background work wakes the agent depends on timing."""
+SUBAGENT = {"agent_type": "general-purpose", "name": "child", "description": "child"}
+MOVES = {
+    "delegate": ("task", SUBAGENT | {"prompt": "play tool answer"}),
+    "background": ("task", SUBAGENT | {"prompt": "play pause answer", "mode": "background"}),
+    "pause": ("bash", {"command": "sleep 3", "description": "step"}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _copilot_moves(monkeypatch):
+    """Teach the provider Copilot's tools."""
+    usual = openai.output_item
+
+    def output_item(charge, request):
+        if charge.move not in MOVES:
+            return usual(charge, request)
+        name, arguments = MOVES[charge.move]
+        ids = {"id": f"fc_{charge.n}", "call_id": f"call_{charge.n}", "status": "completed"}
+        return {"type": "function_call", "name": name, "arguments": json.dumps(arguments), **ids}
+
+    monkeypatch.setattr(openai, "output_item", output_item)
+
+
+@pytest.fixture
+def sink():
+    with OtlpSink() as started:
+        yield started
+
+
+@pytest.fixture
+def box(version, sink):
+    with Sandbox("copilot", version) as started:
+        started.env |= sink.env()
+        yield started
+
+
+def values(sink, name):
+    return [span.attributes.get(name) for span in sink.sends]
+
+
+def check(sink, box, expected):
+    """`expected` has each send's number of requests, its outcome and whether it is unmetered."""
+    sink.wait_for(lambda: len(sink.sends) >= len(expected))
+    prices = [request["usd"] for request in box.provider.bill()]
+    rest = len(prices) - sum(count for count, _, _ in expected if count is not REST)
+    requests = iter(prices)
+    bills = [sum(islice(requests, rest if count is REST else count)) for count, _, _ in expected]
+    assert list(requests) == []
+    assert values(sink, "agent_spend.cost.usd") == pytest.approx(bills, abs=TOLERANCE)
+    assert values(sink, "agent_spend.outcome") == [outcome for _, outcome, _ in expected]
+    assert values(sink, "agent_spend.unmetered") == [flagged for _, _, flagged in expected]
+    assert sink.total("agent_spend.cost") == pytest.approx(box.provider.billed_usd())
+    assert "play" not in repr([span.attributes for span in sink.spans])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def kill_the_cli(process):
+    """Not `agent-spend run` itself, which must live to report."""
+    children = Path(f"/proc/{process.pid}/task").glob("*/children")
+    pids = [pid for listing in children for pid in listing.read_text().split()]
+    [pid] = [pid for pid in pids if Path(f"/proc/{pid}/exe").resolve().name == "copilot"]
+    os.kill(int(pid), signal.SIGKILL)
+
+
+@both_versions
+def test_runs_of_the_cli(box, sink):
+    killed = box.popen([*RUN, "play tool hang"], stdout=DEVNULL)
+    box.provider.wait_for_stall()
+    journals = box.home / ".copilot/session-state"
+    wait_until(
+        lambda: any("user.message" in p.read_text() for p in journals.glob("*/events.jsonl"))
+    )
+    kill_the_cli(killed)
+    assert killed.wait(120) == -signal.SIGKILL
+    [session] = values(sink, "gen_ai.conversation.id")
+    resume = f"--resume={session}"
+
+    assert box.run([*RUN, "play tool delegate answer", "--continue"]).returncode == 0
+    assert box.run([*RUN, "play tool fail", resume], AGENT_SPEND_LEDGER="memory").returncode == 1
+    assert box.run([*RUN, "/compact", resume]).returncode == 0
+    for stop in (kill_the_cli, lambda process: process.terminate()):
+        stopped = box.popen([*RUN, "play tool hang", resume], stdout=DEVNULL)
+        box.provider.wait_for_stall()
+        stop(stopped)  # at once, while the journal is still buffering
+        stopped.wait(120)
+    assert box.run([*RUN, "play tool@150000 answer@280000", resume]).returncode == 0
+
+    expected = [
+        (2, "died", True),
+        (5, "passed", False),
+        (2, "failed", False),
+        (1, "passed", False),
+        (2, "died", True),
+        (2, "cancelled", True),
+        (2, "passed", False),
+    ]
+    check(sink, box, expected)
+    assert set(values(sink, "gen_ai.conversation.id")) == {session}
+
+
+@pytest.mark.parametrize("version", [COPILOT])
+def test_automatic_compaction_and_a_background_subagent_in_one_run(box, sink):
+    limit = {"COPILOT_PROVIDER_MAX_PROMPT_TOKENS": "100000"}
+    assert box.run([*RUN, "play background tool@90000 tool@95000 answer"], **limit).returncode == 0
+    journal = next(box.home.glob(".copilot/session-state/*/events.jsonl")).read_text()
+    assert '"session.compaction_complete"' in journal
+    assert '"subagent.completed"' in journal
+    check(sink, box, [(REST, "passed", False)])
+
+
+@both_versions
+def test_credits_on_a_response_are_the_cost(box, sink, monkeypatch):
+    """As GitHub's own models answer. The CLI takes the amount from any provider."""
+    usual = openai._Handler.event
+
+    def event(handler, name, **fields):
+        if name == "completed":
+            fields["copilot_usage"] = {"token_details": [], "total_nano_aiu": 25 * 10**9}
+        usual(handler, name, **fields)
+
+    monkeypatch.setattr(openai._Handler, "event", event)
+    assert box.run([*RUN, "play tool answer"]).returncode == 0
+    assert values(sink, "agent_spend.cost.usd") == [0.5]
+    assert values(sink, "agent_spend.cost.source") == ["reported"]
+
+
+def start(box, *args, stalls=0, **env):
+    """Start the program, and let it go on each time that a request hangs."""
+    program = box.popen([*PROGRAM, *args], stdin=PIPE, **env)
+    for _ in range(stalls):
+        box.provider.wait_for_stall()
+        print(file=program.stdin, flush=True)
+    return program
+
+
+def finish(program, exit_code=0):
+    _, errors = program.communicate("\n", timeout=240)
+    assert program.returncode == exit_code, errors
+    assert "agent-spend" not in errors
+
+
+@both_versions
+def test_everyday_sends_of_the_sdk(box, sink):
+    finish(start(box, "everyday", stalls=2))
+    expected = [
+        (3, "passed", False),
+        (4, "passed", False),  # with a subagent
+        (2, "failed", False),
+        (1, "passed", False),  # the compaction
+        (2, "passed", False),
+        (1, "passed", False),  # queued
+        (REST, "passed", False),
+        (0, "passed", False),  # steering
+        (2, "cancelled", True),  # aborted
+        (2, "cancelled", True),  # disconnected
+    ]
+    check(sink, box, expected)
+    assert values(sink, "agent_spend.unprompted").index(True) == 3
+
+
+@pytest.mark.parametrize("version", [COPILOT])
+def test_waits_and_forks_of_the_sdk(box, sink):
+    finish(start(box, "waits_and_forks"))
+    assert len(box.provider.bill()) >= 7
+    check(sink, box, [(REST, "passed", False), (2, "passed", False), (1, "passed", False)])
+    parent, _, fork = values(sink, "gen_ai.conversation.id")
+    assert parent != fork
+    assert (
+        values(sink, "agent_spend.session.cost.usd")[2] == values(sink, "agent_spend.cost.usd")[2]
+    )
+
+
+@pytest.mark.parametrize("version", [COPILOT])
+def test_kills_and_resumes_of_the_sdk(box, sink):
+    finish(start(box, "answer"))
+    [session] = values(sink, "gen_ai.conversation.id")
+    program = start(box, "runtime_killed", session, stalls=1, OTEL_BSP_SCHEDULE_DELAY="50")
+    sink.wait_for(lambda: len(sink.sends) == 2)  # while the program is still running
+    finish(program)
+    finish(start(box, "answer", session, AGENT_SPEND_LEDGER="memory"))
+    finish(start(box, "terminated", session, stalls=1), -signal.SIGTERM)
+    check(sink, box, [(1, "passed", False), (2, "died", True)] * 2)
