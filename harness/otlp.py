@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gzip
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,6 +28,8 @@ class OtlpSink:
 
     def __init__(self) -> None:
         self._http_port = self._grpc_port = 0
+        self.requests: dict[str, list[bytes]] = {"traces": [], "metrics": []}
+        """Each export as it was encoded."""
         self._spans: list[Span] = []
         self._series: dict[tuple[str, str, str], Point] = {}
         self._changed = threading.Condition()
@@ -84,19 +87,24 @@ class OtlpSink:
         return sum(point.value for point in self.points(metric, **labels))
 
     def wait_for(self, predicate: Callable[[], T], timeout: float = 60) -> T:
-        """Return ``predicate()`` once it is true. It is tried again after each export."""
-        with self._changed:
-            if result := self._changed.wait_for(predicate, timeout):
+        """Return ``predicate()`` once it is true. It may depend on more than the exports."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            if result := predicate():
                 return result
+            with self._changed:
+                self._changed.wait(0.05)
         raise TimeoutError(f"Not exported in {timeout} s. The spans: {self.spans}")
 
     def _take_spans(self, body: bytes) -> None:
         with self._changed:
+            self.requests["traces"].append(body)
             self._spans += decode_spans(body)
             self._changed.notify_all()
 
     def _take_points(self, body: bytes) -> None:
         with self._changed:
+            self.requests["metrics"].append(body)
             for point in decode_points(body):
                 key = (point.metric, _identity(point.resource), _identity(point.attributes))
                 if key not in self._series or self._series[key].time <= point.time:

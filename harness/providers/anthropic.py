@@ -27,6 +27,7 @@ import json
 import re
 import time
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from harness.providers.base import Json, JsonHandler, Provider
 
@@ -160,6 +161,18 @@ class FakeAnthropic(Provider):
                 {**asdict(c), "usd": c.price(final=True), "start_usd": c.price(final=False)}
                 for c in self._charges
             ]
+
+
+def wait_until_hung_and_written(provider: Provider, home: Path) -> None:
+    """The CLI writes its transcript a moment after each reply, and a SIGKILL would lose that."""
+    provider.wait_for_stall()
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        files = b"".join(path.read_bytes() for path in home.rglob("*.jsonl"))
+        if all(r["message_id"].encode() in files for r in provider.bill() if r["completed"]):
+            return
+        time.sleep(0.05)
+    raise TimeoutError(f"The transcripts lack part of this bill: {provider.bill()}")
 
 
 class _Handler(JsonHandler):

@@ -1,7 +1,7 @@
 """A program that uses the real SDK and knows nothing of agent-spend. It runs inside a sandbox.
 
-Its argument is a JSON list of steps, each `[function, arguments]`. After every send it prints a line
-and waits for an answer, so that the test can read the provider's bill in between.
+Its argument is a JSON list of steps, each `[function, arguments]`. After every send it prints a
+line and waits for an answer, so that the test can read the provider's bill in between.
 """
 
 import gc

@@ -1,4 +1,4 @@
-"""The real SDK and CLI, through `opentelemetry-instrument` or `agent-spend run`, to an OTLP endpoint."""
+"""The real SDK and CLI, under `opentelemetry-instrument` or `agent-spend run`, over OTLP."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.otlp import OtlpSink
+from harness.providers.anthropic import wait_until_hung_and_written
 from harness.sandbox import PIPE, Sandbox
 from tests.claude.simulator import GENERATIONS
 from tests.exported import TOLERANCE
@@ -35,28 +36,15 @@ def box(request):
 newest_only = pytest.mark.parametrize("box", [NEWEST], indirect=True)
 
 
-def wait_until_hung_and_written(box, sink, hangs):
-    """The CLI writes its transcript a moment after each reply, and SIGKILL would lose that."""
-
-    def written():
-        bill = box.provider.bill()
-        files = b"".join(path.read_bytes() for path in box.home.rglob("*.jsonl"))
-        hung = sum(request["step"] == "hang" for request in bill) >= hangs
-        return hung and all(r["message_id"].encode() in files for r in bill if r["completed"])
-
-    sink.wait_for(written, timeout=120)
-
-
 def run_app(box, sink, steps, *, backend="asyncio", sessions=(), protocol="http/protobuf", **env):
     """Returns what the provider billed between the program's reports."""
     command = ["opentelemetry-instrument", sys.executable, APP, backend, json.dumps(steps)]
     env |= sink.env(protocol) | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
     app = box.popen([*command, *sessions], stdin=PIPE, **env)
     totals, before = [box.provider.billed_usd()], len(sink.sends)
-    hangs = sum(request["step"] == "hang" for request in box.provider.bill())
     for word in map(str.strip, app.stdout):
         if word == "stall":
-            wait_until_hung_and_written(box, sink, hangs := hangs + 1)
+            wait_until_hung_and_written(box.provider, box.home)
         else:
             if word == "ended":
                 sink.wait_for(lambda: len(sink.sends) >= before + len(totals))
@@ -172,8 +160,7 @@ def test_run_is_exact_through_resumes_forks_errors_and_kills(box, sink, output):
     def send(script, *more, kill=None, **env):
         run = box.popen(command(script, output, *more), **sink.env(), **env)
         if kill:
-            hangs = 1 + values(sink, "unmetered").count(True)
-            wait_until_hung_and_written(box, sink, hangs)
+            wait_until_hung_and_written(box.provider, box.home)
             kill_the_cli(run, kill)
         run.communicate()
         totals.append(box.provider.billed_usd())

@@ -31,11 +31,8 @@ class Connection:
         self._admitted = deque([first] if first else [])  # sends whose prompt is not yet written
         self._refusal: BudgetExceeded | None = None
         self._failure: Exception | None = None
-        self._write, self._read, self._close = (
-            transport.write,
-            transport.read_messages,
-            transport.close,
-        )
+        self._write, self._close = transport.write, transport.close
+        self._read = transport.read_messages
         self._slots: dict[str, Any] = vars(transport)
         shadows = {"write": self.write, "read_messages": self.read_messages, "close": self.close}
         self._shadowed = {name: self._slots.get(name) for name in shadows}

@@ -1,0 +1,65 @@
+"""Starts `app.py` under `opentelemetry-instrument`, in a sandbox, and shows what it exported."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import demo
+from agent_spend._cli.run.export.destination import Destination
+from agent_spend._cli.run.export.transport import Undelivered, connect
+from demo.table import lines
+from harness.otlp import OtlpSink
+from harness.providers.anthropic import wait_until_hung_and_written
+from harness.sandbox import PIPE, Sandbox
+
+APP = Path(__file__).with_name("app.py")
+SETTINGS = {"OTEL_SERVICE_NAME": "agent-spend-demo", "AGENT_SPEND_LABELS": "team=demo"}
+
+
+def run_app(box: Sandbox, sink: OtlpSink) -> list[tuple[str, float]]:
+    """Each send's description, and what the provider billed while it ran."""
+    command = ["opentelemetry-instrument", sys.executable, APP]
+    app = box.popen(command, stdin=PIPE, stderr=None, **sink.env(), **SETTINGS)
+    names, totals = [], []
+    for name in map(str.strip, app.stdout):
+        names.append(name)
+        totals.append(box.provider.billed_usd())
+        print(file=app.stdin, flush=True)
+        if name == "SIGKILL":
+            wait_until_hung_and_written(box.provider, box.home)
+            print(file=app.stdin, flush=True)
+    if app.wait():
+        sys.exit("The demo's program failed.")
+    totals.append(box.provider.billed_usd())
+    return [(name, totals[n + 1] - totals[n]) for n, name in enumerate(names)]
+
+
+def pass_on(sink: OtlpSink) -> None:
+    """The sandbox reaches only loopback, so what it exported is sent on from here."""
+    for signal, bodies in sink.requests.items():
+        destination = Destination.of(signal, os.environ)
+        post = connect(destination)
+        for body in bodies:
+            post(body)
+        print(f"Exported the {signal} to {destination.address}.")
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="dev.py demo", description=demo.__doc__).parse_args()
+    print("Five sends to the real Claude Code CLI, with a loopback provider...\n", flush=True)
+    with OtlpSink() as sink, Sandbox("claude") as box:
+        billed = run_app(box, sink)
+    print(*lines(sink, billed), sep="\n")
+    if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
+        try:
+            pass_on(sink)
+        except (Undelivered, ValueError) as error:
+            sys.exit(
+                f"Could not export to OTEL_EXPORTER_OTLP_ENDPOINT: {error}."
+                " For port 4318, set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
+            )
+
+
+if __name__ == "__main__":
+    main()
