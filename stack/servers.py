@@ -64,6 +64,12 @@ class Server:
             self.process.kill()
             self.process.wait()
 
+    def metrics(self) -> dict[str, float]:
+        """What it says of itself, by series."""
+        lines = get(f"{self.url}/metrics").decode().splitlines()
+        samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {series: float(value) for series, value in samples}
+
     def _ready(self) -> bool:
         if self.process and self.process.poll() is not None:
             raise RuntimeError(f"{self.name} exited:\n{self.log.read_text()[-3000:]}")
@@ -104,12 +110,11 @@ class Stack:
         """The series of an instant query."""
         return list(get_data(f"{self.prometheus.url}/api/v1/query", query=expr)["result"])
 
-    def queued(self, exporter: str) -> int:
-        """How many requests the Collector has yet to deliver to ``prometheus`` or ``jaeger``."""
-        lines = get(f"{self.collector.url}/metrics").decode().splitlines()
-        sizes = [line for line in lines if line.startswith("otelcol_exporter_queue_size")]
-        (size,) = (line.split()[-1] for line in sizes if f'"otlp_http/{exporter}"' in line)
-        return int(size)
+    def queued(self) -> float:
+        """How many requests the Collector has yet to deliver, those in flight included."""
+        metrics = self.collector.metrics()
+        to_prometheus, to_jaeger = (metrics[name] for name in metrics if "_queue_size{" in name)
+        return to_prometheus + to_jaeger
 
     def rule_group(self, name: str) -> Any:
         """Prometheus's account of a group, such as when it last ran and for how long."""
@@ -118,7 +123,7 @@ class Stack:
 
     def settle(self) -> None:
         """Wait until everything that the Collector has taken is delivered, and on the books."""
-        wait_for("delivery", lambda: not self.queued("prometheus") + self.queued("jaeger"))
+        wait_for("delivery", lambda: not self.queued())
         self.wait_for_books()
 
     def wait_for_books(self) -> None:

@@ -1,0 +1,109 @@
+"""Times the rules and the dashboard on a made-up month of one-send processes."""
+
+from __future__ import annotations
+
+import argparse
+import random
+import shutil
+import subprocess
+import time
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from stack import build
+from stack.panels import Dashboard
+from stack.servers import Stack
+
+DAY = 86400
+TOKEN_TYPES = ["input", "output", "cache_read", "cache_write"]
+BUCKETS = {"send_cost": 15, "send_duration_seconds": 13}
+
+
+class History:
+    """What the processes of four services and four teams export, and the rules record of it."""
+
+    def __init__(self) -> None:
+        self.rng = random.Random(0)
+        self.recent: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
+
+    def process(self, at: float) -> Iterator[str]:
+        """One process's samples, in OpenMetrics."""
+        service = f'job="service-{self.rng.randrange(4)}",agent_spend_runtime="claude"'
+        team = f'{service},team="team-{self.rng.randrange(4)}"'
+        model = f'gen_ai_request_model="model-{self.rng.randrange(3)}"'
+        instance = f'instance="{uuid.uuid4()}"'
+        session = f'{team},gen_ai_conversation_id="{uuid.uuid4()}"'
+        usd = self.rng.lognormvariate(-2, 1)
+        totals = [("cost", f"{team},{model}", usd), ("sends", team, 1)]
+        totals += [("tokens", f'{service},{model},gen_ai_token_type="{t}"', 9) for t in TOKEN_TYPES]
+        for measure, labels, value in [*totals, ("session_cost", session, usd)]:
+            seen = f'{{agent_spend_seen="{measure}",{labels},{instance}}} {value} {at}'
+            yield from (f"agent_spend:unbooked{seen}", f"agent_spend:books{seen}")
+        for measure, labels, value in totals:
+            yield f"agent_spend_{measure}_total{{{labels},{instance}}} {value} {at}"
+            yield f'agent_spend:books{{agent_spend_added="{measure}",{labels}}} {value} {at}'
+        yield f"agent_spend_session_cost{{{session},{instance}}} {usd} {at}"
+        if self._among_dearest(team, at, usd):
+            yield f"agent_spend:session_cost:dearest{{{session}}} {usd} {at}"
+        for name, buckets in BUCKETS.items():
+            for le in [*range(1, buckets), "+Inf"]:
+                yield f'agent_spend_{name}_bucket{{{service},{instance},le="{le}"}} 1 {at}'
+            for part in ("sum", "count"):
+                yield f"agent_spend_{name}_{part}{{{service},{instance}}} 1 {at}"
+
+    def _among_dearest(self, group: str, at: float, usd: float) -> bool:
+        recent = self.recent[group]
+        recent.append((at, usd))
+        while recent[0][0] < at - 3600:
+            recent.popleft()
+        return sum(other > usd for _, other in recent) < 10
+
+
+def backfill(data: Path, days: int, per_day: int) -> None:
+    history, file = History(), data / "day.txt"
+    first = int(time.time()) - days * DAY
+    for start in range(first, first + days * DAY, DAY):
+        with file.open("w") as out:
+            for n in range(per_day):
+                at = round(start + n * DAY / per_day, 3)
+                out.writelines(f"{line}\n" for line in history.process(at))
+            out.write("# EOF\n")
+        create = ["tsdb", "create-blocks-from", "--max-block-duration=54h", "-q", "openmetrics"]
+        subprocess.run([build.program("promtool"), *create, file, data], check=True)
+    file.unlink()
+
+
+def report(stack: Stack, days: int) -> None:
+    for name in ("agent-spend-books", "agent-spend-alerts"):
+        print(f"{stack.rule_group(name)['evaluationTime']:8.3f} s   one evaluation of {name}")
+    board = Dashboard(stack.prometheus.url, days * DAY)
+    for title in board.panels:
+        began = time.perf_counter()
+        board.series(title)
+        print(f"{time.perf_counter() - began:8.3f} s   {title}")
+    own = stack.prometheus.metrics()
+    print(f"{own['prometheus_tsdb_storage_blocks_bytes'] / 1e6:8.0f} MB  on disk")
+    print(f"{own['go_memstats_sys_bytes'] / 1e6:8.0f} MB  of memory, besides mapped files")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--days", type=int, default=30)
+    parser.add_argument("--per-day", type=int, default=5000, help="processes a day")
+    options = parser.parse_args()
+    with Stack() as stack:
+        stack.prometheus.stop()
+        data = stack.folder / "prometheus-data"
+        shutil.rmtree(data)
+        data.mkdir()
+        backfill(data, options.days, options.per_day)
+        stack.prometheus.start()
+        stack.wait_for_books()  # the first evaluation reads cold files
+        stack.wait_for_books()
+        report(stack, options.days)
+
+
+if __name__ == "__main__":
+    main()
