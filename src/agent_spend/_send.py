@@ -129,7 +129,8 @@ class Send(Tally):
             reason,
             estimated,
         )
-        settlement = _book(Entry(row, claim)) or settle(None, claim._replace(resumed=True))
+        entry = Entry(row, claim, time.time_ns() // 1000)
+        settlement = _book(entry) or settle(None, claim._replace(resumed=True))
         row = row.settled(settlement)
         spent = settlement.session.spent
         session_known = self.session_id is not None and (spent > 0 or row.cost is not None)

@@ -1,4 +1,7 @@
-"""Turns a session's running total into one send's cost. Every ledger applies this rule."""
+"""Turns a session's running total into one send's cost. Every ledger applies this rule.
+
+Redis applies it in `_ledger/book.lua`; change the two together.
+"""
 
 from typing import NamedTuple
 
@@ -20,6 +23,10 @@ class Session(NamedTuple):
     credit_estimated: bool = False
     memo: str | None = None
     """A note that the runtime's reader left for the session's next process."""
+    total_at_us: int = 0
+    """When the send that gave `total` was first offered to the ledger."""
+    subtracted: bool = False
+    """That send was charged all that the total had grown by."""
 
 
 class Claim(NamedTuple):
@@ -53,13 +60,20 @@ class Settlement(NamedTuple):
     no_baseline: bool = False
     estimated: bool = False
     """An earlier estimate was taken off the cost."""
+    in_doubt: bool = False
+    """The ledger could not say what it knows of the session."""
 
 
-def settle(session: Session | None, claim: Claim) -> Settlement:
-    """Book a claim against what is known of its session."""
+def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = False) -> Settlement:
+    """Book a claim against what is known of its session.
+
+    `at_us` is when it was first offered to the ledger. A `late` one has waited out a fault since.
+    """
     if session is None:
         session = Session(total=None if claim.resumed else 0)
-    spent, total, credit, credit_estimated, memo = session
+    spent, total, credit, credit_estimated, memo, total_at_us, subtracted = session
+    if at_us < total_at_us and (late or _falls(total, claim)):
+        return _settle_overtaken(session, claim)
     cost, no_baseline, estimated = claim.own, False, False
 
     increase = _increase(total, claim)
@@ -72,18 +86,45 @@ def settle(session: Session | None, claim: Claim) -> Settlement:
         cost = (cost or 0) + derived
     elif claim.last is not None:
         credit = 0
-        no_baseline = claim.first is not None
-        if no_baseline and (claim.growth or claim.fallback is not None):
-            cost = (cost or 0) + max(claim.growth, claim.fallback or 0)
+        cost, no_baseline = known_cost(claim), claim.first is not None
+    if claim.last is not None:
+        total, total_at_us, subtracted = claim.last, at_us, increase is not None
 
     session = Session(
         spent + (cost or 0),
-        total if claim.last is None else claim.last,
+        total,
         credit + claim.credit,
         (credit_estimated and credit > 0) or claim.credit_estimated,
         memo if claim.memo is None else claim.memo,
+        total_at_us,
+        subtracted,
     )
     return Settlement(session, cost, no_baseline, estimated)
+
+
+def known_cost(claim: Claim) -> int | None:
+    """What a send cost at least, whatever its baseline."""
+    if claim.first is not None and (claim.growth or claim.fallback is not None):
+        return (claim.own or 0) + max(claim.growth, claim.fallback or 0)
+    return claim.own
+
+
+def _falls(baseline: int | None, claim: Claim) -> bool:
+    opening = claim.last if claim.first is None else claim.first
+    return opening is not None and baseline is not None and opening < baseline
+
+
+def _settle_overtaken(session: Session, claim: Claim) -> Settlement:
+    """A later send has moved the baseline, so this one's lower total is not a restart.
+
+    If the later send was charged for this one too, the next increase gives that back.
+    """
+    cost = known_cost(claim)
+    charged_twice = claim.credit if claim.last is None else cost or 0
+    session = session._replace(spent=session.spent + (cost or 0))
+    if session.subtracted and charged_twice:
+        session = session._replace(credit=session.credit + charged_twice, credit_estimated=True)
+    return Settlement(session, cost, claim.first is not None)
 
 
 def _increase(baseline: int | None, claim: Claim) -> int | None:

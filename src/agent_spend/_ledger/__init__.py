@@ -16,7 +16,11 @@ _current: Ledger | None = None
 def open_store(setting: str | None = None) -> Store:
     """The store that a setting names, by default the environment's. Nothing is connected yet."""
     setting = (os.environ.get("AGENT_SPEND_LEDGER", "") if setting is None else setting).strip()
-    if setting == "memory":
+    if "://" in setting or setting.lower().startswith(("redis:", "rediss:")):
+        from agent_spend._ledger.redis import RedisStore
+
+        return RedisStore(setting)
+    if setting.lower() == "memory":
         from agent_spend._ledger.memory import MemoryStore
 
         return MemoryStore()
@@ -40,6 +44,10 @@ def ledger() -> Ledger:
         with _lock:
             _current = _current or Ledger(open_store())
     return _current
+
+
+def is_open() -> bool:
+    return _current is not None
 
 
 def recall(runtime: str, session_id: str) -> str | None:

@@ -1,37 +1,44 @@
 """A ledger that lasts as long as the process."""
 
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from agent_spend._accounting.totals import Session, Settlement, settle
+from agent_spend._ledger.recent import Recent
 from agent_spend._ledger.store import Entry, Row
+
+_MAX_SESSIONS = 100_000
+_MAX_SENDS = 10_000
 
 
 class MemoryStore:
-    """Keeps the sessions that were used last, and the newest sends."""
+    """Keeps the sessions and accounts that were used last, and the newest sends."""
 
-    def __init__(self, max_sessions: int = 100_000, max_sends: int = 10_000) -> None:
-        self._max_sessions = max_sessions
-        self._sessions: OrderedDict[tuple[str, str], Session] = OrderedDict()
-        self._rows: deque[Row] = deque(maxlen=max_sends)
+    remote = False
+
+    def __init__(self) -> None:
+        self._sessions: Recent[tuple[str, str], Session] = Recent(_MAX_SESSIONS)
+        self._accounts: Recent[str, int] = Recent(_MAX_SESSIONS)
+        self._rows: deque[Row] = deque(maxlen=_MAX_SENDS)
 
     def book(self, entry: Entry) -> Settlement:
         row = entry.row
         before = self.session(row.runtime, row.session_id) if row.session_id else None
-        settlement = settle(before, entry.claim)
+        settlement = settle(before, entry.claim, entry.at_us, entry.late)
         if row.session_id:
-            self.remember(row.runtime, row.session_id, settlement.session)
-        self._rows.append(row.settled(settlement))
+            self._sessions.put((row.runtime, row.session_id), settlement.session)
+        row = row.settled(settlement)
+        self._rows.append(row)
+        for charge in entry.charges:
+            spent = self._accounts.get(charge.account, 0)
+            self._accounts.put(charge.account, spent + charge.amount(row))
         return settlement
-
-    def remember(self, runtime: str, session_id: str, session: Session) -> None:
-        self._sessions[runtime, session_id] = session
-        self._sessions.move_to_end((runtime, session_id))
-        if len(self._sessions) > self._max_sessions:
-            self._sessions.popitem(last=False)
 
     def session(self, runtime: str, session_id: str) -> Session | None:
         return self._sessions.get((runtime, session_id))
+
+    def spent(self, accounts: Sequence[str]) -> list[int]:
+        return [self._accounts.get(account, 0) for account in accounts]
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
         return (row for row in tuple(self._rows) if since_ns <= row.ended_ns < until_ns)

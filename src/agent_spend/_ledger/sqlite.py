@@ -1,39 +1,33 @@
 """A ledger in a SQLite file that several processes share.
 
 A send is one transaction on the write-ahead log, which survives SIGKILL and needs no disk flush.
-Flushing and pruning are slow, so they run on a thread with a connection of its own.
 """
 
 import json
 import sqlite3
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from agent_spend._accounting.record import Labels
 from agent_spend._accounting.totals import Session, Settlement, settle
-from agent_spend._ledger.store import (
-    RETENTION_DAYS,
-    RETENTION_SENDS,
-    Entry,
-    Row,
-    StoreBusyError,
-    StoreError,
-)
+from agent_spend._ledger.sqlite_upkeep import LOG_BYTES, SENDS_PER_UPKEEP, Upkeep
+from agent_spend._ledger.store import Charge, Entry, Row, StoreBusyError, StoreError
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x41535044  # "ASPD"
-_SENDS_PER_UPKEEP = 1000
+# SQLite checks the structure of its pages but not the values on them, hence the last three.
+_FAULTS = (sqlite3.Error, OSError, TypeError, ValueError, OverflowError)
 
 _SCHEMA = (
     """CREATE TABLE sessions (
         runtime TEXT NOT NULL, id TEXT NOT NULL, last_send INTEGER NOT NULL,
         spent INTEGER NOT NULL, total INTEGER, credit INTEGER NOT NULL,
         credit_estimated INTEGER NOT NULL, memo TEXT,
+        total_at_us INTEGER NOT NULL, subtracted INTEGER NOT NULL,
         PRIMARY KEY (runtime, id)
     ) WITHOUT ROWID""",
     """CREATE TABLE sends (
@@ -41,81 +35,136 @@ _SCHEMA = (
         phase TEXT, labels TEXT NOT NULL, weights TEXT NOT NULL, outcome TEXT NOT NULL,
         unprompted INTEGER NOT NULL, reason TEXT, estimated INTEGER NOT NULL, cost INTEGER
     )""",
+    """CREATE TABLE accounts (
+        name TEXT PRIMARY KEY, spent INTEGER NOT NULL, expires_s INTEGER NOT NULL
+    ) WITHOUT ROWID""",
+    "CREATE INDEX accounts_by_expiry ON accounts (expires_s)",
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 
 
 class SqliteStore:
-    """Never waits for a lock: it raises `StoreBusyError`, and the caller may try again."""
+    """Never waits for a lock: it raises `StoreBusyError`, and the caller may try again.
+
+    Only `book` makes the file.
+    """
+
+    remote = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._db: sqlite3.Connection | None = None
-        self._upkeep: threading.Thread | None = None
+        self._checked: sqlite3.Connection | None = None  # `_db`, once it is known to be a ledger
+        self._upkeep = Upkeep(path)
 
     def book(self, entry: Entry) -> Settlement:
         row = entry.row
         try:
-            db = self._db or self._connect()
+            db = self._checked or self._open_or_create()
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 before = _session(db, row.runtime, row.session_id) if row.session_id else None
-                settlement = settle(before, entry.claim)
+                settlement = settle(before, entry.claim, entry.at_us, entry.late)
+                row = row.settled(settlement)
                 send_id = db.execute(
-                    "INSERT INTO sends VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    _encode(row.settled(settlement)),
+                    "INSERT INTO sends VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _encode(row)
                 ).lastrowid
                 if row.session_id:
                     db.execute(
-                        "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                        "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                         (row.runtime, row.session_id, send_id, *settlement.session),
                     )
-        except (sqlite3.Error, OSError) as error:
+                for charge in entry.charges:
+                    _charge(db, charge, row)
+        except _FAULTS as error:
             raise self._failure(error) from error
-        if send_id and send_id % _SENDS_PER_UPKEEP == 0:
-            self._start_upkeep()
+        if send_id and send_id % SENDS_PER_UPKEEP == 0:
+            self._upkeep.start()
         return settlement
 
     def session(self, runtime: str, session_id: str) -> Session | None:
-        try:
-            return _session(self._db or self._connect(), runtime, session_id)
-        except (sqlite3.Error, OSError) as error:
-            raise self._failure(error) from error
+        with self._reading() as db:
+            return _session(db, runtime, session_id) if db else None
+
+    def spent(self, accounts: Sequence[str]) -> list[int]:
+        with self._reading() as db:
+            return [_spent(db, account) if db else 0 for account in accounts]
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
-        try:
-            rows = (self._db or self._connect()).execute(
-                "SELECT * FROM sends WHERE ended_ns >= ? AND ended_ns < ?", (since_ns, until_ns)
-            )
-            yield from map(_decode, rows)
-        except (sqlite3.Error, OSError) as error:
-            raise self._failure(error) from error
+        query = "SELECT * FROM sends WHERE ended_ns >= ? AND ended_ns < ?"
+        with self._reading(briefly=False) as db:
+            if db:
+                yield from map(_decode, db.execute(query, (since_ns, until_ns)))
 
     def close(self) -> None:
-        if self._upkeep is not None:
-            self._upkeep.join()
-        db, self._db = self._db, None
+        self._upkeep.wait()
+        db, self._db, self._checked = self._db, None, None
         if db is not None:
             db.close()
 
     def _failure(self, error: Exception) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        kind = StoreBusyError if code == sqlite3.SQLITE_BUSY else StoreError
+        kind = StoreBusyError if _is_busy(error) else StoreError
         return kind(f"{self.path}: {error}")
 
-    def _connect(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+    @contextmanager
+    def _reading(self, *, briefly: bool = True) -> Iterator[sqlite3.Connection | None]:
+        """A connection to the ledger, or None if there is no ledger yet."""
         try:
-            if self._is_empty(db):
-                self._create(db)
-            db.execute("PRAGMA synchronous = NORMAL")
-            db.execute("PRAGMA wal_autocheckpoint = 0")
-        except BaseException:
-            db.close()
+            try:
+                db = self._checked or (self._open() if self.path.exists() else None)
+            except sqlite3.OperationalError as error:
+                # Locked whole, or in a read-only folder. With no log, the file itself is complete.
+                if self._has_log() or (_is_busy(error) and not briefly):
+                    raise
+                with closing(sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)) as db:
+                    yield None if self._is_empty(db) else db
+            else:
+                yield db
+        except _FAULTS as error:
+            raise self._failure(error) from error
+
+    def _has_log(self) -> bool:
+        with suppress(FileNotFoundError):
+            return Path(f"{self.path.resolve()}-wal").stat().st_size > 0
+        return False
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                self.path, timeout=0, isolation_level=None, check_same_thread=False
+            )
+        return self._db
+
+    def _open(self) -> sqlite3.Connection | None:
+        db = self._connection()
+        try:
+            return None if self._is_empty(db) else self._accept(db)
+        except (sqlite3.Error, StoreError) as error:
+            # Closing takes a lock that others would meet. But a bad file may yet be replaced.
+            if not _is_busy(error):
+                self.close()
             raise
-        self._db = db
+
+    def _open_or_create(self) -> sqlite3.Connection:
+        if db := self._open():
+            return db
+        db = self._connection()
+        db.execute("PRAGMA synchronous = OFF")  # an empty ledger has nothing to lose
+        db.execute("PRAGMA journal_mode = WAL")
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if self._is_empty(db):
+                for statement in _SCHEMA:
+                    db.execute(statement)
+        return self._accept(db)
+
+    def _accept(self, db: sqlite3.Connection) -> sqlite3.Connection:
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA wal_autocheckpoint = 0")
+        db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+        self._checked = db
         return db
 
     def _is_empty(self, db: sqlite3.Connection) -> bool:
@@ -124,64 +173,37 @@ class SqliteStore:
             "SELECT *, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if tables and application != _APPLICATION_ID:
+        if (tables or application or version) and application != _APPLICATION_ID:
             raise StoreError(f"{self.path}: another program's database")
         if version > FORMAT_VERSION:
             raise StoreError(f"{self.path}: format {version} needs a newer agent-spend")
         return not tables
 
-    def _create(self, db: sqlite3.Connection) -> None:
-        db.execute("PRAGMA synchronous = OFF")  # an empty ledger has nothing to lose
-        db.execute("PRAGMA journal_mode = WAL")
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            if self._is_empty(db):
-                for statement in _SCHEMA:
-                    db.execute(statement)
 
-    def _start_upkeep(self) -> None:
-        if self._upkeep is None or not self._upkeep.is_alive():
-            upkeep = threading.Thread(target=self._keep_up, name="agent-spend-upkeep", daemon=True)
-            with suppress(RuntimeError):  # no new threads while the interpreter exits
-                upkeep.start()
-                self._upkeep = upkeep
-
-    def _keep_up(self) -> None:
-        """Move the log into the file and drop what is past retention. A failure waits its turn."""
-        with (
-            suppress(sqlite3.Error),
-            closing(sqlite3.connect(self.path, timeout=0.2, isolation_level=None)) as db,
-        ):
-            db.execute("PRAGMA synchronous = NORMAL")
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)")  # the bulk, while sends go on
-            db.execute("PRAGMA wal_checkpoint(RESTART)")  # the rest, so that the log starts over
-            _prune(db)
+def _is_busy(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
-def _prune(db: sqlite3.Connection) -> None:
-    oldest_ns = time.time_ns() - RETENTION_DAYS * 86_400 * 10**9
-    (first_kept,) = db.execute(
-        "SELECT max((SELECT max(id) FROM sends) - ? + 1,"
-        " (SELECT id FROM sends WHERE ended_ns >= ? ORDER BY id LIMIT 1))",
-        (RETENTION_SENDS, oldest_ns),
-    ).fetchone()
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        db.execute(
-            "DELETE FROM sessions WHERE last_send < ?1"
-            " AND (runtime, id) IN (SELECT runtime, session_id FROM sends WHERE id < ?1)",
-            (first_kept,),
-        )
-        db.execute("DELETE FROM sends WHERE id < ?", (first_kept,))
+def _charge(db: sqlite3.Connection, charge: Charge, settled: Row) -> None:
+    db.execute(
+        "INSERT INTO accounts VALUES (?1, ?2, ?3)"
+        " ON CONFLICT (name) DO UPDATE SET spent = spent + ?2, expires_s = ?3",
+        (charge.account, charge.amount(settled), int(time.time()) + charge.keep_seconds),
+    )
+
+
+def _spent(db: sqlite3.Connection, account: str) -> int:
+    found = db.execute("SELECT spent FROM accounts WHERE name = ?", (account,)).fetchone()
+    return int(found[0]) if found else 0
 
 
 def _session(db: sqlite3.Connection, runtime: str, session_id: str) -> Session | None:
     found = db.execute(
-        "SELECT spent, total, credit, credit_estimated, memo FROM sessions"
+        "SELECT spent, total, credit, credit_estimated, memo, total_at_us, subtracted FROM sessions"
         " WHERE runtime = ? AND id = ?",
         (runtime, session_id),
     ).fetchone()
-    return found and Session(found[0], found[1], found[2], bool(found[3]), found[4])
+    return found and Session._make(found)
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """What every kind of ledger storage does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from agent_spend._accounting.record import Labels, Outcome, Reason
@@ -11,7 +11,7 @@ RETENTION_SENDS = 500_000
 
 
 class StoreError(Exception):
-    """The store cannot be used now, and nothing was written. The message is safe to log."""
+    """The store cannot be used now. The message is safe to log."""
 
 
 class StoreBusyError(StoreError):
@@ -35,8 +35,22 @@ class Row(NamedTuple):
     cost: int | None = None
 
     def settled(self, settlement: Settlement) -> "Row":
-        reason = self.reason or ("no_baseline" if settlement.no_baseline else None)
+        reason = self.reason
+        if settlement.no_baseline and reason is None:
+            reason = "ledger_unavailable" if settlement.in_doubt else "no_baseline"
         return Row(*self[:8], reason, self.estimated or settlement.estimated, settlement.cost)
+
+
+class Charge(NamedTuple):
+    """An account of a shared budget that a send's cost is added to."""
+
+    account: str
+    keep_seconds: int
+    assumed: int = 0
+
+    def amount(self, settled: Row) -> int:
+        """An unmetered send counts for `assumed` at least."""
+        return max(settled.cost or 0, self.assumed if settled.reason else 0)
 
 
 class Entry(NamedTuple):
@@ -44,15 +58,30 @@ class Entry(NamedTuple):
 
     row: Row
     claim: Claim
+    at_us: int = 0
+    """When it was first offered to the ledger."""
+    charges: tuple[Charge, ...] = ()
+    late: bool = False
+    id: str = ""
+    """Lets a remote store know an entry that it has booked already."""
 
 
 class Store(Protocol):
-    """Any method may raise `StoreError`. Callers use a store from one thread at a time."""
+    """Any method may raise `StoreError`."""
+
+    remote: bool
+    """Other machines write to it, any thread may call it, and a call that fails may have worked.
+
+    Otherwise callers take turns, and a call that fails has written nothing.
+    """
 
     def book(self, entry: Entry) -> Settlement:
-        """Settle the claim against its session, and keep the session and the row, atomically."""
+        """Settle the claim, and keep the session, the row and the charges, atomically."""
 
     def session(self, runtime: str, session_id: str) -> Session | None: ...
+
+    def spent(self, accounts: Sequence[str]) -> list[int]:
+        """What has been charged to each account."""
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
         """The sends that ended from `since_ns` up to, but not at, `until_ns`."""

@@ -24,6 +24,9 @@ SESSION_COST = "agent_spend.session.cost.usd"
 SESSION_REPORTED_COST = "agent_spend.session.reported_cost.usd"
 UNPROMPTED = "agent_spend.unprompted"
 
+BUDGET_KEY = "agent_spend.budget.key"
+BUDGET_PERIOD = "agent_spend.budget.period"
+
 PHASE = "agent_spend.phase.name"
 PHASE_OUTCOME = "agent_spend.phase.outcome"
 PHASE_COST = "agent_spend.phase.cost.usd"

@@ -1,0 +1,84 @@
+"""Checks shared budgets against the ledger, and says what a send is to be charged to."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from agent_spend._accounting.record import Labels
+from agent_spend._budgets.rules import Rule, Share, money, shares
+from agent_spend._guard import guarded, logger, warn_once
+from agent_spend._ledger import ledger
+from agent_spend._ledger.store import RETENTION_DAYS, Charge
+
+_KEEP_DAYS = {"hour": 1, "day": 2, "month": 32, None: RETENTION_DAYS}
+_MAX_WARNED = 10_000
+
+# Apart from `warn_once`, whose room is limited: each period brings new accounts.
+_warned: set[tuple[str, int]] = set()
+
+
+class Use(NamedTuple):
+    """How much of a budget is gone."""
+
+    share: Share
+    account: str
+    spent: int
+    certain: bool
+    """False if the ledger is out of use, and `spent` is only what this process knows."""
+
+
+@guarded
+def read(
+    rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
+) -> Sequence[Use]:
+    """The use of every budget that a send falls under."""
+    uses = read_shares(list(shares(rules, runtime, session_id, labels)))
+    for index, use in enumerate(uses):
+        # A session may have spent money before its limit was set.
+        if use.share.rule.kind == "session" and session_id:
+            session = ledger().session(runtime, session_id)
+            uses[index] = use._replace(spent=max(use.spent, session.spent if session else 0))
+    return uses
+
+
+def read_shares(wanted: Sequence[Share]) -> list[Use]:
+    if not wanted:
+        return []
+    accounts = [share.account() for share in wanted]
+    amounts, certain = ledger().spent(accounts)
+    return [Use(*found, certain) for found in zip(wanted, accounts, amounts, strict=True)]
+
+
+def refusal(uses: Iterable[Use]) -> str | None:
+    """Why the next send must not start, or None. Budgets that only warn do so here."""
+    for use in uses:
+        share, rule = use.share, use.share.rule
+        if use.spent >= rule.limit:
+            message = f"{share} is used up: {money(use.spent)} spent"
+            if not rule.warn_only:
+                return message
+            _warn(use, message)
+        elif not use.certain:
+            if rule.fail_closed and not rule.warn_only:
+                return f"{share} cannot be checked, because the ledger is unavailable"
+            message = "the ledger is unavailable; shared budgets go by what this process knows"
+            warn_once("budgets", message)
+    return None
+
+
+def _warn(use: Use, message: str) -> None:
+    if (topic := (use.account, use.share.rule.limit)) not in _warned:
+        if len(_warned) >= _MAX_WARNED:
+            _warned.clear()
+        _warned.add(topic)
+        logger.warning("agent-spend: %s; it only warns", message)
+
+
+def charges(
+    rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
+) -> tuple[Charge, ...]:
+    """One charge for each account, however many rules watch it."""
+    found: dict[str, Charge] = {}
+    for share in sorted(shares(rules, runtime, session_id, labels), key=lambda s: s.rule.assumed):
+        account = share.account()
+        found[account] = Charge(account, _KEEP_DAYS[share.rule.per] * 86_400, share.rule.assumed)
+    return tuple(found.values())
