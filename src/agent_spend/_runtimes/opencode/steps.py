@@ -1,0 +1,128 @@
+"""OpenCode's assistant messages, cut down to what they cost."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from agent_spend._accounting.record import Tokens
+from agent_spend._wire import Json, count, obj, text, usd
+
+ABORTED = "MessageAbortedError"
+_MAX_MILLIS = 10**14
+
+
+class Request(NamedTuple):
+    """One model request that ran to its end. None stands for a malformed value."""
+
+    cost: int | None
+    tokens: Tokens | None
+
+
+@dataclass(slots=True)
+class Step:
+    """One assistant message: a model request, or several if OpenCode tried again."""
+
+    id: str
+    session_id: str | None = None
+    model: str | None = None
+    provider: str | None = None
+    created: int = 0
+    """In milliseconds, by the server's clock, as is `completed`."""
+    completed: int | None = None
+    error: str | None = None
+    starts: int = 0
+    requests: list[Request] = field(default_factory=list)
+
+    @property
+    def cut(self) -> bool:
+        """A request began, and OpenCode never recorded its usage."""
+        stopped = self.completed is None or self.error == ABORTED
+        return self.starts > len(self.requests) or (stopped and not self.requests)
+
+    def add_part(self, part: Json) -> None:
+        if part.get("type") == "step-start":
+            self.starts += 1
+        elif part.get("type") == "step-finish":
+            self.requests.append(_request(part))
+
+
+@dataclass(slots=True)
+class History:
+    """The recent steps of a session and of its descendants."""
+
+    steps: list[Step] = field(default_factory=list)
+    sessions: set[str] = field(default_factory=set)
+    whole: bool = False
+    """Nothing that was asked for is missing."""
+    created: int = 0
+    """When the session was made. A fork's older steps are copies."""
+    total: int | None = None
+    """OpenCode's own total: it leaves out children, includes copies and falls after a revert."""
+    skew: int = 0
+    """How far the server's clock is ahead of ours."""
+    prompted: int | None = None
+    """When the prompt that led to the reply was stored."""
+
+    def add_message(self, info: Json, parts: Iterable[object]) -> None:
+        if (step := read_step(info, parts)) is not None:
+            self.steps.append(step)
+        elif info.get("role") != "user":
+            self.whole = False
+
+
+def now() -> int:
+    return time.time_ns() // 10**6
+
+
+def millis(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < _MAX_MILLIS else None
+
+
+def created_at(info: Json) -> int | None:
+    return millis(obj(info.get("time")).get("created"))
+
+
+def error_name(error: object) -> str | None:
+    """The class of an error, never its message, which can quote the prompt."""
+    if error is None:
+        return None
+    name = text(obj(error).get("name"))
+    return name if name and name.isidentifier() else "UnknownError"
+
+
+def read_step(info: Json, parts: Iterable[object]) -> Step | None:
+    """None for a user's message, and for a malformed one."""
+    message_id, created = text(info.get("id")), created_at(info)
+    if info.get("role") != "assistant" or message_id is None or created is None:
+        return None
+    step = Step(
+        message_id,
+        text(info.get("sessionID")),
+        text(info.get("modelID")),
+        text(info.get("providerID")),
+        created,
+        millis(obj(info.get("time")).get("completed")),
+        error_name(info.get("error")),
+    )
+    for part in parts:
+        step.add_part(obj(part))
+    if not step.requests and (summed := _request(info)) != (0, Tokens()):
+        step.requests.append(summed)
+    return step
+
+
+def _request(holder: Json) -> Request:
+    return Request(usd(holder.get("cost")), _tokens(obj(holder.get("tokens"))))
+
+
+def _tokens(usage: Json) -> Tokens | None:
+    """OpenCode's five counts do not overlap."""
+    cache = obj(usage.get("cache"))
+    given = [usage.get(name) for name in ("input", "output", "reasoning")]
+    given += [cache.get("read"), cache.get("write")]
+    counts = [number for number in map(count, given) if number is not None]
+    if len(counts) < len(given):
+        return None
+    fresh, output, reasoning, read, written = counts
+    return Tokens(fresh + read + written, output + reasoning, read, written)

@@ -1,0 +1,75 @@
+"""Reads steps from OpenCode's SQLite database, read-only and within a time limit.
+
+The schema is private to OpenCode, so a database that is missing or has changed gives nothing.
+"""
+
+import sqlite3
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+
+from agent_spend._runtimes.opencode.steps import History, millis
+from agent_spend._runtimes.session_files import MAX_LINE, parse
+from agent_spend._wire import usd
+
+_SESSION = "SELECT time_created, cost FROM session WHERE id = ?"
+_FAMILY = """
+    WITH RECURSIVE family(id) AS (
+        VALUES (?) UNION SELECT session.id FROM session JOIN family ON parent_id = family.id
+    )
+    SELECT id FROM family
+"""
+_MESSAGES = f"""
+    SELECT id, CAST(substr(data, 1, {MAX_LINE}) AS BLOB) FROM message
+    WHERE session_id = ? AND time_created >= ? AND substr(data, 1, 15) != '{{"role":"user",'
+    ORDER BY time_created, id
+"""
+# A step's first and last parts are short, so prompts and tool output stay in the database.
+_STEP_PARTS = """
+    SELECT CAST(data AS BLOB) FROM part
+    WHERE message_id = ? AND length(data) < 4096 AND instr(data, '"type":"step-')
+"""
+
+
+def read_stored(
+    env: Mapping[str, str], session_id: str, since: int, seconds: float
+) -> History | None:
+    """The steps begun since then. None if no database on this machine has the session."""
+    deadline = time.monotonic() + seconds
+    for path in _databases(env):
+        with (
+            suppress(sqlite3.Error),
+            closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", seconds, uri=True)) as database,
+        ):
+            database.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
+            database.execute("BEGIN")  # one snapshot, though OpenCode may be writing
+            if (history := _read(database, session_id, since)) is not None:
+                return history
+    return None
+
+
+def _databases(env: Mapping[str, str]) -> list[Path]:
+    """Each release channel has its own."""
+    home = env.get("HOME") or env.get("USERPROFILE") or "~"
+    with suppress(OSError, ValueError, RuntimeError):
+        data = Path(env.get("XDG_DATA_HOME") or f"{home}/.local/share", "opencode")
+        folder = data.expanduser().absolute()
+        if named := env.get("OPENCODE_DB"):
+            return [folder / named]
+        return sorted(folder.glob("opencode*.db"), reverse=True)
+    return []
+
+
+def _read(database: sqlite3.Connection, session_id: str, since: int) -> History | None:
+    session = database.execute(_SESSION, (session_id,)).fetchone()
+    if session is None:
+        return None
+    history = History(whole=True, created=millis(session[0]) or 0, total=usd(session[1]))
+    for (member,) in database.execute(_FAMILY, (session_id,)):
+        history.sessions.add(member)
+        for message_id, data in database.execute(_MESSAGES, (member, since)):
+            info = {**(parse(data or b"") or {}), "id": message_id, "sessionID": member}
+            parts = database.execute(_STEP_PARTS, (message_id,))
+            history.add_message(info, (parse(part) for (part,) in parts))
+    return history
