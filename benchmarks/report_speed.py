@@ -35,8 +35,8 @@ CASES = (
 MONTH_NS = 30 * 86_400 * 10**9
 
 
-def fill(setting: str, sends: int) -> None:
-    """A month of sends, five to a session. A third use two models, and 2% are unmetered."""
+def fill(setting: str, sends: int, per_session: int) -> None:
+    """A month of sends. A third use two models, and 2% are unmetered."""
     chance, start = random.Random(1), time.time_ns() - MONTH_NS
     with closing(Ledger(open_store(setting))) as ledger:
         for number in range(sends):
@@ -44,8 +44,8 @@ def fill(setting: str, sends: int) -> None:
             two_models = {"claude-opus-4-5": cost - cost // 9, "claude-haiku-4-5": cost // 9}
             row = Row(
                 ended_ns=start + MONTH_NS * number // sends,
-                runtime=("claude", "codex", "copilot")[number // 5 % 3],
-                session_id=f"{number // 5:036x}",
+                runtime=("claude", "codex", "copilot")[number // per_session % 3],
+                session_id=f"{number // per_session:036x}",
                 phase=chance.choice(("plan", "implement", "review", None)),
                 labels=(("env", "prod"), ("team", f"team-{chance.randrange(12)}")),
                 weights={"gpt-5.5": 1} if number % 3 else two_models,
@@ -70,11 +70,12 @@ def timed(case: str, setting: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sends", type=int, default=100_000)
+    parser.add_argument("--per-session", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         setting = f"{folder}/ledger.sqlite3"
-        fill(setting, args.sends)
+        fill(setting, args.sends, args.per_session)
         rounds = [[timed(case, setting) for case in CASES] for _ in range(args.rounds)]
     print(f"{args.sends:,} sends, Python {sys.version.split()[0]}, median of {args.rounds} rounds")
     print(f"{'agent-spend report':24}{'wall s':>8}{'CPU s':>8}")

@@ -12,7 +12,7 @@ MAX_LINE = 16 << 20
 
 def find_runtime(command: Sequence[str], name: str | None, option: str) -> Runtime:
     """The runtime called `name`, else the command's. `option` is how the user would name one."""
-    program = os.path.basename(command[0])  # noqa: PTH119 - pathlib takes 5 ms to import
+    program = os.path.basename(command[0])  # noqa: PTH119 - pathlib is slow to import
     stem = program.lower().removesuffix(".exe").removesuffix(".cmd")
     known = []
     for runtime in runtimes():

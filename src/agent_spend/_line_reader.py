@@ -65,7 +65,7 @@ class LineReader:
                 raise refusal
 
     def close(self, exit_code: int | None = None) -> None:
-        """End every send. A signal is a negative code, as in `subprocess`. One call counts."""
+        """End every send, and ignore later calls. A signal is a negative code."""
         self._feed.close(exit_code if isinstance(exit_code, int) else None, time.time_ns())
 
     def __enter__(self) -> Self:

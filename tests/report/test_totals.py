@@ -94,9 +94,9 @@ def test_label_is_all_labels_together_or_the_one_named(document):
 
 def test_unknown_is_not_zero_but_free_is(document, report):
     book(
-        entry(None, phase="unknown", reason="no_result"),
         entry(0, phase="free"),
         entry(0, phase="nothing known", reason="cut_request"),
+        entry(None, phase="unknown", reason="no_result"),
         entry(1, phase="part", reason="cut_request", estimated=True),
     )
     rows = list(csv.reader(io.StringIO(report("--by", "phase", "--csv"))))

@@ -1,4 +1,4 @@
-"""Looks into the ledger without making one."""
+"""Reads the ledger for a person, who can wait for a lock and wants to know what to do."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,15 +19,16 @@ def file_of(store: Store) -> Path | None:
     return path
 
 
-def is_unmade(store: Store) -> bool:
-    """Whether the ledger is a file that no send has made yet, as any use of the store would."""
-    path = file_of(store)
-    try:
-        return path is not None and path.stat().st_size == 0
-    except FileNotFoundError:
-        return True
-    except OSError as error:
-        raise StoreError(f"{path}: {error.strerror}") from error
+def patiently(action: Callable[[], T]) -> T:
+    """Tries again for a while if the ledger is locked."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return action()
+        except StoreBusyError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
 
 
 def read(
@@ -36,20 +37,11 @@ def read(
     since_ns: int = 0,
     until_ns: int = END_OF_TIME_NS,
 ) -> T:
-    """Hands the rows to `use`, and does so anew if the ledger was locked. Raises `StoreError`."""
-    if is_unmade(store):
-        return use(iter(()))
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            return use(store.history(since_ns, until_ns))
-        except StoreBusyError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
-        except (ValueError, TypeError, AttributeError) as error:
-            # SQLite checks the structure of its pages, but not the values on them.
-            raise StoreError(f"{file_of(store) or 'the ledger'}: a row is damaged") from error
+    """Hands the rows to `use`, perhaps more than once. Raises `StoreError`."""
+    try:
+        return patiently(lambda: use(store.history(since_ns, until_ns)))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise StoreError(f"{file_of(store) or 'the ledger'}: a row is damaged") from error
 
 
 def remedy(store: Store, error: StoreError) -> str:

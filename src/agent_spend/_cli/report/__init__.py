@@ -1,6 +1,7 @@
 """`agent-spend report`: spend from the ledger, as a table, JSON or CSV."""
 
 import argparse
+import gc
 import shutil
 import sys
 from contextlib import closing
@@ -28,6 +29,15 @@ _IN_MEMORY = (
 
 
 def main(argv: list[str]) -> int:
+    # A report makes many objects and no cycles: looking for garbage among them is time lost.
+    gc.disable()
+    try:
+        return _run(argv)
+    finally:
+        gc.enable()
+
+
+def _run(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:

@@ -2,6 +2,7 @@
 
 import textwrap
 from datetime import datetime, time, timedelta
+from itertools import repeat
 
 from agent_spend._cli.report.totals import Key, Report, Total, combine
 from agent_spend._cli.terminal import columns, encodable, printable, shorten
@@ -19,27 +20,28 @@ _GAP = "  "
 def as_table(report: Report, screen: int | None) -> str:
     """`screen` is the terminal's width. Without one, no row is left out and no name is cut."""
     groups = _fold(report) if screen and report.by.name != "day" else report.groups
-    blank = [""] * (len(report.by.fields) - 1)
     smallest = min((total.known for _, total in groups if total.known), default=NANOS_PER_USD)
     decimals = 2 if smallest >= NANOS_PER_USD // 10 else 4
-    heading = [_name(report.by.title), *report.by.fields[1:], "cost ", "sends", "unmetered"]
-    cells = [
-        heading,
-        *([*map(_name, key), *_figures(total, decimals)] for key, total in groups),
-        ["total", *blank, *_figures(report.total, decimals)],
+    totals = [*(total for _, total in groups), report.total]
+    headings = [report.by.title, *report.by.fields[1:]]
+    names = [
+        _names([heading, *(key[index] for key, _ in groups), " " if index else "total"])
+        for index, heading in enumerate(headings)
     ]
-    lines = _align(cells, len(report.by.fields), screen)
+    figures = [
+        ["cost ", *(_cost(total, decimals) for total in totals)],
+        ["sends", *(f"{total.sends:,}" for total in totals)],
+        ["unmetered", *(f"{total.unmetered:,}" for total in totals)],
+    ]
+    lines = _align(names, figures, screen)
     full = columns(lines[0])
     room = min(_LONGEST_BAR, screen - full - len(_GAP)) if screen else _LONGEST_BAR
     # The row of folded groups has no bar: its sum would dwarf those that it is compared with.
-    barred = groups if len(groups) == len(report.groups) else groups[:-1]
-    dearest = max(total.known for _, total in barred)
-    blocks = _EIGHTHS if encodable(_EIGHTHS) == _EIGHTHS else "#"
-    for index, (_, total) in enumerate(barred, start=1):
-        if total.known and room > 0:
-            lines[index] += _GAP + _bar(total.known / dearest * room, blocks)
+    barred = totals[: -1 if len(groups) == len(report.groups) else -2]
+    for index, bar in enumerate(_bars([total.known for total in barred], room), start=1):
+        lines[index] += bar
     lines.insert(-1, "-" * full)
-    title = f"Spend by {_name(report.by.title)}, {describe_range(report.since, report.until)}"
+    title = f"Spend by {names[0][0]}, {describe_range(report.since, report.until)}"
     notes = _notes(report, decimals)
     return "\n".join([*_wrap([title], screen), "", *lines, "", *_wrap(notes, screen), ""])
 
@@ -66,18 +68,15 @@ def _fold(report: Report) -> list[tuple[Key, Total]]:
     return [*report.groups[:_SCREEN_ROWS], (key, combine(rest))]
 
 
-def _name(value: str | None) -> str:
-    if value is None:
-        return "(none)"
-    return encodable(printable(value)) or '""'
+def _names(values: list[str | None]) -> list[str]:
+    names = ["(none)" if value is None else printable(value) or '""' for value in values]
+    return encodable("\n".join(names)).split("\n")
 
 
-def _figures(total: Total, decimals: int) -> tuple[str, str, str]:
+def _cost(total: Total, decimals: int) -> str:
     if total.cost is None:
-        cost = "unknown "
-    else:
-        cost = _money(total.cost, decimals) + ("+" if total.lower_bound else " ")
-    return cost, f"{total.sends:,}", f"{total.unmetered:,}"
+        return "unknown "
+    return _money(total.known, decimals) + ("+" if total.lower_bound else " ")
 
 
 def _money(nanos: int, decimals: int) -> str:
@@ -86,28 +85,36 @@ def _money(nanos: int, decimals: int) -> str:
     return f"${dollars(nanos):,.{decimals}f}"
 
 
-def _align(cells: list[list[str]], names: int, screen: int | None) -> list[str]:
-    """The first `names` columns go to the left, and the figures to the right."""
-    widths = [max(map(columns, column)) for column in zip(*cells, strict=True)]
+def _align(names: list[list[str]], figures: list[list[str]], screen: int | None) -> list[str]:
+    """Makes lines of columns: the names to the left, and the figures to the right."""
+    right = [list(map(str.rjust, cells, repeat(max(map(len, cells))))) for cells in figures]
+    widths = [max(map(columns, cells)) for cells in names]
     if screen:
-        for _ in range(names):
-            excess = sum(widths) + len(_GAP) * len(widths) + _SHORTEST_BAR - screen
-            widest = max(range(names), key=widths.__getitem__)
+        fixed = sum(len(cells[0]) for cells in right) + len(_GAP) * len(names + right)
+        for _ in names:
+            excess = fixed + sum(widths) + _SHORTEST_BAR - screen
+            widest = widths.index(max(widths))
             widths[widest] = min(widths[widest], max(_SHORTEST_NAME, widths[widest] - excess))
-        cells = [[*map(shorten, row[:names], widths), *row[names:]] for row in cells]
+    left = map(_pad, names, widths, repeat(bool(screen)))
+    return list(map(_GAP.join, zip(*left, *right, strict=True)))
+
+
+def _pad(cells: list[str], width: int, cut: bool) -> list[str]:
+    if cut:
+        cells = [shorten(cell, width) for cell in cells]
     else:
-        widths = [min(width, _WIDEST_PADDING) for width in widths]
-    layout = _GAP.join(["{}"] * names + [f"{{:>{width}}}" for width in widths[names:]])
-    return [layout.format(*map(_pad, row[:names], widths), *row[names:]) for row in cells]
+        width = min(width, _WIDEST_PADDING)
+    return [cell + " " * (width - columns(cell)) for cell in cells]
 
 
-def _pad(text: str, width: int) -> str:
-    return text + " " * (width - columns(text))
-
-
-def _bar(length: float, blocks: str) -> str:
-    whole, part = divmod(max(1, round(length * len(blocks))), len(blocks))
-    return blocks[-1] * whole + (blocks[part - 1] if part else "")
+def _bars(amounts: list[int], room: int) -> list[str]:
+    """Any amount above zero gets a sliver at least."""
+    blocks = _EIGHTHS if encodable(_EIGHTHS) == _EIGHTHS else "#"
+    by_length = [""]
+    for whole in range(room):
+        by_length += [_GAP + blocks[-1] * whole + part for part in blocks]
+    steps, dearest = len(by_length) - 1, max(amounts) or 1
+    return [by_length[-(-amount * steps // dearest)] for amount in amounts]
 
 
 def _notes(report: Report, decimals: int) -> list[str]:
@@ -116,7 +123,7 @@ def _notes(report: Report, decimals: int) -> list[str]:
         notes.append("+ means at least: some of that spend is unmetered.")
     if total.estimated:
         notes.append(f"{_money(total.estimated, decimals)} of the total is estimated from tokens.")
-    if sum(group.sends for _, group in report.groups) > total.sends:
+    if report.by.name == "model" and sum(it.sends for _, it in report.groups) > total.sends:
         notes.append("A send counts under each model that it used, and once in the total.")
     if report.by.name.startswith("label:") and [key for key, _ in report.groups] == [(None,)]:
         notes.append("No send has this label; --by label shows the labels in use.")

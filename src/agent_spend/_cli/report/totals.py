@@ -108,10 +108,9 @@ def add_up(rows: Iterable[Row], by: Grouping) -> tuple[list[tuple[Key, Total]], 
         for row in rows:
             groups[key(row)].add(row, row.cost)
         total = combine(groups.values())
-    ordered = sorted(groups.items(), key=lambda group: group[0][0] or "")
-    if by.name != "day":
-        ordered.sort(key=lambda group: -group[1].known)
-    return ordered, total
+    if by.name == "day":
+        return sorted(groups.items()), total
+    return sorted(groups.items(), key=lambda group: -group[1].known), total
 
 
 def _share_between_models(rows: Iterable[Row], groups: defaultdict[Key, Total]) -> Total:

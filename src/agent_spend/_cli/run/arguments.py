@@ -1,11 +1,13 @@
 """Reads the command line of `run`."""
 
 import argparse
+from functools import partial
 from typing import NamedTuple
 
+from agent_spend._budgets import preflight
 from agent_spend._labels import check_name, parse_label
 from agent_spend._launch import find_runtime
-from agent_spend._runtimes.contract import Runtime
+from agent_spend._runtimes.contract import Plan, Runtime
 
 
 class Request(NamedTuple):
@@ -13,6 +15,10 @@ class Request(NamedTuple):
     runtime: Runtime
     labels: dict[str, str]
     phase: str | None
+
+    def refusal(self, plan: Plan | None) -> str | None:
+        """Why a budget forbids another send, if one does."""
+        return preflight(self.runtime.name, plan.session_id if plan else None, self.labels)
 
 
 def parse(argv: list[str]) -> Request:
@@ -22,6 +28,7 @@ def parse(argv: list[str]) -> Request:
         usage="%(prog)s [--runtime NAME] [--label NAME=VALUE] [--phase NAME] -- COMMAND...",
         description="Run an agent's CLI unchanged, and export its spend by the OTEL_* variables.",
         allow_abbrev=False,
+        formatter_class=partial(argparse.HelpFormatter, width=100),  # else it imports shutil
     )
     add = parser.add_argument
     add("--runtime", metavar="NAME", help="the agent, if COMMAND is a wrapper such as docker")

@@ -3,18 +3,25 @@
 import os
 import signal
 import stat
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from agent_spend._runtimes.contract import Launch, Plan
 
 _NOT_PASSED_ON = "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGTRAP SIGSYS SIGPIPE SIGXFSZ"
 
+PASSED_ON = signal.valid_signals() - {getattr(signal, name) for name in _NOT_PASSED_ON.split()}
+"""These signals are blocked in every thread of ours, and the main one waits for them."""
+
+
+class Inherited(NamedTuple):
+    closed_streams: list[int]
+    blocked_signals: Iterable[int]
+
 
 class Child(NamedTuple):
     pid: int
-    signals: set[int]
-    """Those that are blocked in every thread of ours, to be waited for."""
     stdin: int | None
     stdout: int | None
     """Our ends of its pipes. None where it has the caller's own descriptor."""
@@ -34,9 +41,19 @@ def own_environment() -> dict[str, str]:
     return env
 
 
-def start(launch: Launch, plan: Plan | None) -> Child:
+@contextmanager
+def taking_over() -> Iterator[Inherited]:
+    """Comes before anything that may start a thread or open a file, such as a budget's check."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    try:
+        yield Inherited(_fill_closed_streams(), blocked)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def start(launch: Launch, plan: Plan | None, inherited: Inherited) -> Child:
     """Raises `OSError` if the command cannot be run. A stream gets a pipe only if it is read."""
-    closed = _fill_closed_streams()
+    closed = inherited.closed_streams
     theirs: dict[int, int] = {}
     stdin = stdout = None
     if plan and plan.reads_input and 0 not in closed:
@@ -46,12 +63,10 @@ def start(launch: Launch, plan: Plan | None) -> Child:
         # After `2>&1`, only one pipe for both keeps their bytes in order.
         if os.path.sameopenfile(1, 2) and not stat.S_ISCHR(os.fstat(1).st_mode):
             theirs[2] = theirs[1]
-    signals = {*map(int, signal.valid_signals())}
-    signals -= {getattr(signal, name) for name in _NOT_PASSED_ON.split()}
-    pid = _fork_and_exec(launch, theirs, signals)
+    pid = _fork_and_exec(launch, theirs, inherited.blocked_signals)
     for descriptor in {*theirs.values()}:
         os.close(descriptor)
-    return Child(pid, signals, stdin, stdout, 2 in theirs)
+    return Child(pid, stdin, stdout, 2 in theirs)
 
 
 def release(stream: int) -> None:
@@ -79,10 +94,9 @@ def _fill_closed_streams() -> list[int]:
     return closed
 
 
-def _fork_and_exec(launch: Launch, streams: dict[int, int], signals: set[int]) -> int:
+def _fork_and_exec(launch: Launch, streams: dict[int, int], mask: Iterable[int]) -> int:
     """By hand, since neither `subprocess` nor `posix_spawn` can hand on an ignored SIGCHLD."""
     failure, report = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status is kept
     pid = os.fork()
     if pid == 0:
@@ -102,7 +116,6 @@ def _fork_and_exec(launch: Launch, streams: dict[int, int], signals: set[int]) -
     os.close(failure)
     if errno:
         os.waitpid(pid, 0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         raise OSError(int(errno), os.strerror(int(errno)))
     return pid
 

@@ -14,6 +14,7 @@ from agent_spend._accounting import price_file
 from agent_spend._cli.run.export import Export
 from agent_spend._cli.run.job import Job
 from agent_spend._guard import guarded
+from agent_spend._launch import MAX_LINE
 from agent_spend._lines import Feed, Splitter, give_hint
 from agent_spend._scopes.phase import Phase, PhaseOutcome
 from agent_spend._scopes.scope import scope_of, with_scope
@@ -52,7 +53,7 @@ def _enter_scope(job: Job) -> Phase | None:
     attach(with_scope(context, scope_of(context).with_labels(job.request.labels)))
     if job.request.phase is None:
         return None
-    phase = Phase(job.request.phase)
+    phase = Phase(job.request.phase, job.launch.started_ns)
     attach(phase.context)
     return phase
 
@@ -62,9 +63,10 @@ def _read(job: Job) -> None:
     printed, typed = Splitter(), Splitter()
     for stream, data, at_ns, verdict in job.inbox:
         if verdict is not None:
-            refusal = feed.input(data, at_ns)
-            job.refusal = None if refusal is None else str(refusal)
-            verdict.put(refusal is None)
+            try:
+                job.refusal = _refusal(job, feed, data or b"", at_ns)
+            finally:
+                verdict.put(job.refusal is None)
         elif data is None:
             printed.lose()
         elif stream == "stdout":
@@ -75,6 +77,13 @@ def _read(job: Job) -> None:
                 feed.input(line, at_ns)
     feed.output(printed.rest(), job.ended_ns)
     feed.close(job.exit_code, job.ended_ns)
+
+
+def _refusal(job: Job, feed: Feed, line: bytes, at_ns: int) -> str | None:
+    if len(line) > MAX_LINE:  # it cannot be read, and may be a prompt
+        return job.request.refusal(job.plan)
+    refusal = feed.input(line, at_ns)
+    return None if refusal is None else str(refusal)
 
 
 def _outcome(job: Job) -> PhaseOutcome:

@@ -76,7 +76,7 @@ class OutputRelay(threading.Thread):
         """The caller is not kept waiting, and later output still arrives."""
         actions = [(os.POSIX_SPAWN_DUP2, self._pipe, 0), (os.POSIX_SPAWN_CLOSE, 2)]
         with suppress(OSError):
-            os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions)
+            os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=actions, setsigmask=[])
 
 
 class InputRelay(threading.Thread):

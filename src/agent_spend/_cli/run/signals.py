@@ -4,7 +4,7 @@ import os
 import signal
 from contextlib import suppress
 
-from agent_spend._cli.run.child import Child
+from agent_spend._cli.run.child import PASSED_ON
 from agent_spend._cli.run.witness import Witness
 
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
@@ -12,9 +12,9 @@ _ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
 class Signals:
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: int) -> None:
         self._child = child
-        self._witness = Witness(child.pid)
+        self._witness = Witness(child)
         self._asked_to_stop = self._passed_a_stop = self._asked_to_end = False
 
     @property
@@ -24,19 +24,19 @@ class Signals:
     def until_exit(self) -> int:
         """The child's exit code; a signal is negative."""
         while True:
-            pid, status = os.waitpid(self._child.pid, os.WNOHANG | os.WUNTRACED)
+            pid, status = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED)
             if pid and os.WIFSTOPPED(status):
                 self._follow_stop(os.WSTOPSIG(status))
             elif pid:
                 self._witness.dismiss()
                 return os.waitstatus_to_exitcode(status)
-            elif (signum := signal.sigwait(self._child.signals)) != signal.SIGCHLD:
+            elif (signum := signal.sigwait(PASSED_ON)) != signal.SIGCHLD:
                 with suppress(OSError):  # it has just gone, or now runs as another user
                     self._pass_on(signum)
 
     def _pass_on(self, signum: int) -> None:
         self._asked_to_end |= signum in _ENDINGS
-        arrived = self._witness.saw(signum) and os.getpgid(self._child.pid) == os.getpgrp()
+        arrived = self._witness.saw(signum) and os.getpgid(self._child) == os.getpgrp()
         if arrived and signum in signal.sigpending():
             self._witness.saw(signal.sigwait([signum]))  # a repeat, which the witness saw as one
         if signum in _STOPS:
@@ -46,7 +46,7 @@ class Signals:
             arrived &= not self._passed_a_stop  # our stop may have come after the group's SIGCONT
             self._asked_to_stop = self._passed_a_stop = False
         if not arrived:
-            os.kill(self._child.pid, signum)
+            os.kill(self._child, signum)
 
     def _follow_stop(self, signum: int) -> None:
         """Stop too, so that a shell sees its job stop.

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 
+from agent_spend import _budgets
 from agent_spend._cli.run import status
 from agent_spend._cli.run.arguments import Request
 from agent_spend._cli.run.child import Child, release, release_inherited
@@ -14,7 +15,7 @@ from agent_spend._cli.run.signals import Signals
 from agent_spend._runtimes.contract import Launch, Plan
 
 _UNREAD_SECONDS = 1.0
-_METER_SECONDS = 60.0
+_METER_SECONDS = 30.0
 
 
 def supervise(child: Child, request: Request, launch: Launch, plan: Plan | None) -> int:
@@ -29,9 +30,9 @@ def supervise(child: Child, request: Request, launch: Launch, plan: Plan | None)
     if child.stdin is None:
         release(0)
     else:
-        gated = any(name.startswith("AGENT_SPEND_BUDGET") for name in os.environ)
+        gated = bool(os.environ.get(_budgets.SETTING))
         InputRelay(child.stdin, job.inbox, gated=gated).start()
-    signals = Signals(child)
+    signals = Signals(child.pid)
     # Off the main thread, the core sets no SIGTERM handler: that signal is the child's.
     meter = threading.Thread(target=_meter, args=[job], name="meter", daemon=True)
     meter.start()

@@ -29,12 +29,15 @@ class Export:
                 if "otlp" in names:
                     self._couriers[signal] = Courier(Destination.of(signal, os.environ))
             except (ValueError, OSError) as error:
-                warn_once(str(error), "%s; the ledger has this run, but export is off", error)
+                _cannot_export(error)
         self._flush = None
         if self._couriers or console:
             from agent_spend._cli.run.export.providers import install
 
-            self._flush = install(self._couriers, console)
+            try:
+                self._flush = install(self._couriers, console)
+            except ValueError as error:
+                _cannot_export(error)
 
     def finish(self, child_exited_at: float) -> None:
         if self._flush is not None:
@@ -45,3 +48,7 @@ class Export:
         problems = [courier.close() for courier in self._couriers.values()]
         if problem := next(filter(None, problems), None):
             warn_once("export", "%s", problem)
+
+
+def _cannot_export(error: Exception) -> None:
+    warn_once(str(error), "cannot export as the OTEL_* variables say: %s", error)

@@ -89,4 +89,6 @@ def _resource() -> Resource:
     own = {"service.instance.id": str(uuid.uuid4())}
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         own["service.name"] = "agent-spend-run"
-    return resource.merge(Resource(own))
+    # The `process` detector reports our command line, which holds the prompt.
+    kept = {k: v for k, v in resource.attributes.items() if not k.startswith("process.command_")}
+    return Resource(kept | own, resource.schema_url)

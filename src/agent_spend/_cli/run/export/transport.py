@@ -56,7 +56,7 @@ def _http(to: Destination) -> Post:
 
 def _grpc(to: Destination) -> Post:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log to the child's stderr
-    import grpc
+    import grpc  # type: ignore[import-untyped,unused-ignore]
 
     compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
     options = [("grpc.max_reconnect_backoff_ms", 1000)]

@@ -1,0 +1,83 @@
+"""`agent-spend doctor`: answers "why is my chart empty?", and says what to do."""
+
+import argparse
+import logging
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from importlib import import_module
+
+from agent_spend._cli.doctor.finding import Finding, counted, problem, warning
+from agent_spend._cli.terminal import printable, write
+
+_CHECKS = ("sdks", "ledger", "export", "settings")
+_MARGIN = 19
+
+
+def main(argv: list[str]) -> int:
+    argparse.ArgumentParser(
+        prog="agent-spend doctor",
+        description="Check the SDKs, the ledger, the OTLP endpoint and the prices. Run it with the"
+        " Python and the variables of the program that you meter. It starts no agent and books no"
+        " spend.",
+        epilog="The exit status is 1 if there is a problem, and 0 if there are warnings at most.",
+    ).parse_args(argv)
+    levels: Counter[str] = Counter()
+    for name in _CHECKS:
+        for finding in _run(name):
+            levels[finding.level] += 1
+            write(_lines(finding))
+    problems = counted(levels["problem"], "problem") if levels["problem"] else "No problems"
+    warnings = f", {counted(levels['warning'], 'warning')}" if levels["warning"] else ""
+    write(f"\n{problems}{warnings}.\n")
+    return 1 if levels["problem"] else 0
+
+
+def _run(name: str) -> Iterator[Finding]:
+    """A broken install is what this command is for, so one check's failure stops no other."""
+    with _Warnings() as logged:
+        try:
+            yield from import_module(f"{__name__}.{name}").check()
+        except Exception as error:
+            # Only an import's message is sure to hold no secret.
+            cause = error if isinstance(error, ImportError) else type(error).__name__
+            remedy = "Run `pip check`, and install agent-spend again."
+            yield problem(name, f"this check could not run: {cause}", remedy)
+    yield from dict.fromkeys(logged)
+
+
+class _Warnings(logging.Handler):
+    """Makes findings of what is logged. The SDK quotes a malformed header, key and all."""
+
+    def __enter__(self) -> list[Finding]:
+        self._findings: list[Finding] = []
+        logging.root.addHandler(self)
+        return self._findings
+
+    def __exit__(self, *_: object) -> None:
+        logging.root.removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "opentelemetry.util.re":
+            remedy = "Write OTEL_EXPORTER_OTLP_HEADERS as name=value,name=value, with no colon."
+            self._findings.append(problem("export", "a malformed header is left out", remedy))
+        elif record.name == "agent_spend" and record.levelno >= logging.WARNING:
+            text = record.getMessage().removeprefix("agent-spend: ")
+            self._findings.append(warning("set-up", text, "Mend or remove what this names."))
+
+
+def _lines(finding: Finding) -> str:
+    head = f"{finding.level:9}{printable(finding.subject):9} "
+    parts = [(head, finding.text)]
+    if finding.remedy:
+        parts.append(("-> ".rjust(_MARGIN), finding.remedy))
+    # In a pipe each stays on one line, for grep.
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    wrapper.subsequent_indent = " " * _MARGIN
+    lines = []
+    for wrapper.initial_indent, text in parts:
+        lines += wrapper.wrap(printable(text))
+    return "\n".join([*lines, ""])

@@ -1,0 +1,34 @@
+"""What a check has to say."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "absent", "warning", "problem"]
+    """A problem loses spend or keeps it from the chart. A warning may be as the user wants it."""
+    subject: str
+    text: str
+    remedy: str | None = None
+
+
+def ok(subject: str, text: str) -> Finding:
+    return Finding("ok", subject, text)
+
+
+def warning(subject: str, text: str, remedy: str) -> Finding:
+    return Finding("warning", subject, text, remedy)
+
+
+def problem(subject: str, text: str, remedy: str) -> Finding:
+    return Finding("problem", subject, text, remedy)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ago(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{counted(int(seconds // length), unit)} ago"
+    return "just now"

@@ -1,0 +1,94 @@
+"""Whether the ledger can be written, and what its recent sends say. Nothing is booked."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from agent_spend._cli import ledger_reading
+from agent_spend._cli.doctor.finding import Finding, ago, counted, ok, problem, warning
+from agent_spend._ledger import open_store
+from agent_spend._ledger.memory import MemoryStore
+from agent_spend._ledger.store import Row, Store, StoreError
+
+_RECENT_DAYS = 7
+_UNMETERED_SHARE = 0.1
+
+_REMEDIES = {
+    "no_usage": "Add the flag that `agent-spend run` names, or have your adapter report usage.",
+    "no_baseline": "Give every machine that resumes a session the same AGENT_SPEND_LEDGER.",
+    "ledger_unavailable": "Check why the ledger's server was slow or down.",
+}
+_OTHERWISE = "`agent-spend report --by session` shows where. Their cost is a lower bound."
+
+
+def check() -> Iterator[Finding]:
+    with closing(open_store()) as store:
+        if isinstance(store, MemoryStore):
+            yield warning(
+                "ledger",
+                "it is in memory: no report, and no baseline or budget outlasts a process",
+                "Unset AGENT_SPEND_LEDGER, or name a file or a Redis server.",
+            )
+            return
+        try:
+            yield _writable(store)
+            since_ns = time.time_ns() - _RECENT_DAYS * 86_400 * 10**9
+            yield from ledger_reading.read(store, lambda rows: list(_recent(rows)), since_ns)
+        except StoreError as error:
+            yield problem("ledger", str(error), ledger_reading.remedy(store, error))
+
+
+def _writable(store: Store) -> Finding:
+    ledger_reading.read(store, any)
+    path = ledger_reading.file_of(store)
+    if path is None:
+        return ok("ledger", "the server that AGENT_SPEND_LEDGER names answers")
+    if _exists(path) and not os.access(path, os.W_OK):
+        raise StoreError(f"{path}: it is read-only")
+    folder = next(filter(_exists, path.parents))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise StoreError(f"{path}: {folder} is not a folder that you may write to")
+    return ok("ledger", f"{path} {'is writable' if _exists(path) else 'can be made'}")
+
+
+def _exists(path: Path) -> bool:
+    return os.access(path, os.F_OK)  # `Path.exists` raises in a folder that is closed to us
+
+
+def _recent(rows: Iterable[Row]) -> Iterator[Finding]:
+    sends, last_ns = 0, 0
+    reasons: Counter[str] = Counter()
+    unpriced: set[str] = set()
+    for row in rows:
+        last_ns = max(last_ns, row.ended_ns)
+        sends += not row.unprompted
+        if row.reason == "unpriced":
+            unpriced.update(_without_cost(row) or row.weights)
+        elif row.reason and not row.unprompted:
+            reasons[row.reason] += 1
+    if not sends:
+        yield warning(
+            "sends",
+            f"the ledger has none from the last {_RECENT_DAYS} days, so there is nothing to chart",
+            "Start the agent with `agent-spend run -- COMMAND`, or the program with"
+            " `opentelemetry-instrument python app.py`.",
+        )
+        return
+    last = ago(time.time() - last_ns / 10**9)
+    yield ok("sends", f"{sends:,} in the last {_RECENT_DAYS} days, the latest {last}")
+    if reasons.total() > sends * _UNMETERED_SHARE:
+        ((reason, _),) = reasons.most_common(1)
+        text = f"{reasons.total():,} of them unmetered, most often for {reason}"
+        yield warning("sends", text, _REMEDIES.get(reason, _OTHERWISE))
+    if unpriced:
+        names = ", ".join(sorted(unpriced)[:5])
+        text = f"{counted(len(unpriced), 'model')} had no price: {names}"
+        remedy = "Upgrade genai-prices, or add prices to the file that AGENT_SPEND_PRICES names."
+        yield warning("sends", text, remedy)
+
+
+def _without_cost(row: Row) -> list[str]:
+    return [model for model, share in row.weights.items() if not share]

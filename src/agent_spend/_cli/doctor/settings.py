@@ -1,0 +1,99 @@
+"""How old the prices are, and whether the price file, the labels and the budgets load."""
+
+import os
+from collections.abc import Iterator
+from datetime import date
+from difflib import get_close_matches
+from importlib.metadata import version
+from pathlib import Path
+
+from agent_spend._accounting import price_file
+from agent_spend._budgets.setting import parse_budgets
+from agent_spend._cli.doctor.finding import Finding, counted, ok, problem, warning
+from agent_spend._labels import parse_labels
+
+_STALE_DAYS = 60
+_NAMES = ("LEDGER", "PRICES", "LABELS", "BUDGETS", "SIGTERM")
+
+
+def check() -> Iterator[Finding]:
+    yield price_list(date.today())
+    yield from _price_file()
+    yield from _labels()
+    yield from _budgets()
+    yield from _misspelt()
+
+
+def price_list(today: date) -> Finding:
+    changed = _last_price_change()
+    age = (today - changed).days
+    text = (
+        f"genai-prices {version('genai-prices')}: the last price change that it knows was on"
+        f" {changed}, {counted(age, 'day')} ago"
+    )
+    if age > _STALE_DAYS:
+        remedy = "Newer models may be unpriced. Upgrade it: pip install -U genai-prices"
+        return warning("prices", text, remedy)
+    return ok("prices", text)
+
+
+def _last_price_change() -> date:
+    """The list has no date of its own. A change dated after its install was only announced."""
+    from genai_prices import data
+    from genai_prices.types import StartDateConstraint
+
+    installed = date.fromtimestamp(Path(data.__file__).stat().st_mtime)
+    starts = [
+        price.constraint.start_date
+        for provider in data.providers
+        for model in provider.models
+        if isinstance(model.prices, list)
+        for price in model.prices
+        if isinstance(price.constraint, StartDateConstraint)
+    ]
+    # Reproducible builds date every file 1970, which says nothing.
+    latest = installed if installed > min(starts) else date.today()
+    return max(start for start in starts if start <= latest)
+
+
+def _price_file() -> Iterator[Finding]:
+    if setting := os.environ.get("AGENT_SPEND_PRICES"):
+        try:
+            models = price_file.load(Path(setting).expanduser()).models
+        except price_file.PriceFileError as error:
+            remedy = "Mend the file or AGENT_SPEND_PRICES. Until then, list prices are used."
+            yield problem("prices", str(error), remedy)
+        else:
+            yield ok("prices", f"{setting} prices {counted(len(models), 'model')}")
+
+
+def _labels() -> Iterator[Finding]:
+    try:
+        labels = parse_labels(os.environ.get("AGENT_SPEND_LABELS", ""))
+    except ValueError as error:
+        remedy = "Write it like team=search,env=prod. Until then, sends get none of its labels."
+        yield problem("labels", f"AGENT_SPEND_LABELS: {error}", remedy)
+    else:
+        if labels:
+            yield ok("labels", ", ".join(map("=".join, labels.items())))
+
+
+def _budgets() -> Iterator[Finding]:
+    setting = os.environ.get("AGENT_SPEND_BUDGETS", "")
+    try:
+        rules = parse_budgets(setting)
+    except ValueError as error:
+        remedy = "Write it like 'session=5, team=100/day'."
+        yield problem("budgets", f"AGENT_SPEND_BUDGETS: {error}", remedy)
+    else:
+        if rules:
+            yield ok("budgets", f"{counted(len(rules), 'budget')}: {' '.join(setting.split())}")
+
+
+def _misspelt() -> Iterator[Finding]:
+    for variable in sorted(os.environ):
+        prefix, _, name = variable.partition("AGENT_SPEND_")
+        meant = get_close_matches(name, _NAMES, n=1, cutoff=0.7)
+        if not prefix and meant and name not in _NAMES:
+            text = f"{variable} is not a setting, so it has no effect"
+            yield warning("settings", text, f"Rename it to AGENT_SPEND_{meant[0]}.")

@@ -1,0 +1,37 @@
+import re
+from datetime import date, timedelta
+
+import pytest
+
+from agent_spend._cli.doctor.settings import price_list
+
+
+def test_prices_grow_old(doctor):
+    changed = date.fromisoformat(re.search(r"it knows was on (\S+),", doctor().text)[1])
+    assert date(2026, 12, 1) <= changed <= date.today()
+    assert price_list(changed + timedelta(60)).level == "ok"
+    stale = price_list(changed + timedelta(61))
+    assert (stale.level, stale.text[-11:]) == ("warning", "61 days ago")
+
+
+def test_a_price_file(doctor, tmp_path):
+    path = tmp_path / "prices.toml"
+    assert "No such file" in doctor(AGENT_SPEND_PRICES=path).of("problem", "prices")
+    path.write_text("[house]\ninput = 1\noutput = 2\n")
+    assert "prices 1 model\n" in doctor(AGENT_SPEND_PRICES=path).of("ok", "prices")
+    path.write_text("[house]\ninput = 1\nouptut = 2\n")
+    assert "'ouptut'" in doctor(AGENT_SPEND_PRICES=path).of("problem", "prices")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "level", "subject", "message"),
+    [
+        ("LABELS", "team=\x1b[2Jx, env=prod", "ok", "labels", "team=\\x1b[2Jx, env=prod"),
+        ("LABELS", "team:search", "problem", "labels", "'team:search' is not a label"),
+        ("BUDGETS", "session=5, team=100/day", "ok", "budgets", "2 budgets"),
+        ("BUDGETS", "team=100/week", "problem", "budgets", "hour, day or month"),
+        ("BUDGET", "session=5", "warning", "settings", "Rename it to AGENT_SPEND_BUDGETS"),
+    ],
+)
+def test_a_setting(doctor, name, value, level, subject, message):
+    assert message in doctor(**{f"AGENT_SPEND_{name}": value}).of(level, subject)

@@ -1,0 +1,55 @@
+"""A refused send never reaches the child."""
+
+import pytest
+
+from tests.run.runner import SPEND, metered
+
+REFUSED = 77
+PROMPT = b'{"prompt": "hi"}\n'
+ANSWER = """
+with open("received", "wb", buffering=0) as received:
+    for line in sys.stdin.buffer:
+        received.write(line)
+        print('{"cost": 0.25}' if b"prompt" in line else "{}", flush=True)
+"""
+
+
+def test_a_used_up_budget_keeps_the_command_from_starting(run, sink):
+    env = sink.env() | {"AGENT_SPEND_BUDGETS": "team=0.25/month"}
+    assert run.finish(metered(SPEND, "--label", "team=search"), **env)[0] == 0
+    code, stdout, stderr = run.finish(metered(SPEND, "--label", "team=search"), **env)
+    assert (code, stdout) == (REFUSED, b"")
+    [message] = stderr.splitlines()
+    assert all(word in message for word in ("search", "$0.25", "used up"))
+    assert run.finish(metered(SPEND, "--label", "team=ads"), **env)[0] == 0
+    assert len(sink.sends) == 2
+
+
+def test_a_budget_that_only_warns_lets_it_run(run):
+    env = {"AGENT_SPEND_BUDGETS": "total=0.25/month warn-only"}
+    run.finish(metered(SPEND), **env)
+    code, stdout, stderr = run.finish(metered(SPEND), **env)
+    assert (code, b"0.25" in stdout, stderr.count("used up")) == (0, True, 1)
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [PROMPT + b"{}\n", PROMPT.strip(), b'{"prompt": "' + b"x" * (17 << 20) + b'"}\n'],
+    ids=["line", "unterminated", "too-long-to-read"],
+)
+def test_a_refused_prompt_ends_the_input(run, sink, refused):
+    command = metered(ANSWER, "--phase", "chat", runtime="toy")
+    env = sink.env() | {"AGENT_SPEND_BUDGETS": "session=0.50"}
+    process = run.start(command, **env)
+    admitted = [PROMPT, PROMPT, b'{"interrupt": true}\r\n']
+    for line in admitted:
+        process.stdin.write(line)
+        process.stdin.flush()
+        process.stdout.readline()
+    stdout, stderr = process.communicate(refused)
+    assert (process.returncode, stdout) == (REFUSED, b"")
+    assert all(word in stderr.decode() for word in ("session", "$0.5", "used up"))
+    assert (run.box.cwd / "received").read_bytes() == b"".join(admitted)
+    assert (len(sink.sends), sink.total("agent_spend.cost")) == (2, 0.5)
+    assert sink.total("agent_spend.phases", **{"agent_spend.phase.outcome": "ceiling"}) == 1
+    assert run.finish(command, **env)[:2] == (REFUSED, b"")  # it resumes the same session

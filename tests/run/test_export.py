@@ -1,0 +1,155 @@
+"""What `run` exports, and where to."""
+
+import gzip
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.metrics.v1.metrics_pb2 import AggregationTemporality
+
+from harness.otlp_data import decode_spans
+from tests.run.collectors import answering, pointing_at
+from tests.run.runner import COST, SPEND, metered
+
+TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+protocols = pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+
+
+@protocols
+def test_a_send_continues_the_trace_under_its_phase_and_labels(run, sink, protocol):
+    command = metered(SPEND, "--phase", "review", "--label", "team=search", "--label", "n=a,b=c")
+    env = {"TRACEPARENT": f"00-{TRACE}-{PARENT}-01", "AGENT_SPEND_LABELS": "team=all,env=prod"}
+    assert run.finish(command, **sink.env(protocol), **env)[::2] == (0, "")
+    [send] = sink.sends
+    [phase] = [span for span in sink.spans if span is not send]
+    assert (phase.trace_id, phase.parent_id, send.parent_id) == (TRACE, PARENT, phase.span_id)
+    assert phase.start <= send.start < send.end <= phase.end
+    assert phase.attributes["agent_spend.phase.cost.usd"] == send.attributes[COST] == 0.25
+    assert sink.total("agent_spend.cost", team="search", env="prod", n="a,b=c") == 0.25
+
+
+def test_a_malformed_traceparent_starts_a_new_trace(run, sink):
+    assert run.finish(metered(SPEND), **sink.env(), TRACEPARENT="00-zz")[::2] == (0, "")
+    assert sink.sends[0].parent_id is None
+
+
+def test_each_run_is_its_own_instance(run, sink):
+    inherited = {"OTEL_RESOURCE_ATTRIBUTES": "service.instance.id=pod-1,service.name=builder"}
+    for env in ({}, inherited, inherited):
+        run.finish(metered(SPEND), **sink.env(), **env)
+    names = [send.resource["service.name"] for send in sink.sends]
+    assert names == ["agent-spend-run", "builder", "builder"]
+    assert len({send.resource["service.instance.id"] for send in sink.sends}) == 3
+    assert sink.total("agent_spend.cost") == 0.75
+
+
+def test_the_command_line_is_never_exported(run, sink):
+    command = metered(SPEND, flags=["--json", "a secret prompt"])
+    run.finish(command, **sink.env(), OTEL_EXPERIMENTAL_RESOURCE_DETECTORS="process")
+    assert "process.pid" in sink.sends[0].resource
+    assert "secret" not in repr(sink.spans)
+
+
+def test_a_long_run_exports_as_it_goes_and_after_an_outage(run, sink):
+    quick = {"OTEL_METRIC_EXPORT_INTERVAL": "200", "OTEL_BSP_SCHEDULE_DELAY": "50"}
+    command = metered("for line in sys.stdin: print(line, end='', flush=True)", runtime="toy")
+    process = run.start(command, **sink.env(), **quick)
+
+    def prompt():
+        process.stdin.write(b'{"prompt": "hi", "cost": 0.25}\n')
+        process.stdin.flush()
+        process.stdout.readline()
+
+    prompt()
+    sink.wait_for(lambda: sink.sends and sink.total("agent_spend.cost") == 0.25)
+    sink.stop()
+    prompt()
+    sink.start()
+    sink.wait_for(lambda: len(sink.sends) == 2 and sink.total("agent_spend.cost") == 0.5)
+    assert process.communicate() == (b"", b"")
+    assert (len(sink.sends), run.spooled()) == (2, [])
+
+
+def test_the_console_exporter_keeps_off_stdout(run):
+    _, stdout, stderr = run.finish(metered(SPEND), OTEL_TRACES_EXPORTER="console")
+    assert stdout == b'{"session": "s1", "cost": 0.25}\n'
+    assert '"agent_spend.cost.usd": 0.25' in stderr
+
+
+def test_the_otlp_variables_are_followed(run):
+    with answering(200) as server:
+        env = pointing_at(server.server_port)
+        base = env["OTEL_EXPORTER_OTLP_ENDPOINT"]
+        env |= {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"{base}/otlp/",
+            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{base}/spans",
+            "OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Bearer%20abc",
+            "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION": "gzip",
+            "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta",
+        }
+        assert run.finish(metered(SPEND), **env)[::2] == (0, "")
+    metrics, spans = sorted(server.requests, key=lambda request: request[0])
+    assert (metrics[0], spans[0]) == ("/otlp/v1/metrics", "/spans")
+    assert metrics[1]["Authorization"] == spans[1]["Authorization"] == "Bearer abc"
+    assert spans[1]["Content-Encoding"] == "gzip"
+    assert next(decode_spans(gzip.decompress(spans[2]))).attributes[COST] == 0.25
+    [resource] = ExportMetricsServiceRequest.FromString(metrics[2]).resource_metrics
+    [cost] = [m for m in resource.scope_metrics[0].metrics if m.name == "agent_spend.cost"]
+    assert cost.sum.aggregation_temporality == AggregationTemporality.AGGREGATION_TEMPORALITY_DELTA
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """One self-signed certificate, for the server, the client and as their authority."""
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -days 1"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *names], check=True, capture_output=True)
+    env = {
+        "OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate),
+        "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(certificate),
+        "OTEL_EXPORTER_OTLP_CLIENT_KEY": str(key),
+        "OTEL_METRICS_EXPORTER": "none",
+    }
+    return key, certificate, env
+
+
+def test_mutual_tls_over_http(run, tls):
+    key, certificate, env = tls
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+    context.load_cert_chain(certificate, key)
+    context.verify_mode = ssl.CERT_REQUIRED
+    with answering(200, context) as server:
+        where = pointing_at(server.server_port, scheme="https")
+        assert run.finish(metered(SPEND), **where, **env)[::2] == (0, "")
+        assert "SSLError" in run.finish(metered(SPEND), **where)[2]
+    assert [path for path, *_ in server.requests] == ["/v1/traces"]
+
+
+def test_mutual_tls_and_headers_over_grpc(run, tls):
+    key, certificate, env = tls
+    calls = []
+
+    def export(body, call):
+        calls.append((dict(call.invocation_metadata()), *decode_spans(body)))
+        return b""
+
+    service = grpc.method_handlers_generic_handler(
+        "opentelemetry.proto.collector.trace.v1.TraceService",
+        {"Export": grpc.unary_unary_rpc_method_handler(export)},
+    )
+    pem = certificate.read_bytes()
+    keys = grpc.ssl_server_credentials([(key.read_bytes(), pem)], pem, require_client_auth=True)
+    env |= {"OTEL_EXPORTER_OTLP_HEADERS": "X-Key=abc", "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool, [service])
+        where = pointing_at(server.add_secure_port("127.0.0.1:0", keys), "grpc", "https")
+        server.start()
+        done = run.finish(metered(SPEND), **where, **env)
+        server.stop(None).wait()
+    assert done[::2] == (0, "")
+    [(metadata, span)] = calls
+    assert (metadata["x-key"], span.attributes[COST]) == ("abc", 0.25)
