@@ -1,0 +1,1 @@
+"""What agent-spend costs the program that it meters."""
