@@ -90,7 +90,8 @@ class Connection:
 
     def _thread(self, thread_id: str) -> Thread:
         threads = self._threads
-        thread = threads[thread_id] = threads.pop(thread_id, None) or Thread(thread_id)
+        thread = threads.pop(thread_id) if thread_id in threads else Thread(thread_id)
+        threads[thread_id] = thread
         if len(threads) > _MAX_THREADS:
             idle = next(other for other in threads.values() if not other.turn or other is thread)
             if idle is not thread:
