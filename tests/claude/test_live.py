@@ -40,7 +40,9 @@ def run_app(box, sink, steps, *, backend="asyncio", sessions=(), protocol="http/
     """Returns what the provider billed between the program's reports."""
     command = ["opentelemetry-instrument", sys.executable, APP, backend, json.dumps(steps)]
     env |= sink.env(protocol) | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
-    app = box.popen([*command, *sessions], stdin=PIPE, **env)
+    log = box.home / "stderr"  # not a pipe: a CLI that outlives the program would hold it open
+    with log.open("w") as stderr:
+        app = box.popen([*command, *sessions], stdin=PIPE, stderr=stderr, **env)
     totals, before = [box.provider.billed_usd()], len(sink.sends)
     for word in map(str.strip, app.stdout):
         if word == "stall":
@@ -50,8 +52,8 @@ def run_app(box, sink, steps, *, backend="asyncio", sessions=(), protocol="http/
                 sink.wait_for(lambda: len(sink.sends) >= before + len(totals))
             totals.append(box.provider.billed_usd())
         print(file=app.stdin, flush=True)
-    errors = app.stderr.read()
-    assert app.wait() in (0, -signal.SIGTERM), errors
+    code, errors = app.wait(), log.read_text()
+    assert code in (0, -signal.SIGTERM), errors
     assert "agent-spend" not in errors
     assert "Failed to detach" not in errors
     return [after - before for before, after in pairwise(totals)]
