@@ -12,6 +12,7 @@ from agent_spend._guard import warn_once
 from agent_spend._launch import find_runtime, make_plan
 from agent_spend._lines import Feed, give_hint
 from agent_spend._runtimes.contract import Launch
+from agent_spend._scopes import budget
 from agent_spend._scopes.scope import scope_of
 
 StrPath = str | os.PathLike[str]
@@ -45,8 +46,7 @@ class LineReader:
         folder = str(Path(cwd or ".").resolve())
         launch = Launch(args, dict(os.environ if env is None else env), folder, time.time_ns())
         plan = make_plan(found, launch)
-        for budget in scope_of(get_current()).budgets:
-            budget._check()
+        budget.check(scope_of(get_current()), found.name, plan.session_id if plan else None)
         give_hint(plan)
         self._feed = Feed(plan)
 

@@ -12,6 +12,7 @@ from agent_spend import _lifecycle, _telemetry
 from agent_spend._accounting.record import UNKNOWN_MODEL, Outcome, Record, Tokens, split
 from agent_spend._accounting.tally import Tally
 from agent_spend._accounting.totals import Claim, Settlement, settle
+from agent_spend._budgets import shared
 from agent_spend._guard import guarded
 from agent_spend._ledger import ledger
 from agent_spend._ledger.store import Entry, Row
@@ -129,7 +130,9 @@ class Send(Tally):
             reason,
             estimated,
         )
-        entry = Entry(row, claim, time.time_ns() // 1000)
+        rules = scope.rules
+        charges = rules and shared.charges(rules, self.runtime, self.session_id, scope.labels)
+        entry = Entry(row, claim, time.time_ns() // 1000, charges or ())
         settlement = _book(entry) or settle(None, claim._replace(resumed=True))
         row = row.settled(settlement)
         spent = settlement.session.spent

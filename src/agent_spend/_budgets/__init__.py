@@ -6,8 +6,27 @@ So nothing here imports OpenTelemetry, and with no budget set nothing else is im
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from agent_spend._budgets.rules import Rule
 
 SETTING = "AGENT_SPEND_BUDGETS"
+
+
+def configured_rules() -> tuple["Rule", ...]:
+    """The setting's budgets. One that cannot be read must not stop a program that is running."""
+    setting = os.environ.get(SETTING)
+    if not setting:
+        return ()
+    from agent_spend._budgets.setting import parse_budgets
+    from agent_spend._guard import warn_once
+
+    try:
+        return parse_budgets(setting)
+    except ValueError as error:
+        warn_once("budget setting", "%s is ignored, and limits nothing: %s", SETTING, str(error))
+        return ()
 
 
 def preflight(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from agent_spend._accounting.record import Labels
+from agent_spend._accounting.record import Labels, Record
 from agent_spend._budgets.rules import Rule, Share, money, shares
 from agent_spend._guard import guarded, logger, warn_once
 from agent_spend._ledger import ledger
@@ -23,7 +23,7 @@ class Use(NamedTuple):
     account: str
     spent: int
     certain: bool
-    """False if the ledger is out of use, and `spent` is only what this process knows."""
+    """False if `spent` is only what this process knows."""
 
 
 @guarded
@@ -37,6 +37,17 @@ def read(
         if use.share.rule.kind == "session" and session_id:
             session = ledger().session(runtime, session_id)
             uses[index] = use._replace(spent=max(use.spent, session.spent if session else 0))
+    return uses
+
+
+@guarded
+def after(rules: Sequence[Rule], record: Record) -> Sequence[Use]:
+    """The use of every budget that a send was just charged to, without asking the store again."""
+    uses = []
+    for share in shares(rules, record.runtime, record.session_id, record.labels):
+        account = share.account()
+        least = record.session_cost if share.rule.kind == "session" else 0
+        uses.append(Use(share, account, max(ledger().last_known(account), least or 0), False))
     return uses
 
 
@@ -73,6 +84,7 @@ def _warn(use: Use, message: str) -> None:
         logger.warning("agent-spend: %s; it only warns", message)
 
 
+@guarded
 def charges(
     rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
 ) -> tuple[Charge, ...]:

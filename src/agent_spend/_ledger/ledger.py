@@ -89,13 +89,17 @@ class Ledger:
                 return known()
 
         def known() -> list[int]:
-            return [self._accounts.get(name, 0) + self._backlog.owed[name] for name in accounts]
+            return list(map(self.last_known, accounts))
 
         try:
             return self._read(refresh), not self._broken
         except StoreError:
             with self._lock:
                 return known(), False
+
+    def last_known(self, account: str) -> int:
+        """What the store last said of an account, and what this process has spent since."""
+        return self._accounts.get(account, 0) + self._backlog.owed[account]
 
     def close(self) -> None:
         deadline = time.monotonic() + _CLOSE_PATIENCE

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from opentelemetry.context import Context, create_key, set_value
 
 from agent_spend._accounting.record import Labels
+from agent_spend._budgets import configured_rules
 from agent_spend._guard import warn_once
 from agent_spend._labels import parse_labels
 
 if TYPE_CHECKING:
-    from agent_spend._scopes.budget import Budget
+    from agent_spend._budgets.rules import Rule
+    from agent_spend._scopes.budget import Allowance
     from agent_spend._scopes.enclosure import Enclosure
     from agent_spend._scopes.phase import Phase
 
@@ -23,8 +25,10 @@ class Scope(NamedTuple):
     labels: Labels = ()
     phases: tuple["Phase", ...] = ()
     """Outermost first, as are the budgets."""
-    budgets: tuple["Budget", ...] = ()
+    budgets: tuple["Allowance", ...] = ()
     enclosures: tuple["Enclosure", ...] = ()
+    rules: tuple["Rule", ...] = ()
+    """The budgets that are shared through the ledger."""
 
     def with_labels(self, labels: Mapping[str, str]) -> "Scope":
         return self._replace(labels=tuple(sorted({**dict(self.labels), **labels}.items())))
@@ -41,8 +45,9 @@ def with_scope(context: Context, scope: Scope) -> Context:
 
 @cache
 def root_scope() -> Scope:
+    scope = Scope(rules=configured_rules())
     try:
-        return Scope().with_labels(parse_labels(os.environ.get("AGENT_SPEND_LABELS", "")))
+        return scope.with_labels(parse_labels(os.environ.get("AGENT_SPEND_LABELS", "")))
     except ValueError as error:
         warn_once("labels", "AGENT_SPEND_LABELS is ignored: %s", error)
-        return Scope()
+        return scope

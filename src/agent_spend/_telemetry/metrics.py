@@ -9,6 +9,7 @@ from opentelemetry.metrics import Meter
 
 from agent_spend._accounting.record import Labels, Record
 from agent_spend._telemetry import names, sdk_state
+from agent_spend._telemetry.budget_gauge import BudgetGauge
 from agent_spend._telemetry.session_gauge import SessionGauge
 from agent_spend._telemetry.sums import Sum, ValueCap
 from agent_spend._wire import NANOS_PER_USD, dollars
@@ -51,6 +52,7 @@ class Metrics:
             explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
         )
         self._sessions = SessionGauge(meter, self._on_collection)
+        self.budgets = BudgetGauge(meter)
 
     def record_send(self, record: Record, context: Context) -> None:
         """`context` holds the send's span, for exemplars."""
@@ -109,7 +111,7 @@ class Metrics:
         self._lock = threading.RLock()
         self._put_off.clear()
         sums = self._cost, self._sends, self._tokens, self._phases, self._phase_cost
-        for kept in (*sums, self._sessions):
+        for kept in (*sums, self._sessions, self.budgets):
             kept.clear()
             sdk_state.forget(kept.instrument)
         sdk_state.forget(self._send_cost)
