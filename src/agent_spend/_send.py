@@ -18,7 +18,7 @@ from agent_spend._ledger import ledger
 from agent_spend._ledger.store import Entry, Row
 from agent_spend._scopes import budget
 from agent_spend._scopes.scope import scope_of
-from agent_spend._telemetry import spans
+from agent_spend._telemetry import recovered, spans
 
 
 class Send(Tally):
@@ -136,7 +136,8 @@ class Send(Tally):
         settlement = _book(entry) or settle(None, claim._replace(resumed=True))
         row = row.settled(settlement)
         spent = settlement.session.spent
-        session_known = self.session_id is not None and (spent > 0 or row.cost is not None)
+        on_the_books = self.session_id is not None and not settlement.in_doubt
+        session_known = on_the_books and (spent > 0 or row.cost is not None)
         tokens: Tokens | None = None
         for counted in self._tokens.values():
             tokens = counted if tokens is None else tokens.plus(counted)
@@ -164,4 +165,4 @@ class Send(Tally):
 
 
 _export_span = guarded(spans.end)
-_book = guarded(lambda entry: ledger().book(entry))
+_book = guarded(lambda entry: ledger().book(entry, recovered.export))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from agent_spend._accounting.totals import Claim, Session, Settlement, settle
 from agent_spend._guard import guarded, warn_once
-from agent_spend._ledger.backlog import Backlog
+from agent_spend._ledger.backlog import Backlog, Recovered, Waiting
 from agent_spend._ledger.recent import Recent
 from agent_spend._ledger.store import Entry, Store, StoreBusyError, StoreError
 
@@ -43,8 +43,11 @@ class Ledger:
         self._backlog = Backlog()
         self._broken = self._catching_up = self._closed = False
 
-    def book(self, entry: Entry) -> Settlement:
-        """Settle a send's claim. If the store fails, that is done in memory and written later."""
+    def book(self, entry: Entry, recovered: Recovered | None = None) -> Settlement:
+        """Settle a send's claim. If the store fails, that is done in memory and written later.
+
+        Should the store then find that the send cost more, `recovered` is called, on any thread.
+        """
         if self._store.remote:
             entry = entry._replace(id=os.urandom(12).hex())
         key = entry.row.runtime, entry.row.session_id
@@ -67,7 +70,7 @@ class Ledger:
                     return settlement
             time.sleep(0.0002)
         with self._lock:
-            return self._book_later(entry)
+            return self._book_later(entry, recovered)
 
     def session(self, runtime: str, session_id: str) -> Session | None:
         """The best that is known of a session, without a memo that may be out of date."""
@@ -178,7 +181,7 @@ class Ledger:
         except StoreError as error:
             return mirrored, mirrored is None and isinstance(error, StoreBusyError)
 
-    def _book_later(self, entry: Entry) -> Settlement:
+    def _book_later(self, entry: Entry, recovered: Recovered | None) -> Settlement:
         row, claim = entry.row, entry.claim
         before, in_doubt = None, False
         if row.session_id:
@@ -192,7 +195,7 @@ class Ledger:
             entry = _as_exported(entry, settlement)
         if row.session_id:
             self._sessions.put((row.runtime, row.session_id), settlement.session)
-        self._backlog.add(entry._replace(late=True), row.settled(settlement))
+        self._backlog.add(Waiting(entry._replace(late=True), row.settled(settlement), recovered))
         self._start_catching_up()
         return settlement
 
@@ -231,15 +234,22 @@ class Ledger:
         """With nothing to write, this finds out whether the store answers."""
         with self._turn:
             with self._lock:
-                entry = self._backlog.oldest()
-            if entry is not None:
-                settlement = self._store.book(entry)
-                with self._lock:
-                    if self._backlog.remove(entry):
-                        self._mirror_charges(entry, settlement)
-            elif not self._closed:
-                self._store.spent([""])
-            self._broken = False
+                waiting = self._backlog.oldest()
+            if waiting is None:
+                if not self._closed:
+                    self._store.spent([""])
+                self._broken = False
+                return
+            entry, exported, recovered = waiting
+            settlement = self._store.book(entry)
+            with self._lock:
+                self._broken = False
+                if not self._backlog.remove(waiting):
+                    return
+                self._mirror_charges(entry, settlement)
+        left_out = (settlement.cost or 0) - (exported.cost or 0)
+        if recovered is not None and left_out > 0:
+            recovered(entry.row.settled(settlement), left_out, settlement.session.spent)
 
 
 def _as_exported(entry: Entry, settlement: Settlement) -> Entry:

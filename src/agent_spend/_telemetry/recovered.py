@@ -1,0 +1,42 @@
+"""Exports spend that the ledger worked out only after its send had ended."""
+
+import time
+
+from opentelemetry.context import Context
+from opentelemetry.trace import set_span_in_context
+
+from agent_spend import _telemetry
+from agent_spend._accounting.record import Record, split
+from agent_spend._guard import guarded
+from agent_spend._ledger.store import Row
+from agent_spend._telemetry import spans
+
+
+@guarded
+def export(send: Row, cost: int, session_cost: int) -> None:
+    """`cost` is what the send's own span left out. It is unprompted, so it is not a second send."""
+    now, telemetry = time.time_ns(), _telemetry.current()
+    record = Record(
+        runtime=send.runtime,
+        session_id=send.session_id,
+        model=None,
+        provider=None,
+        outcome="passed",
+        error_type=None,
+        reason=None,
+        cost=cost,
+        estimated=send.estimated,
+        cost_by_model=split(cost, send.weights),
+        tokens_by_model={},
+        tokens=None,
+        session_cost=session_cost,
+        reported_total=None,
+        unprompted=True,
+        phase=send.phase,
+        labels=send.labels,
+        started_ns=now,
+        ended_ns=now,
+    )
+    span = spans.start(telemetry.tracer, Context(), send.runtime, None, send.labels, now)
+    spans.end(span, record)
+    telemetry.metrics.record_send(record, set_span_in_context(span, Context()))
