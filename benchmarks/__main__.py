@@ -1,0 +1,14 @@
+"""What agent-spend costs the program that it meters. Each benchmark has its own --help."""
+
+import argparse
+import sys
+from importlib import import_module
+
+MODULES = {"sends": "sends", "soak": "soak", "run": "run_overhead", "report": "report_speed"}
+
+parser = argparse.ArgumentParser(prog="python3 dev.py bench", description=__doc__)
+parser.add_argument("benchmark", nargs="?", choices=MODULES, default="sends")
+parser.add_argument("args", nargs=argparse.REMAINDER)
+options = parser.parse_args()
+sys.argv[1:] = options.args
+import_module(f"benchmarks.{MODULES[options.benchmark]}").main()
