@@ -9,7 +9,7 @@ request of that turn; when they run out the model gives a plain answer.
     escalate   run one that needs approval    overflow  "context window exceeded"
     delegate   start a subagent               silent    answer once with no usage (billed)
     clone      start one with the history     truncate  stop at max_output_tokens (billed)
-    wait       wait for the subagent
+    wait       wait for the subagent          search    search the web, open a page, answer
 
 ``move@N`` sets that request's input tokens: ``play tool@150000 answer@160000``.
 A request the runtime makes for itself (title, summary, review) is billed as an ``aside``.
@@ -37,6 +37,7 @@ PRICES: dict[str, tuple[float, float, float, float, bool]] = {
     "gpt-6.1-terra": (1, 0.05, 1.25, 5, True),
 }
 UNLISTED_MODEL = PRICES["gpt-5.4-mini"]  # a model no catalogue knows still costs money
+WEB_SEARCH = 0.01  # USD for each search; opening a page is free
 SUBAGENT_SCRIPT = "play tool answer"
 
 
@@ -64,7 +65,8 @@ class Charge:
         received = self.output_tokens * out
         if tiered and self.input_tokens > LONG_CONTEXT:
             sent, received = sent * 2, received * 1.5
-        self.usd, self.completed = round((sent + received) / 1e6, 10), True
+        fee = WEB_SEARCH if self.move == "search" else 0
+        self.usd, self.completed = round((sent + received) / 1e6 + fee, 10), True
 
     def usage(self) -> Json:
         return {
@@ -213,6 +215,9 @@ class _Handler(JsonHandler):
             error = {"code": "context_length_exceeded", "message": "scripted overflow"}
             self.event("failed", response={**response, "error": error})
             return
+        for action in ("search", "open_page") if charge.move == "search" else ():
+            call = {"type": "web_search_call", "id": f"ws_{action}", "action": {"type": action}}
+            self.event("output_item.done", output_index=0, item=call)
         if item["type"] == "message":
             self.event("output_item.added", output_index=0, item={**item, "content": []})
             self.event("output_text.delta", item_id=item["id"], delta=item["content"][0]["text"])

@@ -72,7 +72,11 @@ class Replay:
             and not lines[0]["payload"].get("parent_thread_id")
         )
         home.mkdir(exist_ok=True)
-        (home / "config.toml").write_text(f'model = "{case.meta["configured_model"]}"')
+        model, provider = (
+            case.meta["configured_model"],
+            self._rollouts[0][0]["payload"]["model_provider"],
+        )
+        (home / "config.toml").write_text(f'model = "{model}"\nmodel_provider = "{provider}"')
 
     def play(self, after_each=lambda: None):
         for run in self._case.meta["invocations"]:

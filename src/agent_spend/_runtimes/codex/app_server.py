@@ -12,7 +12,7 @@ from agent_spend._runtimes.codex import baseline, charges, worker
 from agent_spend._runtimes.codex.job import Job
 from agent_spend._runtimes.codex.settings import codex_home
 from agent_spend._runtimes.codex.threads import Thread
-from agent_spend._runtimes.codex.usage import NAME
+from agent_spend._runtimes.codex.usage import NAME, is_search
 from agent_spend._send import Send
 from agent_spend._wire import Json, obj, text
 
@@ -20,7 +20,7 @@ SENDS = ("turn/start", "turn/steer", "thread/compact/start", "review/start")
 """The requests that make a model work."""
 
 _OUTCOMES: dict[str | None, Outcome] = {"completed": "passed", "interrupted": "cancelled"}
-_ITEMS = ("subAgentActivity", "contextCompaction", "enteredReviewMode")
+_ITEMS = ("subAgentActivity", "contextCompaction", "enteredReviewMode", "webSearch")
 _MAX_THREADS = 10_000
 
 
@@ -118,7 +118,7 @@ class Connection:
             self._opened(call, result)
 
     def _accepted(self, call: Call, send: Send, turn_id: str, result: Json, at_ns: int) -> None:
-        thread = self._thread(text(result.get("reviewThreadId")) or call.thread_id or "")
+        thread = self._thread(call.thread_id or "")
         joins = thread.turn.root if thread.turn and thread.turn.id == turn_id else turn_id
         if job := self._jobs.get(joins):
             job.joined.append(send)
@@ -145,7 +145,9 @@ class Connection:
                 thread.total, thread.last_model = source.total, source.last_model
             else:
                 known = baseline.recall(call.thread_id)
-                thread.total = known.total if known else None
+                thread.total, thread.last_model = (
+                    (known.total, known.model) if known else (None, None)
+                )
 
     def _turn_started(self, thread: Thread, params: Json, at_ns: int) -> None:
         turn = obj(params.get("turn"))
@@ -240,8 +242,11 @@ class Connection:
             self._release(job, child.id, at_ns)
 
     def _item_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
-        if obj(params.get("item")).get("type") == "contextCompaction" and thread.turn:
+        item = obj(params.get("item"))
+        if item.get("type") == "contextCompaction" and thread.turn:
             thread.turn.end_compaction()
+        elif item.get("type") == "webSearch" and thread.turn:
+            thread.turn.searches += is_search(item)
 
     def _review_started(self, thread: Thread, params: Json, at_ns: int) -> None:
         if job := self._job_of(thread):

@@ -7,21 +7,28 @@ from agent_spend import _ledger
 from agent_spend._accounting.record import Tokens
 from agent_spend._runtimes.codex.usage import NAME
 from agent_spend._runtimes.session_files import parse
-from agent_spend._wire import count, items
+from agent_spend._wire import count, items, text
 
 
 class Baseline(NamedTuple):
     total: Tokens
     stale: bool = False
     """A turn has since ended without a report, so the next total includes what it spent."""
+    model: str | None = None
+    """That of the last turn. A compaction that opens the next turn still runs on it."""
+    tier: str | None = None
+    """The service tier. A resumed thread keeps it, whatever the command line says."""
 
     @property
     def memo(self) -> str:
-        return json.dumps({"total": self.total[:4], "stale": self.stale})
+        return json.dumps(self._asdict() | {"total": self.total[:4]})
 
 
 def recall(thread_id: str | None) -> Baseline | None:
     memo = _ledger.recall(NAME, thread_id) if thread_id else None
     saved = parse(memo or "") or {}
     counts = [number for number in map(count, items(saved.get("total"))) if number is not None]
-    return Baseline(Tokens(*counts), saved.get("stale") is True) if len(counts) == 4 else None
+    if len(counts) != 4:
+        return None
+    stale = saved.get("stale") is True
+    return Baseline(Tokens(*counts), stale, text(saved.get("model")), text(saved.get("tier")))

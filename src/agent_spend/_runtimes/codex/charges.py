@@ -17,14 +17,21 @@ def charge(send: Send, requests: Iterable[Request]) -> None:
         send.add_request(request.model, request.tokens, tier=request.tier)
 
 
+def charge_searches(send: Send, model: str | None, searches: int) -> None:
+    if searches:
+        send.add_request(model, Tokens(web_searches=searches))
+
+
 def charge_nothing(send: Send) -> None:
-    """Say that the send is known to be free, which is not the same as saying nothing."""
-    send.add_cost(0, estimated=True)
+    """Say that a send without requests is free, which is not the same as saying nothing."""
+    if not send.has_evidence:
+        send.add_cost(0, estimated=True)
 
 
 def charge_recorded(send: Send, turn: RecordedTurn, *, cut: bool = False) -> None:
     """`cut` says that a request without usage was most likely cut off, rather than answered."""
     charge(send, turn.requests)
+    charge_searches(send, turn.model, turn.searches)
     if turn.damaged:
         send.flag("invalid")
     if turn.unreported:

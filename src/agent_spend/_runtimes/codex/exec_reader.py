@@ -7,6 +7,7 @@ comes from the rollouts, or, where they are out of reach, from the growth of tha
 import signal
 from pathlib import Path
 
+from agent_spend._accounting import prices
 from agent_spend._accounting.record import Outcome, Tokens
 from agent_spend._guard import guarded, warn_once
 from agent_spend._runtimes.codex import baseline, charges, rollout_paths, rollouts
@@ -19,18 +20,22 @@ from agent_spend._runtimes.codex.usage import (
     NOTHING,
     Request,
     covers,
+    is_search,
     provider_name,
     tokens_of,
 )
 from agent_spend._send import Send
 from agent_spend._wire import Json, obj, text
 
+_MAY_HAVE_COMPACTED = 200_000
+"""Input tokens of a turn. Codex compacts a context that is near 272,000, its least window."""
+
 
 class ExecReader:
     def __init__(self, command: Command) -> None:
         self._command = command
         self._thread_id: str | None = None
-        self._turns = 0
+        self._turns = self._searches = 0
         self._outcome: Outcome | None = None
         self._total: Tokens | None = None
         self._item_types: set[str] = set()
@@ -62,14 +67,24 @@ class ExecReader:
             case "error":
                 self._reconnected |= str(message.get("message")).startswith("Reconnecting")
             case "item.started" | "item.completed":
-                kind = obj(message.get("item")).get("type")
-                if kind in ("collab_tool_call", "command_execution", "file_change"):
-                    self._item_types.add(kind)
+                self._take_item(obj(message.get("item")), message["type"] == "item.completed")
+
+    def _take_item(self, item: Json, completed: bool) -> None:
+        kind = item.get("type")
+        if kind in ("collab_tool_call", "command_execution", "file_change"):
+            self._item_types.add(kind)
+        elif kind == "web_search" and completed:
+            self._searches += is_search(item)
 
     def close(self, exit_code: int | None, at_ns: int) -> None:
-        if not self._send.ended:
+        if self._send.ended:
+            return
+        only_forked = self._command.own.has("fork") and not (self._turns or self._outcome)
+        if only_forked and self._thread_id and exit_code == 0:
+            charges.charge_nothing(self._send)
+        else:
             self._meter(at_ns)
-            self._send.end(self._outcome or self._outcome_of(exit_code), ended_ns=at_ns)
+        self._send.end(self._outcome or self._outcome_of(exit_code), ended_ns=at_ns)
 
     def _outcome_of(self, exit_code: int | None) -> Outcome:
         """The outcome of a run that printed none. Codex answers SIGINT by exiting with 1."""
@@ -110,10 +125,10 @@ class ExecReader:
             send.flag("cut_request")
         for turn in own + others:
             charges.charge_recorded(send, turn, cut=self._reconnected)
-        if self._outcome and not any(turn.unreported for turn in own):
+        if self._outcome and not any(turn.unreported or turn.damaged for turn in own):
             charges.charge_nothing(send)
         if last.total is not None:
-            send.memo = Baseline(last.total).memo
+            send.memo = Baseline(last.total, model=last.model, tier=last.tier).memo
         return True
 
     def _own_turns(self, turns: list[RecordedTurn], since_ms: int) -> list[RecordedTurn]:
@@ -131,7 +146,10 @@ class ExecReader:
         send, before, total = self._send, self._baseline(), self._total
         send.model, tier, provider = settings_of(self._command)
         send.provider = provider_name(provider)
-        self._remember(before)
+        if before is not None and not self._command.is_fresh:
+            tier = before.tier
+        self._remember(before, tier)
+        charges.charge_searches(send, send.model, self._searches)
         if total is None:
             send.flag("no_usage")
             return
@@ -139,14 +157,20 @@ class ExecReader:
             send.flag("no_baseline")
             return
         growth = Request(total.minus(before.total), send.model, tier)
+        if send.model and before.model not in (None, send.model):
+            send.flag("no_usage")  # an unknown part is a compaction, on the earlier model
+            growth = min(growth, growth._replace(model=before.model), key=self._price)
         if growth.tokens == NOTHING:
             send.flag("no_usage")
         elif before.stale:
             send.flag("no_baseline")
             self._book_apart(growth, at_ns)
         else:
-            self._flag_what_the_total_lacks()
+            self._flag_what_the_total_lacks(growth.tokens, before)
             _charge_growth(send, growth)
+
+    def _price(self, request: Request) -> int:
+        return prices.price(request.model, request.tokens, self._send.provider, request.tier) or 0
 
     def _baseline(self) -> Baseline | None:
         command = self._command
@@ -157,22 +181,23 @@ class ExecReader:
         known = baseline.recall(self._thread_id)
         return known or (Baseline(NOTHING) if command.is_fresh else None)
 
-    def _remember(self, before: Baseline | None) -> None:
-        if self._command.own.has("--ephemeral"):
-            return
-        unfinished = self._outcome != "passed"
+    def _remember(self, before: Baseline | None, tier: str | None) -> None:
+        unfinished, model = self._outcome != "passed", self._send.model
         if self._overflowed:  # Codex counts from zero again
-            self._send.memo = Baseline(NOTHING).memo
+            self._send.memo = Baseline(NOTHING, model=model, tier=tier).memo
         elif self._total is not None:
-            self._send.memo = Baseline(self._total, stale=unfinished).memo
+            self._send.memo = Baseline(self._total, unfinished, model, tier).memo
         elif before is not None:
-            self._send.memo = Baseline(before.total, stale=True).memo
+            self._send.memo = before._replace(stale=True, tier=tier).memo
 
-    def _flag_what_the_total_lacks(self) -> None:
+    def _flag_what_the_total_lacks(self, growth: Tokens, before: Baseline) -> None:
         if self._reconnected:
             self._send.flag("cut_request")
         reviewed = self._command.own.has("--approve-for-me") and self._item_types
-        if reviewed or "collab_tool_call" in self._item_types:
+        by_server = self._send.provider in (None, "openai", "azure.ai.openai")
+        after_overflow = before.total == NOTHING and not self._command.is_fresh
+        compacted = by_server and (after_overflow or growth.input >= _MAY_HAVE_COMPACTED)
+        if reviewed or compacted or "collab_tool_call" in self._item_types:
             self._send.flag("no_usage")
 
     def _book_apart(self, growth: Request, at_ns: int | None) -> None:

@@ -68,10 +68,12 @@ class Job:
         for streamed in self.turns.values():
             self._charge(streamed, recorded.pop(streamed.id, []))
         self._charge_unheard([turn for copies in recorded.values() for turn in copies])
-        if self.outcome == "failed" and not any(turn.unreported for turn in self.turns.values()):
+        in_doubt = any(turn.unreported or turn.doubt for turn in self.turns.values())
+        if self.outcome == "failed" and not in_doubt:
             charges.charge_nothing(send)
         if thread.total is not None and not thread.total_is_guess and not thread.session_id:
-            send.memo = Baseline(thread.total, stale=self.outcome is None).memo
+            stale = self.outcome is None
+            send.memo = Baseline(thread.total, stale, thread.last_model, thread.tier).memo
 
     def _charge(self, streamed: StreamedTurn, copies: list[RecordedTurn]) -> None:
         """Use the rollout, unless the stream has shown more."""
@@ -85,6 +87,7 @@ class Job:
                 charges.charge_recorded(self.send, turn, cut=cut)
             return
         charges.charge(self.send, streamed.requests)
+        charges.charge_searches(self.send, streamed.model, streamed.searches)
         if streamed.unreported:
             self.send.flag("cut_request" if cut else "no_usage")
         if streamed.doubt:

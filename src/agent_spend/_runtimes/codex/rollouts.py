@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from agent_spend._accounting.record import Tokens
 from agent_spend._runtimes.codex import rollout_paths
-from agent_spend._runtimes.codex.usage import NOTHING, Request, covers, tokens_of
+from agent_spend._runtimes.codex.usage import NOTHING, Request, covers, is_search, tokens_of
 from agent_spend._runtimes.session_files import read_backwards
 from agent_spend._wire import Json, obj, text
 
@@ -22,6 +22,7 @@ _MODEL = "turn_context"
 _TIER = "thread_settings_applied"
 _REQUEST = "token_usage_record"
 _TOTAL = "token_count"
+_SEARCH = "web_search_call"
 _START = "task_started"
 _ENDINGS = ("task_complete", "turn_aborted")
 _MAX_LINES = 100_000
@@ -38,12 +39,17 @@ class RecordedTurn:
     """A subagent's turn. Unlike a reviewer's, the app-server reports it too."""
     model: str | None = None
     requests: list[Request] = field(default_factory=list)
+    searches: int = 0
     unreported: int = 0
     """Requests that began to answer and left no usage."""
     ending: str | None = None
     total: Tokens | None = None
     """The thread's running total, as `codex exec` prints it."""
     running_sum: Tokens = NOTHING
+
+    @property
+    def tier(self) -> str | None:
+        return self.requests[-1].tier if self.requests else None
 
     @property
     def completed(self) -> bool:
@@ -63,7 +69,7 @@ class _Line(NamedTuple):
 def turns_since(path: Path, since_ms: int, tier: str | None = None) -> list[RecordedTurn]:
     """One thread's recent turns. Giving the `tier` in force saves a search for it."""
     since_ms -= _CLOCK_SLACK_MS
-    lines = _backwards(path, _MODEL, _TIER, _REQUEST, _TOTAL, _START, *_ENDINGS)
+    lines = _backwards(path, _MODEL, _TIER, _REQUEST, _TOTAL, _SEARCH, _START, *_ENDINGS)
     recent = takewhile(lambda line: line.at_ms is None or line.at_ms >= since_ms, lines)
     rollout = _Rollout(path, since_ms, {_TIER: tier} if tier else {})
     for line in reversed(list(islice(recent, _MAX_LINES))):
@@ -109,6 +115,8 @@ class _Rollout:
             self._take_request(line)
         elif line.kind == _TOTAL:
             self._take_total(line)
+        elif line.kind == _SEARCH:
+            self._turn.searches += 1
         elif line.kind in _ENDINGS:
             self._turn.ending = line.kind
 
@@ -156,11 +164,12 @@ def _backwards(path: Path, *kinds: str) -> Iterator[_Line]:
 
 def _line(message: Json) -> _Line:
     payload = obj(message.get("payload"))
-    kind = text((payload if message.get("type") == "event_msg" else message).get("type"))
+    wrapped = message.get("type") in ("event_msg", "response_item")
+    kind = text((payload if wrapped else message).get("type"))
     info = obj(payload.get("info"))
     tier = obj(payload.get("thread_settings")).get("service_tier")
     return _Line(
-        kind,
+        None if kind == _SEARCH and not is_search(payload) else kind,
         _milliseconds(message.get("timestamp")),
         text(payload.get("turn_id")),
         text(payload.get("root_turn_id")),

@@ -21,6 +21,7 @@ class StreamedTurn:
     opening_model: str | None
     """A compaction that opens the turn runs on the model of the turn before."""
     requests: list[Request] = field(default_factory=list)
+    searches: int = 0
     unreported: int = 0
     """Requests that began to answer and left no usage."""
     doubt: Reason | None = None

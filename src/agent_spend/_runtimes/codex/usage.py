@@ -5,7 +5,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from agent_spend._accounting.record import Tokens
-from agent_spend._wire import count, obj, text
+from agent_spend._wire import Json, count, obj, text
 
 NAME = "codex"
 NOTHING = Tokens()
@@ -32,6 +32,11 @@ def tokens_of(value: object) -> Tokens | None:
     counts = [number for number in map(count, raw) if number is not None]
     tokens = Tokens(*counts)
     return tokens if len(counts) == len(raw) and tokens.consistent else None
+
+
+def is_search(item: Json) -> bool:
+    """Whether a web search item is one that has a fee. Opening or reading a page has none."""
+    return obj(item.get("action")).get("type") == "search"
 
 
 def sum_of(requests: Iterable[Request]) -> Tokens:

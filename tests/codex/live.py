@@ -1,0 +1,64 @@
+"""Holds the exported sends to the provider's bill, one after another."""
+
+import time
+
+import pytest
+
+from tests.codex import bills
+from tests.exported import TOLERANCE
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Audit:
+    def __init__(self, box, sink):
+        self.box, self.sink = box, sink
+        self._sends = self._requests = 0
+
+    def next(self, moves, outcome="passed", reason=None):
+        """The next send costs all that was billed since the last. Returns its attributes.
+
+        `moves` are those requests, in any order. None leaves them to timing.
+        """
+        self.sink.wait_for(lambda: len(self.sink.sends) > self._sends)
+        send = self.sink.sends[self._sends].attributes
+        requests = self.box.provider.bill()[self._requests :]
+        self._sends += 1
+        self._requests += len(requests)
+        if moves is not None:
+            assert sorted(request["move"] for request in requests) == sorted(moves.split())
+        assert send["agent_spend.outcome"] == outcome
+        assert send.get("agent_spend.unmetered.reason") == reason
+        assert send["agent_spend.cost.usd"] == pytest.approx(bills.usd(requests), abs=TOLERANCE)
+        return send
+
+    def close(self):
+        """Nothing else was exported, and the counter is the bill."""
+        assert len(self.sink.sends) == self._sends
+        billed = bills.usd(self.box.provider.bill())
+        assert self.sink.total("agent_spend.cost") == pytest.approx(billed, abs=TOLERANCE)
+        assert "play" not in repr([span.attributes for span in self.sink.spans])
+
+    def wait_for_records(self):
+        """Until the rollouts have every completed request."""
+        completed = sum(request["completed"] for request in self.box.provider.bill())
+
+        def records():
+            files = self.box.home.glob(".codex/sessions/*/*/*/*.jsonl")
+            return sum(file.read_bytes().count(b'"type":"token_usage_record"') for file in files)
+
+        wait_until(lambda: records() >= completed)
+
+    @property
+    def built_in_provider(self):
+        """Settings for Codex's own OpenAI provider, which compacts on the server."""
+        return (
+            "model_provider=openai",
+            f"openai_base_url={self.box.provider.url}",
+            "features.enable_request_compression=false",
+        )
