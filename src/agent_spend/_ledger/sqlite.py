@@ -59,24 +59,15 @@ class SqliteStore:
         self._upkeep = Upkeep(path)
 
     def book(self, entry: Entry) -> Settlement:
-        row = entry.row
         try:
             db = self._checked or self._open_or_create()
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                before = _session(db, row.runtime, row.session_id) if row.session_id else None
-                settlement = settle(before, entry.claim, entry.at_us, entry.late)
-                row = row.settled(settlement)
-                send_id = db.execute(
-                    "INSERT INTO sends VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _encode(row)
-                ).lastrowid
-                if row.session_id:
-                    db.execute(
-                        "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                        (row.runtime, row.session_id, send_id, *settlement.session),
-                    )
-                for charge in entry.charges:
-                    _charge(db, charge, row)
+            if db.in_transaction:  # a finaliser has ended a send in the midst of this method
+                raise StoreBusyError(f"{self.path}: database is locked")
+            try:
+                settlement, send_id = _book(db.cursor(), entry)
+            except BaseException:
+                db.rollback()
+                raise
         except _FAULTS as error:
             raise self._failure(error) from error
         if send_id and send_id % SENDS_PER_UPKEEP == 0:
@@ -85,14 +76,14 @@ class SqliteStore:
 
     def session(self, runtime: str, session_id: str) -> Session | None:
         with self._reading() as db:
-            return _session(db, runtime, session_id) if db else None
+            return _session(db.cursor(), runtime, session_id) if db else None
 
     def spent(self, accounts: Sequence[str]) -> list[int]:
         with self._reading() as db:
             return [_spent(db, account) if db else 0 for account in accounts]
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
-        query = "SELECT * FROM sends WHERE ended_ns >= ? AND ended_ns < ?"
+        query = f"SELECT {', '.join(Row._fields)} FROM sends WHERE ended_ns >= ? AND ended_ns < ?"
         with self._reading(briefly=False) as db:
             if db:
                 yield from map(_decode, db.execute(query, (since_ns, until_ns)))
@@ -152,6 +143,7 @@ class SqliteStore:
             return db
         db = self._connection()
         db.execute("PRAGMA synchronous = OFF")  # an empty ledger has nothing to lose
+        db.execute("PRAGMA page_size = 1024")  # a send writes whole pages, two or three of them
         db.execute("PRAGMA journal_mode = WAL")
         with db:
             db.execute("BEGIN IMMEDIATE")
@@ -184,7 +176,26 @@ def _is_busy(error: Exception) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
 
-def _charge(db: sqlite3.Connection, charge: Charge, settled: Row) -> None:
+def _book(db: sqlite3.Cursor, entry: Entry) -> tuple[Settlement, int | None]:
+    row = entry.row
+    db.execute("BEGIN IMMEDIATE")
+    before = _session(db, row.runtime, row.session_id) if row.session_id else None
+    settlement = settle(before, entry.claim, entry.at_us, entry.late)
+    row = row.settled(settlement)
+    db.execute("INSERT INTO sends VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _encode(row))
+    send_id = db.lastrowid
+    if row.session_id:
+        db.execute(
+            "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (row.runtime, row.session_id, send_id, *settlement.session),
+        )
+    for charge in entry.charges:
+        _charge(db, charge, row)
+    db.execute("COMMIT")  # `commit()` would compile the statement each time
+    return settlement, send_id
+
+
+def _charge(db: sqlite3.Cursor, charge: Charge, settled: Row) -> None:
     db.execute(
         "INSERT INTO accounts VALUES (?1, ?2, ?3)"
         " ON CONFLICT (name) DO UPDATE SET spent = spent + ?2, expires_s = ?3",
@@ -197,7 +208,7 @@ def _spent(db: sqlite3.Connection, account: str) -> int:
     return int(found[0]) if found else 0
 
 
-def _session(db: sqlite3.Connection, runtime: str, session_id: str) -> Session | None:
+def _session(db: sqlite3.Cursor, runtime: str, session_id: str) -> Session | None:
     found = db.execute(
         "SELECT spent, total, credit, credit_estimated, memo, total_at_us, subtracted FROM sessions"
         " WHERE runtime = ? AND id = ?",
@@ -226,18 +237,7 @@ def _encode(row: Row) -> tuple[object, ...]:
 
 
 def _decode(found: tuple[Any, ...]) -> Row:
-    _, ended_ns, runtime, session, phase, labels, weights, outcome, unprompted, *rest = found
-    reason, estimated, cost = rest
-    return Row(
-        ended_ns,
-        runtime,
-        session,
-        phase,
-        _labels(labels),
-        _from_json(weights),
-        outcome,
-        bool(unprompted),
-        reason,
-        bool(estimated),
-        cost,
-    )
+    fields = list(found)
+    fields[4], fields[5] = _labels(found[4]), _from_json(found[5])
+    fields[7], fields[9] = bool(found[7]), bool(found[9])
+    return Row._make(fields)
