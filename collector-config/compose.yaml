@@ -75,6 +75,7 @@ services:
     environment:
       PROMETHEUS_URL: http://prometheus:9090
       JAEGER_URL: http://jaeger:16686
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/agent-spend.json
     volumes:

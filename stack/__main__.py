@@ -53,7 +53,8 @@ def print_addresses(stack: Stack) -> None:
 
 def main() -> None:
     argparse.ArgumentParser(prog="dev.py stack", description=__doc__).parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # to the servers, SIGHUP only means reload
+        signal.signal(ending, signal.default_int_handler)
     print(
         "Starting the servers. The first time, building them takes about ten minutes.", flush=True
     )

@@ -57,7 +57,8 @@ def _go(folder: Path, *args: str) -> str:
     if not go:
         raise Missing("go is not on PATH. The servers need Go 1.26.8 or later: https://go.dev/dl")
     env = os.environ | {"CGO_ENABLED": "0", "GOWORK": "off"}
-    done = subprocess.run([go, *args], cwd=folder, env=env, capture_output=True, text=True)
+    command = ["nice", go, *args]  # other tests run beside the build
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"go {' '.join(args)} failed:\n{done.stderr or done.stdout}")
     return done.stdout

@@ -35,6 +35,8 @@ FILTERS = {
     "phase_cost": [SERVICE, TEAM],
 }
 CACHED, PROMPT = 'gen_ai_token_type="cache_read"', 'gen_ai_token_type!="output"'
+# Grafana rounds a chart's end down to a step, so a point that looked back would miss the newest.
+STEP = "[$__interval] offset -$__interval"
 NO_TEAM = "The team filter does not apply."
 TRACES = (
     "${jaeger:raw}/search?service=${__data.fields.Service:percentencode}"
@@ -45,11 +47,11 @@ TRACES = (
 Panel = TypeVar("Panel", stat.Panel, bargauge.Panel, timeseries.Panel, table.Panel)
 
 
-def added(measure: str, *where: str, by: str = "", over: str = "$__range") -> str:
+def added(measure: str, *where: str, by: str = "", over: str = "[$__range]") -> str:
     """The sum of what the books added to a measure."""
     matchers = ", ".join([f'agent_spend_added="{measure}"', *FILTERS[measure], *where])
     grouping = f" by ({by}) " if by else ""
-    return f"sum{grouping}(sum_over_time(agent_spend:books{{{matchers}}}[{over}]))"
+    return f"sum{grouping}(sum_over_time(agent_spend:books{{{matchers}}}{over}))"
 
 
 def share(measure: str, where: str) -> str:
@@ -106,18 +108,17 @@ def chart(title: str, expr: str, legend: str, unit: str, about: str) -> timeseri
 
 
 def spend_over_time() -> timeseries.Panel:
-    expr = added("cost", by="agent_spend_runtime", over="$__interval")
+    expr = added("cost", by="agent_spend_runtime", over=STEP)
     about = "Each bar is the spend that arrived in its interval."
     panel = chart("Spend over time", expr, "{{agent_spend_runtime}}", USD, about).span(24)
-    panel.draw_style(style.GraphDrawStyle.BARS).bar_alignment(style.BarAlignment.BEFORE)
+    panel.draw_style(style.GraphDrawStyle.BARS).bar_alignment(style.BarAlignment.AFTER)
     panel.fill_opacity(80).show_points(style.VisibilityMode.NEVER)
     return panel.stacking(common.StackingConfig().mode(style.StackingMode.NORMAL))
 
 
 def cost_per_send() -> timeseries.Panel:
     cost, sends = (
-        added(measure, by="agent_spend_runtime", over="$__interval")
-        for measure in ("cost", "sends")
+        added(measure, by="agent_spend_runtime", over=STEP) for measure in ("cost", "sends")
     )
     about = "The mean. Unmetered sends pull it down."
     title = "Cost per send over time"
@@ -167,10 +168,14 @@ def dearest_sessions() -> table.Panel:
 
 def budgets() -> timeseries.Panel:
     # A budget for everyone has no team, and binds each of them.
-    expr = 'max_over_time(agent_spend:budget_utilization:max{team=~"$team|"}[$__interval])'
-    legend = "{{agent_spend_budget_key}} per {{agent_spend_budget_period}} {{team}}"
-    about = "Spent over limit. Empty unless a shared budget is set."
-    return chart("Budgets used", expr, legend, SHARE, about).span(24).axis_soft_max(1)
+    expr = f'max_over_time(agent_spend:budget_utilization:max{{team=~"$team|"}}{STEP})'
+    for short, label in {"budget": "key", "per": "period"}.items():
+        expr = f'label_replace({expr}, "{short}", "$1", "agent_spend_budget_{label}", "(.*)")'
+    expr = f"max without (agent_spend_budget_key, agent_spend_budget_period) ({expr})"
+    about = "Spend as a share of each shared budget's limit. Only the team filter applies."
+    # A budget can be on any label, so the legend shows them all.
+    panel = chart("Budgets used", expr, "__auto", SHARE, about).span(24).axis_soft_max(1)
+    return panel.no_value("No shared budget is in use")
 
 
 def rows() -> dict[str, list[Any]]:

@@ -48,7 +48,7 @@ class Dashboard:
         expr = re.sub(r"\$([a-z_]+)", lambda name: self._values[name[1]], target["expr"])
         if target["instant"]:
             return list(get_data(f"{self._api}/query", query=expr)["result"])
-        end = time.time()
+        end = time.time() // self._step * self._step  # Grafana rounds both ends down
         span = {"start": end - self._seconds // self._step * self._step, "end": end}
         return list(
             get_data(f"{self._api}/query_range", query=expr, step=self._step, **span)["result"]

@@ -8,9 +8,9 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
@@ -116,11 +116,6 @@ class Stack:
         to_prometheus, to_jaeger = (metrics[name] for name in metrics if "_queue_size{" in name)
         return to_prometheus + to_jaeger
 
-    def rule_group(self, name: str) -> Any:
-        """Prometheus's account of a group, such as when it last ran and for how long."""
-        groups = get_data(f"{self.prometheus.url}/api/v1/rules")["groups"]
-        return next(group for group in groups if group["name"] == name)
-
     def settle(self) -> None:
         """Wait until everything that the Collector has taken is delivered, and on the books."""
         wait_for("delivery", lambda: not self.queued())
@@ -128,14 +123,8 @@ class Stack:
 
     def wait_for_books(self) -> None:
         """Wait until the books have been made up at a time after now."""
-        now = datetime.now(UTC)
-
-        def made_up() -> bool:
-            # Prometheus reports when it began, which is a little after the time it evaluated.
-            began = datetime.fromisoformat(self.rule_group("agent-spend-books")["lastEvaluation"])
-            return began > now + timedelta(seconds=1)
-
-        wait_for("the rules to run", made_up)
+        made_up = f"agent_spend:books_as_of > {time.time()}"
+        wait_for("the rules to run", lambda: self.query(made_up))
 
     def _address(self) -> str:
         """A free port, held so that nothing else is handed it while its server is down.

@@ -10,13 +10,18 @@ import time
 import uuid
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
+from timeit import timeit
 
 from stack import build
 from stack.panels import Dashboard
 from stack.servers import Stack
+from stack.web import get_data, wait_for
 
 DAY = 86400
+ROUNDS = 5
 TOKEN_TYPES = ["input", "output", "cache_read", "cache_write"]
 BUCKETS = {"send_cost": 15, "send_duration_seconds": 13}
 
@@ -26,17 +31,23 @@ class History:
 
     def __init__(self) -> None:
         self.rng = random.Random(0)
+        self.bill = 0.0
         self.recent: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
 
     def process(self, at: float) -> Iterator[str]:
         """One process's samples, in OpenMetrics."""
-        service = f'job="service-{self.rng.randrange(4)}",agent_spend_runtime="claude"'
+        job = f'job="service-{self.rng.randrange(4)}"'
+        service = f'{job},agent_spend_runtime="claude"'
         team = f'{service},team="team-{self.rng.randrange(4)}"'
         model = f'gen_ai_request_model="model-{self.rng.randrange(3)}"'
         instance = f'instance="{uuid.uuid4()}"'
         session = f'{team},gen_ai_conversation_id="{uuid.uuid4()}"'
         usd = self.rng.lognormvariate(-2, 1)
-        totals = [("cost", f"{team},{model}", usd), ("sends", team, 1)]
+        self.bill += usd
+        phase = 'agent_spend_phase_name="lint"'
+        ended = f'{job},{phase},agent_spend_phase_outcome="passed"'
+        totals = [("cost", f"{team},{phase},{model}", usd), ("sends", f"{team},{phase}", 1)]
+        totals += [("phases", ended, 1), ("phase_cost", ended, usd)]
         totals += [("tokens", f'{service},{model},gen_ai_token_type="{t}"', 9) for t in TOKEN_TYPES]
         for measure, labels, value in [*totals, ("session_cost", session, usd)]:
             seen = f'{{agent_spend_seen="{measure}",{labels},{instance}}} {value} {at}'
@@ -45,6 +56,7 @@ class History:
             yield f"agent_spend_{measure}_total{{{labels},{instance}}} {value} {at}"
             yield f'agent_spend:books{{agent_spend_added="{measure}",{labels}}} {value} {at}'
         yield f"agent_spend_session_cost{{{session},{instance}}} {usd} {at}"
+        yield f"target_info{{{job},{instance}}} 1 {at}"
         if self._among_dearest(team, at, usd):
             yield f"agent_spend:session_cost:dearest{{{session}}} {usd} {at}"
         for name, buckets in BUCKETS.items():
@@ -61,7 +73,8 @@ class History:
         return sum(other > usd for _, other in recent) < 10
 
 
-def backfill(data: Path, days: int, per_day: int) -> None:
+def backfill(data: Path, days: int, per_day: int) -> float:
+    """Writes the history as Prometheus's blocks, and returns its bill."""
     history, file = History(), data / "day.txt"
     first = int(time.time()) - days * DAY
     for start in range(first, first + days * DAY, DAY):
@@ -73,19 +86,29 @@ def backfill(data: Path, days: int, per_day: int) -> None:
         create = ["tsdb", "create-blocks-from", "--max-block-duration=54h", "-q", "openmetrics"]
         subprocess.run([build.program("promtool"), *create, file, data], check=True)
     file.unlink()
+    return history.bill
 
 
-def report(stack: Stack, days: int) -> None:
-    for name in ("agent-spend-books", "agent-spend-alerts"):
-        print(f"{stack.rule_group(name)['evaluationTime']:8.3f} s   one evaluation of {name}")
-    board = Dashboard(stack.prometheus.url, days * DAY)
-    for title in board.panels:
-        began = time.perf_counter()
-        board.series(title)
-        print(f"{time.perf_counter() - began:8.3f} s   {title}")
+def wait_for_compaction(stack: Stack) -> None:
+    """Prometheus merges the blocks a minute after it starts, which would slow what is timed."""
+    passes = "prometheus_tsdb_compactions_triggered_total"
+    wait_for("its second pass", lambda: stack.prometheus.metrics()[passes] > 1, 3600)
+
+
+def report(stack: Stack, days: int, bill: float) -> None:
+    board = Dashboard(stack.prometheus.url, (days + 1) * DAY)
+    seconds = defaultdict(list)
+    for _ in range(ROUNDS):
+        stack.wait_for_books()
+        for group in get_data(f"{stack.prometheus.url}/api/v1/rules")["groups"]:
+            seconds[f"one evaluation of {group['name']}"].append(group["evaluationTime"])
+        for title in board.panels:
+            seconds[title].append(timeit(partial(board.series, title), number=1))
+    for what, times in seconds.items():
+        print(f"{median(times):8.3f} s   {what}")
     own = stack.prometheus.metrics()
     print(f"{own['prometheus_tsdb_storage_blocks_bytes'] / 1e6:8.0f} MB  on disk")
-    print(f"{own['go_memstats_sys_bytes'] / 1e6:8.0f} MB  of memory, besides mapped files")
+    print(f"The dashboard shows ${board.total('Spend'):.6f} of ${bill:.6f}.")
 
 
 def main() -> None:
@@ -98,11 +121,10 @@ def main() -> None:
         data = stack.folder / "prometheus-data"
         shutil.rmtree(data)
         data.mkdir()
-        backfill(data, options.days, options.per_day)
+        bill = backfill(data, options.days, options.per_day)
         stack.prometheus.start()
-        stack.wait_for_books()  # the first evaluation reads cold files
-        stack.wait_for_books()
-        report(stack, options.days)
+        wait_for_compaction(stack)
+        report(stack, options.days, bill)
 
 
 if __name__ == "__main__":

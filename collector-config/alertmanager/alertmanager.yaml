@@ -9,7 +9,7 @@ route:
 inhibit_rules:
   - source_matchers: [severity="critical"]
     target_matchers: [severity="warning"]
-    equal: [alertname, team, agent_spend_budget_key, agent_spend_budget_period]
+    equal: [alertname, team, budget, agent_spend_budget_period]
 
 receivers:
   - name: webhook

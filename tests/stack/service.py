@@ -27,7 +27,8 @@ def estimate():
 
 
 def fail_a_phase(usd):
-    with agent_spend.labels(team="ads"), agent_spend.phase("review") as phase:
+    budget = agent_spend.budget(key="reviews", max_cost_usd=float(usd), warn_only=True)
+    with budget, agent_spend.labels(team="ads"), agent_spend.phase("review") as phase:
         spend("reviewer", usd)
         with agent_spend.send("acme", session_id="silent"):
             pass

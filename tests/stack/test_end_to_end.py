@@ -43,7 +43,6 @@ class Day:
     box: Sandbox
     runs: int = 0
     session: str = ""
-    overspent_at: float = 0
 
     @property
     def bill(self):
@@ -51,6 +50,11 @@ class Day:
 
     def board(self, **view):
         return Dashboard(self.stack.prometheus.url, **view)
+
+    def alerts(self):
+        """The first notice of each."""
+        notices = reversed(self.stack.webhook.alerts)
+        return {notice["fingerprint"]: notice for notice in notices}.values()
 
     def traces(self, **search):
         return get_data(f"{self.stack.jaeger.url}/api/traces", **{"limit": 1000} | search)
@@ -64,6 +68,7 @@ class Day:
             stderr=None,
             OTEL_RESOURCE_ATTRIBUTES="service.namespace=shop",
             OTEL_SERVICE_NAME="bot",
+            AGENT_SPEND_BUDGETS="team=100/month",
             OTEL_METRIC_EXPORT_INTERVAL="2000",
             OTEL_BSP_SCHEDULE_DELAY="200",
             **self.stack.otlp_env("grpc"),
@@ -100,7 +105,6 @@ class Day:
             self.session = do("claude")
             do("spend steady 0.5")
             do(f"spend runaway {RUNAWAY}")
-            self.overspent_at = time.time()
             self.run(15)
             wait_for("an alert", lambda: stack.webhook.alerts)
             self.wait_for_spend(RUNAWAY + 0.5, runtime="acme")
@@ -130,6 +134,7 @@ class Day:
                 assert self.runs < 2 * RUNS
                 self.run(1)
             self.wait_for_spend(ACME_BILL, runtime="acme")
+            wait_for("the budget's alert", lambda: len(self.alerts()) > 1)
         stack.settle()
 
 
@@ -255,12 +260,29 @@ def test_the_dearest_session_links_to_its_traces(day):
     assert tags(send)["agent_spend.cost.usd"] == RUNAWAY
 
 
-def test_only_the_overspending_session_reaches_the_webhook(day):
-    alerts = day.stack.webhook.alerts
-    assert {alert["annotations"]["description"] for alert in alerts} == {
-        "Session runaway of shop/bot has cost $26.00."
+def test_the_budgets_panel_shows_each_budget(day):
+    used = {
+        (labels["budget"], labels["per"], labels.get("team")): max(values)
+        for labels, values in day.board().series("Budgets used")
     }
-    print(f"The alert took {alerts[0]['arrived'] - day.overspent_at:.1f} s")
+    assert used.keys() == {
+        ("reviews", "lifetime", None),
+        ("team", "month", "ads"),
+        ("team", "month", "search"),
+    }
+    assert used["reviews", "lifetime", None] == 1
+    assert used["team", "month", "ads"] == pytest.approx(FAILED_PHASE / 100)
+    narrowed = day.board(team="ads").series("Budgets used")
+    assert {labels.get("team") for labels, _ in narrowed} == {None, "ads"}
+
+
+def test_only_the_overspending_session_and_the_used_up_budget_reach_the_webhook(day):
+    # Both are critical: the budget's warning at 80% is held back by its alert at 100%.
+    told = [(a["labels"]["severity"], a["annotations"]["description"]) for a in day.alerts()]
+    assert sorted(told) == [
+        ("critical", "Budget reviews (per lifetime) is 100% used."),
+        ("critical", "Session runaway of shop/bot has cost $26.00."),
+    ]
 
 
 def test_every_rule_runs(day):

@@ -32,8 +32,8 @@ def test_cases(promtool, cases):
 
 
 def test_every_alert_has_a_case_that_fires_one_that_does_not_and_a_next_step():
-    (group,) = yaml.safe_load((RULES / "alerts.yaml").read_text())["groups"]
-    alerts = {rule["alert"] for rule in group["rules"] if "alert" in rule}
+    groups = [yaml.safe_load(path.read_text())["groups"][0] for path in RULES.iterdir()]
+    alerts = {rule["alert"] for group in groups for rule in group["rules"] if "alert" in rule}
     tested = {
         (check["alertname"], bool(check.get("exp_alerts")))
         for path in CASES

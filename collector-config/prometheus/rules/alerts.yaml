@@ -146,17 +146,3 @@ groups:
         annotations:
           summary: Sends are arriving, but no cost is.
           description: In the last 30 minutes {{ $labels.job }} made {{ $value }} {{ $labels.agent_spend_runtime }} sends and reported no cost.
-
-      - alert: AgentSpendSharedBudget
-        expr: agent_spend:budget_utilization:max >= scalar(agent_spend:warning_share)
-        labels: {severity: warning}
-        annotations:
-          summary: A shared budget is nearly used up.
-          description: &budget_used Budget {{ $labels.agent_spend_budget_key }} (per {{ $labels.agent_spend_budget_period }}) is {{ humanizePercentage $value }} used.
-
-      - alert: AgentSpendSharedBudget
-        expr: agent_spend:budget_utilization:max >= 1
-        labels: {severity: critical}
-        annotations:
-          summary: A shared budget is used up.
-          description: *budget_used

@@ -15,6 +15,7 @@ groups:
       # The totals that differ from the books, held still for the rules below. 25h is the limit
       # of lateness, and must exceed Prometheus's out_of_order_time_window. A total that is
       # still exported unchanged comes up again every 25h, which keeps it on the books.
+      # A session must not come up again, or it would raise its alert a second time.
       - record: agent_spend:unbooked
         expr: |
           label_replace(
@@ -25,7 +26,10 @@ groups:
           label_replace(
             last_over_time({__name__=~"agent_spend_((cost|sends|tokens|phases|phase_cost)_total|session_cost)"}[25h]),
             "agent_spend_seen", "$1", "__name__", "agent_spend_(.+?)(_total)?"
-          ) == last_over_time(agent_spend:books{agent_spend_seen!=""}[25h])
+          ) == (
+            last_over_time(agent_spend:books{agent_spend_seen!="", agent_spend_seen!="session_cost"}[25h])
+            or last_over_time(agent_spend:books{agent_spend_seen="session_cost"}[2d])
+          )
 
       # Only sessions that could top a chart, so that a month's query skips all the others.
       # Several processes may report one session, each with its whole cost.
@@ -55,6 +59,6 @@ groups:
           or
           agent_spend:unbooked
 
-      # Every process that shares a budget reports all of its use.
-      - record: agent_spend:budget_utilization:max
-        expr: max without (job, instance) (max_over_time(agent_spend_budget_utilization[15m]))
+      # Whatever Prometheus had at this time is on the books.
+      - record: agent_spend:books_as_of
+        expr: time()

@@ -1,5 +1,5 @@
 rule_files: ["../../../collector-config/prometheus/rules/*.yaml"]
-group_eval_order: [agent-spend-limits, agent-spend-books, agent-spend-alerts]
+group_eval_order: [agent-spend-limits, agent-spend-books, agent-spend-alerts, agent-spend-budgets]
 evaluation_interval: 1m
 
 # An agent_spend:limit series stands for a team's override in limits.yaml.
@@ -116,31 +116,3 @@ tests:
             exp_annotations:
               summary: Sends are arriving, but no cost is.
               description: In the last 30 minutes bot made 12 acme sends and reported no cost.
-
-  - name: a budget that two processes share
-    interval: 1m
-    input_series:
-      - series: agent_spend_budget_utilization{job="bot", instance="a", agent_spend_budget_key="ci", agent_spend_budget_period="day"}
-        values: 0.5 0.875
-      - series: agent_spend_budget_utilization{job="web", instance="b", agent_spend_budget_key="ci", agent_spend_budget_period="day"}
-        values: 0.5 0.5 1
-    alert_rule_test:
-      - {alertname: AgentSpendSharedBudget, eval_time: 0m}
-      - alertname: AgentSpendSharedBudget
-        eval_time: 1m
-        exp_alerts:
-          - exp_labels: &warning {severity: warning, agent_spend_budget_key: ci, agent_spend_budget_period: day}
-            exp_annotations:
-              summary: &nearly A shared budget is nearly used up.
-              description: Budget ci (per day) is 87.5% used.
-      - alertname: AgentSpendSharedBudget
-        eval_time: 2m
-        exp_alerts:
-          - exp_labels: *warning
-            exp_annotations:
-              summary: *nearly
-              description: Budget ci (per day) is 100% used.
-          - exp_labels: {severity: critical, agent_spend_budget_key: ci, agent_spend_budget_period: day}
-            exp_annotations:
-              summary: A shared budget is used up.
-              description: Budget ci (per day) is 100% used.

@@ -1,5 +1,5 @@
 rule_files: ["../../../collector-config/prometheus/rules/*.yaml"]
-group_eval_order: [agent-spend-limits, agent-spend-books, agent-spend-alerts]
+group_eval_order: [agent-spend-limits, agent-spend-books, agent-spend-alerts, agent-spend-budgets]
 evaluation_interval: 6h
 
 # Time starts at midnight UTC on 1 January, and there is a sample every six hours.
@@ -63,3 +63,6 @@ tests:
       - expr: *forecast
         eval_time: 33d # 3 February: $7 so far, and 26 days at $1
         exp_samples: [{labels: '{}', value: 33}]
+      - expr: sum(agent_spend:budget_period_start{agent_spend_budget_period="month"}) / 86400
+        eval_time: 33d
+        exp_samples: [{labels: '{}', value: 31}]
