@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import acp
+from acp.schema import TextContentBlock
 
 GONE = object()
 
@@ -62,7 +63,7 @@ class Link:
 
     async def prompt(self, *said, session_id="s"):
         self.agent.turns.append(said)
-        return await self.connection.prompt(session_id, [acp.text_block("a secret")])
+        return await self.connection.prompt(session_id, [TextContentBlock(text="a secret")])
 
     async def start_prompt(self, *said):
         self.agent.asked.clear()

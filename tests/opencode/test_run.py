@@ -10,7 +10,7 @@ import pytest
 
 import agent_spend
 from harness.recordings import case, cases
-from tests.exported import TOLERANCE, is_exact_or_flagged
+from tests.exported import TOLERANCE, is_exact_or_flagged, restart
 from tests.fuzz import JUNK, mutate
 from tests.opencode.stand_ins import exports, revealed_usd, write_database
 
@@ -93,8 +93,9 @@ def test_a_zero_cost_with_tokens_is_priced_by_us(exported, tmp_path):
 
 
 def test_the_price_file_beats_a_list_price_but_not_a_bill(exported, tmp_path, monkeypatch):
-    (tmp_path / "prices.toml").write_text('[models."gpt-5.5"]\ninput = 0\noutput = 1000\n')
+    (tmp_path / "prices.toml").write_text('["gpt-5.5"]\ninput = 0\noutput = 1000\n')
     monkeypatch.setenv("AGENT_SPEND_PRICES", str(tmp_path / "prices.toml"))
+    restart()
     lines = case("opencode", "run-session-continue-fork").lines("1.jsonl")
     for provider in ("openai", "github-copilot"):
         feed(tmp_path, [*JSON, "-m", f"{provider}/gpt-5.5"], lines)

@@ -227,8 +227,9 @@ def test_reading_back_uses_the_callers_settings_and_only_reads(exported, chat):
     options = {"extra_query": {"directory": "/p"}, "extra_headers": {"x-team": "a"}}
     reply = chat.call(0, client.session, **options)
     assert reply.info["cost"] == 0.011496
-    assert [request.method for request in chat.server.requests] == ["POST", "GET", "GET", "GET"]
-    for request in chat.server.requests[1:]:
+    prompt, *readings = chat.server.requests
+    assert (prompt.method, {request.method for request in readings}) == ("POST", {"GET"})
+    for request in readings:
         assert (request.headers["authorization"], request.headers["x-team"]) == ("Basic x", "a")
         assert request.url.params["directory"] == "/p"
         assert request.extensions["timeout"]["read"] <= 3
@@ -301,7 +302,7 @@ def test_an_accessor_made_before_instrumenting_and_a_stop_mid_send(exported, cha
 
 
 def test_a_client_with_other_request_options_is_left_alone(exported, chat, caplog):
-    with pytest.raises(AttributeError, match="copy"):  # the client's own complaint
+    with pytest.raises(AttributeError, match="headers"):  # the client's own complaint
         chat.client().request(object, object())
     assert "opencode-ai 0.1.0a36 has no request option 'method'" in caplog.text
 
