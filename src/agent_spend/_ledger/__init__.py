@@ -20,7 +20,7 @@ def open_store(setting: str | None = None) -> Store:
         from agent_spend._ledger.redis import RedisStore
 
         return RedisStore(setting)
-    if setting.lower() == "memory":
+    if setting.lower() in ("memory", ":memory:"):
         from agent_spend._ledger.memory import MemoryStore
 
         return MemoryStore()

@@ -124,4 +124,5 @@ if not receipt then
   charge_accounts(cost, request.unmetered or no_baseline)
   add_to_history(outcome)
 end
-return {receipt, redis.call('HGET', session_key, 'memo') or ARGV[3]}
+if not request.has_session then return {receipt, ARGV[3]} end
+return {receipt, redis.call('HGET', session_key, 'memo')}

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from agent_spend import _ledger
+from tests.core.conftest import run, warnings  # noqa: F401
+from tests.ledger.servers import Redis
+from tests.production.conftest import service  # noqa: F401
+
+
+@pytest.fixture
+def path():
+    """The SQLite ledger that a test has unless it chooses another."""
+    return Path(os.environ["AGENT_SPEND_LEDGER"])
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Makes the ledger a Redis server."""
+    with Redis(tmp_path / "redis") as started:
+        monkeypatch.setenv("AGENT_SPEND_LEDGER", started.url)
+        yield started
+        _ledger.close()
+
+
+def _choose(request, monkeypatch):
+    if request.param == "redis":
+        request.getfixturevalue("server")
+    elif request.param == "memory":
+        monkeypatch.setenv("AGENT_SPEND_LEDGER", "memory")
+    return os.environ["AGENT_SPEND_LEDGER"]
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def any_ledger(request, monkeypatch):
+    return _choose(request, monkeypatch)
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def shared_ledger(request, monkeypatch):
+    return _choose(request, monkeypatch)

@@ -1,0 +1,121 @@
+"""Real Redis servers on loopback."""
+
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from harness import toolchain
+from tests.run.runner import state, until
+
+HOST = "127.0.0.1"
+# A loaded machine must not look like a server that is down.
+PATIENT = "socket_timeout=30"
+
+
+class Redis:
+    """Holds its ports while it is stopped, so that nothing else can answer there."""
+
+    def __init__(self, folder, *options, password=None):
+        self._folder, self._options, self._password = folder, list(options), password
+        self._cleanup = ExitStack()
+        self.port = self.reserve_port()
+        self.url = f"redis://{HOST}:{self.port}/0?{PATIENT}"
+        self.client = redis.Redis(
+            HOST,
+            self.port,
+            password=password,
+            protocol=2,
+            decode_responses=True,
+            socket_timeout=30,
+            retry=Retry(NoBackoff(), 1),
+        )
+        self._cleanup.callback(self.client.close)
+
+    def reserve_port(self):
+        held = self._cleanup.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((HOST, 0))
+        return held.getsockname()[1]
+
+    def configure(self, *options):
+        self._options += map(str, options)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exc):
+        self._cleanup.close()
+
+    def start(self):
+        self._folder.mkdir(exist_ok=True)
+        command = [toolchain.redis_server(), "--bind", HOST, "--port", str(self.port), "--save", ""]
+        command += ["--requirepass", self._password] if self._password else []
+        self._process = subprocess.Popen(
+            [*command, *self._options], cwd=self._folder, stdout=subprocess.DEVNULL
+        )
+        self._cleanup.callback(self._process.wait)
+        self._cleanup.callback(self._process.kill)
+        until(self._answers)
+
+    def _answers(self):
+        assert self._process.poll() is None, "redis-server did not start"
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
+    @contextmanager
+    def stopped(self):
+        """It comes back with its data, but without its connections and scripts."""
+        self.client.save()
+        self._process.kill()
+        self._process.wait()
+        yield
+        self.start()
+
+    @contextmanager
+    def paused(self):
+        """What is sent to it meanwhile is carried out afterwards."""
+        self._process.send_signal(signal.SIGSTOP)
+        until(lambda: state(self._process.pid) == "T")
+        yield
+        self._process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def cluster(folder):
+    """Two nodes, each with half of the slots."""
+    with ExitStack() as stack:
+        nodes, buses = [], []
+        for index in range(2):
+            node = Redis(folder / f"node-{index}", "--cluster-enabled", "yes")
+            buses.append(node.reserve_port())
+            node.configure("--cluster-port", buses[-1])
+            nodes.append(stack.enter_context(node))
+            slots = range(index * 8192, (index + 1) * 8192)
+            node.client.execute_command("CLUSTER", "ADDSLOTS", *slots)
+        nodes[0].client.execute_command("CLUSTER", "MEET", HOST, nodes[1].port, buses[1])
+        for node in nodes:
+            until(lambda n=node: "state:ok" in n.client.execute_command("CLUSTER", "INFO"))
+        yield nodes
+
+
+def with_tls(folder):
+    """A server, its TLS port, and the certificate that it signed for itself."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=ledger -addext"
+    subprocess.run(
+        [*request.split(), f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    server = Redis(folder, "--tls-auth-clients", "no")
+    port = server.reserve_port()
+    server.configure("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key)
+    return server, port, certificate

@@ -1,0 +1,82 @@
+"""Files that were there before: an earlier release's, a later one's, and another program's."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import agent_spend
+from agent_spend._ledger import open_store, recall
+from agent_spend._ledger.store import Row
+from tests.core.support import spend
+from tests.exported import restart
+from tests.ledger.support import USD, booked, rows
+
+FORMAT_1 = Path(__file__).with_name("format-1.sql").read_text("utf-8")
+
+
+def make(path, script):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+def test_format_1_opens_whole(path):
+    make(path, FORMAT_1)
+    at = [(1_790_000_000 + second) * 10**9 for second in range(4)]
+    team, one, two = (("team", "búsqueda"),), {"acme-large": 1}, {"acme-large": 3, "acme-small": 1}
+    assert [Row(*found[:-1]) for found in rows()] == [
+        Row(at[0], "acme", "resumable", "plan", team, two, "passed", False, None, False),
+        Row(at[1], "acme", "resumable", "implement", (), one, "died", False, "no_result", True),
+        Row(at[2], "other", "inherited", None, (), one, "passed", False, "no_baseline", False),
+        Row(at[3], "other", None, None, (), one, "passed", True, None, False),
+    ]
+    assert booked() == [2, 0.5, None, 0.25]
+    assert recall("acme", "resumable") == '{"offset":512}'
+    with closing(open_store()) as store:
+        assert store.session("other", "inherited")[:2] == (0, 9 * USD)
+
+
+def test_sessions_and_budgets_of_format_1_carry_on(exported, path, warnings):
+    make(path, FORMAT_1)
+    with agent_spend.budget(max_cost_usd=4, key="release"):
+        spend("resumable", session_cost_usd=4)
+        with pytest.raises(agent_spend.BudgetExceeded, match=r"\$4.00 spent"):
+            spend("resumable", session_cost_usd=5)
+    assert (exported.costs, booked()[4:], warnings()) == ([1.5], [1.5], [])
+    assert exported.values("agent_spend.cost.source") == ["estimated"]
+    assert exported.values("agent_spend.session.cost.usd") == [4]
+
+
+def test_a_new_ledger_is_of_format_1(exported, path, tmp_path):
+    """A change to the tables needs a new format number, and a fixture beside this one."""
+
+    def layout(file):
+        query = "SELECT name, sql FROM sqlite_master ORDER BY name"
+        with closing(sqlite3.connect(file)) as db:
+            marks = db.execute("SELECT * FROM pragma_application_id, pragma_user_version")
+            return marks.fetchall(), [(name, sql.split()) for name, sql in db.execute(query)]
+
+    spend(cost_usd=1)
+    make(tmp_path / "old", FORMAT_1)
+    assert layout(path) == layout(tmp_path / "old")
+
+
+@pytest.mark.parametrize(
+    ("script", "says"),
+    [
+        (FORMAT_1 + "PRAGMA user_version = 2;", "format 2 needs a newer agent-spend"),
+        ("CREATE TABLE sends (address TEXT);", "another program's database"),
+    ],
+    ids=["newer", "foreign"],
+)
+def test_a_file_that_is_not_ours_to_write_is_left_as_it_is(exported, path, warnings, script, says):
+    make(path, script)
+    before = path.read_bytes()
+    spend("s", session_cost_usd=1)
+    spend("s", session_cost_usd=3)
+    restart()
+    assert exported.costs == [1, 2]
+    [warning] = warnings()
+    assert says in warning
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])

@@ -1,0 +1,208 @@
+"""Redis: retries, expiry, outages, clusters, TLS and passwords."""
+
+import logging
+import sys
+from contextlib import ExitStack, closing
+from urllib.parse import quote
+
+import pytest
+
+import agent_spend
+from agent_spend import _ledger
+from agent_spend._ledger import open_store
+from agent_spend._ledger import redis as redis_store
+from agent_spend._ledger.store import Charge
+from tests.core.support import spend
+from tests.exported import restart
+from tests.ledger.servers import HOST, PATIENT, Redis, cluster, with_tls
+from tests.ledger.support import USD, booked, entry, rows, total
+from tests.run.runner import until
+
+PASSWORD = "hunter/2@#?'x y"
+
+
+def caught_up():
+    """The ledger answers again, and nothing waits for it."""
+    return _ledger.ledger().spent([""])[1] and not _ledger.ledger()._catching_up
+
+
+def prompted(exported, attribute):
+    spans = [span for span in exported.sends if "agent_spend.unprompted" not in span.attributes]
+    return [span.attributes.get(attribute) for span in spans]
+
+
+def test_a_send_is_one_round_trip(exported, server):
+    spend("s", session_cost_usd=1)  # connects, and loads the script
+    before = server.client.info("stats")["total_writes_processed"]
+    for amount in range(2, 12):
+        spend("s", session_cost_usd=amount)
+    assert server.client.info("stats")["total_writes_processed"] - before == 10 + 1  # INFO's own
+
+
+def test_a_retry_counts_nothing_twice(server):
+    with closing(open_store()) as store:
+        sent = total(10, charges=(Charge("a", 60),))._replace(id="once")
+        first = store.book(sent)
+        store.book(total(15))
+        assert store.book(sent._replace(late=True)) == first
+        assert (store.session("acme", "s").spent, store.spent(["a"]), len(rows())) == (15, [10], 2)
+
+
+def test_every_key_expires(exported, server):
+    with agent_spend.budget(max_cost_usd=5, key="k"):
+        spend("s", cost_usd=1)
+    lives = {key.split(":")[2]: server.client.ttl(key) / 86_400 for key in server.client.keys("*")}
+    assert lives == pytest.approx({"receipt": 1, "session": 90, "sends": 90, "budget": 90}, abs=0.1)
+
+
+def test_the_history_is_bounded(server, monkeypatch):
+    monkeypatch.setattr(redis_store, "RETENTION_SENDS", 100)
+    with closing(open_store()) as store:
+        for cost in range(500):
+            store.book(entry(own=cost))
+    kept = [found.cost for found in rows()]
+    assert 100 <= len(kept) < 200
+    assert kept == [*range(500 - len(kept), 500)]
+
+
+@pytest.mark.parametrize("fault", ["stopped", "paused"])
+def test_sends_go_on_through_an_outage_and_catch_up(exported, server, monkeypatch, warnings, fault):
+    """A paused server carries out the call that timed out, which the retry must not repeat."""
+    monkeypatch.setenv("AGENT_SPEND_LEDGER", server.url.replace(PATIENT, "socket_timeout=2"))
+    with agent_spend.labels(team="search"), agent_spend.budget(max_cost_usd=100, key="k"):
+        spend("s", session_cost_usd=1)
+        with ExitStack() as outage:
+            with agent_spend.send("acme", session_id="s") as send:
+                outage.enter_context(getattr(server, fault)())
+                send.report(agent_spend.Usage(session_cost_usd=3))
+            spend("s", session_cost_usd=7)
+            spend("own", cost_usd=0.5)
+        until(caught_up)
+        spend("s", session_cost_usd=15)
+    doubt = "ledger_unavailable"
+    assert prompted(exported, "agent_spend.unmetered.reason") == [None, doubt, doubt, None, None]
+    assert prompted(exported, "agent_spend.cost.usd") == [1, None, None, 0.5, 8]
+    assert prompted(exported, "agent_spend.session.cost.usd") == [1, None, None, None, 15]
+    assert booked(server.url) == [1, 2, 4, 0.5, 8]
+    assert sum(filter(None, exported.costs)) == 15.5
+    assert exported.total("agent_spend.cost", {"team": "search"}) == 15.5
+    assert exported.total("agent_spend.sends") == 5
+    assert exported.total("agent_spend.budget.utilization") == 0.155
+    assert len([said for said in warnings() if "cannot be written" in said]) == 1
+
+
+def test_only_the_first_send_of_an_outage_waits_for_the_server(exported, server, monkeypatch):
+    """With the default timeout. Were each to wait for it, this would take over twenty minutes."""
+    monkeypatch.setenv("AGENT_SPEND_LEDGER", server.url.partition("?")[0])
+    with server.paused():
+        for _ in range(5000):
+            spend("s", cost_usd=1)
+    until(caught_up)
+    assert exported.total("agent_spend.cost") == sum(booked(server.url)) == 5000
+
+
+def test_a_session_that_moved_on_during_an_outage_is_not_counted_twice(exported, server):
+    spend("s", session_cost_usd=1)
+    server.client.acl_setuser("other", enabled=True, nopass=True, keys=["*"], commands=["+@all"])
+    server.client.execute_command("ACL", "SETUSER", "default", "-evalsha")
+    spend("s", session_cost_usd=3)
+    with closing(open_store(server.url.replace("//", "//other:any@"))) as elsewhere:
+        assert elsewhere.book(total(7 * USD)).cost == 6 * USD
+    server.client.execute_command("ACL", "SETUSER", "default", "+evalsha")
+    until(caught_up)
+    spend("s", session_cost_usd=8)
+    assert exported.costs == [1, None, 1]
+    assert booked() == [1, 6, None, 1]
+
+
+def test_a_restart_between_sends_goes_unnoticed(exported, server, warnings):
+    spend("s", session_cost_usd=1)
+    with server.stopped():
+        pass
+    spend("s", session_cost_usd=3)
+    assert (exported.costs, warnings()) == ([1, 2], [])
+
+
+def test_a_server_that_is_out_of_memory(exported, server, warnings):
+    server.client.config_set("maxmemory", 1)
+    spend("s", cost_usd=1)
+    assert (exported.costs, booked()) == ([1], [])
+    server.client.config_set("maxmemory", 0)
+    until(caught_up)
+    assert booked() == [1]
+    assert "used memory" in warnings()[0]
+
+
+def test_any_node_of_a_cluster_leads_to_the_ledger(exported, tmp_path, monkeypatch, warnings):
+    with cluster(tmp_path) as nodes:
+        for node, amount in zip(nodes, (1, 3), strict=True):
+            monkeypatch.setenv("AGENT_SPEND_LEDGER", node.url)
+            with agent_spend.budget(max_cost_usd=3, key="k"):
+                spend("s", session_cost_usd=amount)
+            restart()
+        with agent_spend.budget(max_cost_usd=3, key="k"), pytest.raises(agent_spend.BudgetExceeded):
+            spend("s", session_cost_usd=4)
+        assert exported.costs == booked(nodes[0].url) == booked(nodes[1].url) == [1, 2]
+        assert sorted(bool(node.client.dbsize()) for node in nodes) == [False, True]
+        assert warnings() == []
+
+
+def test_tls_checks_the_certificate(exported, tmp_path, monkeypatch, warnings):
+    server, port, certificate = with_tls(tmp_path)
+    url = f"rediss://{HOST}:{port}?{PATIENT}"
+    with server:
+        for setting, cost in ((f"{url}&ssl_ca_certs={certificate}", 1), (url, 2)):
+            monkeypatch.setenv("AGENT_SPEND_LEDGER", setting)
+            spend("s", cost_usd=cost)
+            restart()
+        assert (exported.costs, booked(server.url)) == ([1, 2], [1])
+    assert "certificate verify failed" in warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("url", "says"),
+    [
+        ("redis://:{encoded}@{address}", None),
+        ("REDIS://default:{encoded}@{address}/0", None),
+        ("redis://{address}?password={encoded}", None),
+        ("redis://:{encoded}2@{address}", "invalid username-password"),
+        ("redis://{address}?password={encoded}2", "invalid username-password"),
+        ("redis://{address}", "Authentication required"),
+        ("redis://:{bare}@{address}", "percent-encoded"),
+        ("redis://:[hunter]@{address}", "percent-encoded"),
+        ("redis://:hunter", "percent-encoded"),
+        ("redis:/:hunter@{address}", "percent-encoded"),
+        ("redis://:{encoded}@{address}?hunter=1", "not a usable Redis URL"),
+        ("postgres://me:hunter@{address}", "unknown kind"),
+    ],
+)
+def test_a_password_reaches_no_log_and_no_span(exported, tmp_path, monkeypatch, caplog, url, says):
+    with Redis(tmp_path, password=PASSWORD) as server:
+        address = f"{HOST}:{server.port}"
+        url = url.format(encoded=quote(PASSWORD, safe=""), bare=PASSWORD, address=address)
+        monkeypatch.setenv("AGENT_SPEND_LEDGER", f"{url}{'&' if '?' in url else '?'}{PATIENT}")
+        caplog.set_level(logging.DEBUG)
+        spend("s", cost_usd=1)
+        restart()
+        assert bool(server.client.dbsize()) == (says is None)
+    assert exported.costs == [1]
+    assert says in caplog.text if says else "agent-spend" not in caplog.text
+    assert "hunter" not in caplog.text + "".join(span.to_json() for span in exported.spans)
+
+
+def test_a_server_that_quotes_the_password_back(exported, tmp_path, monkeypatch, caplog):
+    with Redis(tmp_path, "--rename-command", "AUTH", "") as server:
+        monkeypatch.setenv("AGENT_SPEND_LEDGER", server.url.replace("//", "//:hunter@"))
+        spend("s", cost_usd=1)
+        restart()
+    assert "unknown command" in caplog.text
+    assert "hunter" not in caplog.text
+
+
+def test_without_the_redis_package_the_warning_names_the_extra(
+    exported, server, monkeypatch, warnings
+):
+    monkeypatch.setitem(sys.modules, "redis", None)
+    spend("s", cost_usd=1)
+    assert exported.costs == [1]
+    assert "agent-spend[redis]" in warnings()[0]
