@@ -3,8 +3,8 @@
 from collections import OrderedDict
 
 from agent_spend._guard import guarded, warn_once
-from agent_spend._runtimes.acp.session import Prompt, Session
-from agent_spend._send import Send
+from agent_spend._runtimes.acp import opencode
+from agent_spend._runtimes.acp.session import Session
 from agent_spend._wire import Json, count, items, obj, text, usd
 
 PROMPT = "session/prompt"
@@ -19,14 +19,16 @@ _MAX_SESSIONS = 1000
 class Conversation:
     def __init__(self) -> None:
         self.agent: str | None = None
+        self.stored = False
+        """The agent is OpenCode, and we can read its database."""
         self._sessions: OrderedDict[str, Session] = OrderedDict()
 
     @property
-    def _is_opencode(self) -> bool:
+    def is_opencode(self) -> bool:
         """Its total leaves out subagents, carries over to a fork, and falls after a revert."""
-        return self.agent == "OpenCode"
+        return self.agent == opencode.AGENT
 
-    def _session(self, session_id: object) -> Session:
+    def session(self, session_id: object) -> Session:
         if (key := text(session_id)) is None:
             return Session(None)
         if key in self._sessions:
@@ -39,39 +41,34 @@ class Conversation:
         return self._sessions[key]
 
     @guarded
-    def prompting(self, send: Send) -> tuple[Session, Prompt]:
-        session = self._session(send.session_id)
-        prompt = session.open(send, self.agent)
-        send.salvage = lambda: session.close(prompt, "died", "process_exit", goes_on=True)
-        return session, prompt
-
-    @guarded
     def asking(self, method: str, params: Json) -> None:
         """A session that is loaded again may have been used elsewhere meanwhile."""
         if method in _REOPENS:
-            session = self._session(params.get("sessionId"))
+            session = self.session(params.get("sessionId"))
             if session.id is not None and not session.prompts:
                 del self._sessions[session.id]
 
     @guarded
-    def answered(self, method: str, params: Json, result: Json) -> None:
+    def answered(self, method: str, params: Json, result: Json) -> str | None:
+        """Returns the id of the session that the answer is about."""
         if method == "initialize":
             self.agent = text(obj(result.get("agentInfo") or result.get("info")).get("name"))
-            return
-        session = self._session(result.get("sessionId") or params.get("sessionId"))
+            return None
+        session = self.session(result.get("sessionId") or params.get("sessionId"))
         self._note_model(session, result)
         if method == "session/new":
             session.is_new = True
-        elif method == "session/fork" and self._is_opencode and params.get("cursorId") is None:
-            session.inherit(self._session(params.get("sessionId")))
+        elif method == "session/fork" and self.is_opencode and params.get("cursorId") is None:
+            session.inherit(self.session(params.get("sessionId")))
+        return session.id
 
     @guarded
     def updated(self, params: Json) -> None:
-        session, update = self._session(params.get("sessionId")), obj(params.get("update"))
+        session, update = self.session(params.get("sessionId")), obj(params.get("update"))
         kind = update.get("sessionUpdate")
         if kind in _WORK:
             session.worked()
-            if self._is_opencode and "subagent_type" in obj(update.get("rawInput")):
+            if self.is_opencode and "subagent_type" in obj(update.get("rawInput")):
                 session.flag("no_usage")
         elif kind == "usage_update":
             session.has_context = bool(count(update.get("used")))
@@ -89,9 +86,9 @@ class Conversation:
         elif total is None or currency is None:
             session.flag("invalid")
         else:
-            session.report(total, restarts=not self._is_opencode)
+            session.report(total, restarts=not self.is_opencode)
 
     def _note_model(self, session: Session, holder: Json) -> None:
         for option in map(obj, items(holder.get("configOptions"))):
             if option.get("category") == "model" and (model := text(option.get("currentValue"))):
-                session.model = (self._is_opencode and model.partition("/")[2]) or model
+                session.model = (self.is_opencode and model.partition("/")[2]) or model

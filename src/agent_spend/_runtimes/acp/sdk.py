@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agent_spend._accounting.record import Outcome
-from agent_spend._calls import is_cancellation
 from agent_spend._guard import guarded
+from agent_spend._runtimes.acp import opencode
 from agent_spend._runtimes.acp.conversation import FOLLOWED, PROMPT, Conversation
-from agent_spend._runtimes.acp.session import NAME, Prompt, Session
+from agent_spend._runtimes.acp.ending import of_error, of_result
+from agent_spend._runtimes.acp.session import NAME
 from agent_spend._runtimes.contract import Hook
 from agent_spend._send import Send
-from agent_spend._wire import Json, count, obj, text
+from agent_spend._wire import Json, obj, text
 
 _Request = Callable[[], Awaitable[object]]
 
@@ -40,48 +40,28 @@ def _send_request(
 async def _follow(conversation: Conversation, method: str, params: Json, ask: _Request) -> object:
     conversation.asking(method, params)
     result = await ask()
-    conversation.answered(method, params, obj(result))
+    session_id = conversation.answered(method, params, obj(result))
+    if session_id and conversation.is_opencode and not conversation.stored:
+        conversation.stored = await opencode.is_stored(session_id)
     return result
 
 
 async def _prompt(conversation: Conversation, params: Json, ask: _Request) -> object:
     session_id = text(params.get("sessionId"))
+    session = conversation.session(session_id)
+    if session_id and conversation.stored:
+        return await opencode.prompt(session_id, session, ask)
     send = Send(NAME, session_id=session_id, agent_name=conversation.agent, refusable=True)
-    opened = conversation.prompting(send)
+    prompt = session.open(send, conversation.agent)
     try:
         result = await ask()
-        if opened:
-            _answered(*opened, obj(result))
+        session.close(prompt, of_result(obj(result)))
         return result
     except BaseException as error:
-        if opened:
-            _failed(*opened, error)
+        session.close(prompt, of_error(error))
         raise
     finally:
         send.end("died")  # counts only if a fault of ours left it open
-
-
-@guarded
-def _answered(session: Session, prompt: Prompt, result: Json) -> None:
-    reason = result.get("stopReason")
-    used = bool(count(obj(result.get("usage")).get("totalTokens")))
-    if reason == "refusal":
-        session.close(prompt, "failed", "refusal", answered=True, used_tokens=used)
-    else:
-        outcome: Outcome = "cancelled" if reason == "cancelled" else "passed"
-        # Without a stop reason, the answer only says that the prompt was taken.
-        session.close(prompt, outcome, answered=reason is not None, used_tokens=used)
-
-
-@guarded
-def _failed(session: Session, prompt: Prompt, error: BaseException) -> None:
-    name = type(error).__qualname__
-    if is_cancellation(error) or not isinstance(error, Exception):
-        session.close(prompt, "cancelled", goes_on=True)
-    elif name == "RequestError":
-        session.close(prompt, "failed", name, answered=True)
-    else:
-        session.close(prompt, "died", name)
 
 
 def _process_message(

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from opentelemetry.context import Context
 
-from agent_spend._accounting.record import Outcome, Reason
+from agent_spend._accounting.record import Reason
+from agent_spend._guard import guarded
 from agent_spend._ledger import ledger
+from agent_spend._runtimes.acp.ending import EXIT, Ending
 from agent_spend._send import Send
 
 NAME = "acp"
@@ -56,8 +58,10 @@ class Session:
         self._sender = send.parent
         send.covered_later = False
         self.prompts.append(prompt := Prompt(send))
+        send.salvage = lambda: self.close(prompt, EXIT)
         return prompt
 
+    @guarded
     def _recall(self) -> None:
         """Take up a session where the ledger left it, unless the agent has said where it stands."""
         if self._recalled or self.id is None:
@@ -116,21 +120,13 @@ class Session:
             send.memo = _CURRENT
             send.end("passed")
 
-    def close(
-        self,
-        prompt: Prompt,
-        outcome: Outcome,
-        error_type: str | None = None,
-        *,
-        answered: bool = False,
-        goes_on: bool = False,
-        used_tokens: bool = False,
-    ) -> None:
-        """`answered`: the agent has finished with the prompt. `goes_on`: it may still be at it."""
+    @guarded
+    def close(self, prompt: Prompt, ending: Ending) -> None:
         if prompt not in self.prompts:
             return
         self.prompts.remove(prompt)
         send = prompt.send
+        outcome, error_type, answered, goes_on, used_tokens = ending
         passed = outcome == "passed"
         if answered and (prompt.covered or (passed and prompt.own_total)):
             if outcome == "cancelled":

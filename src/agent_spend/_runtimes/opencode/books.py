@@ -23,8 +23,8 @@ class Mark(NamedTuple):
     """If not zero: the start of a send that ended while the server was still working on it."""
 
     @classmethod
-    def of(cls, session_id: str) -> Self:
-        booked, _, owed = (recall(NAME, session_id) or "").partition(" ")
+    def of(cls, runtime: str, session_id: str) -> Self:
+        booked, _, owed = (recall(runtime, session_id) or "").partition(" ")
         return cls(int(booked), int(owed)) if booked.isdecimal() and owed.isdecimal() else cls()
 
     @property
@@ -50,9 +50,11 @@ class Mark(NamedTuple):
         return [s for s in steps if 0 < self.owed <= s.created < since and self.is_due(s)]
 
 
-def book_unprompted(session_id: str, steps: list[Step], parent: Context | None = None) -> None:
-    if steps:
-        send = Send(NAME, session_id=session_id, parent=parent or Context(), unprompted=True)
+def book_unprompted(
+    runtime: str, session_id: str, steps: list[Step], parent: Context | None = None
+) -> None:
+    if any(step.requests for step in steps):
+        send = Send(runtime, session_id=session_id, parent=parent or Context(), unprompted=True)
         send.covered_later = False
         for step in steps:
             charge(send, step)

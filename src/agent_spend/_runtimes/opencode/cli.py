@@ -101,7 +101,7 @@ class RunReader:
         started = self._launch.started_ns // 10**6
         if 0 < self._last_line < started:  # output that was saved, and is read afterwards
             ended = self._last_line
-        mark = Mark.of(session_id).checked(now()) if session_id else Mark()
+        mark = Mark.of(NAME, session_id).checked(now()) if session_id else Mark()
         history = self._read_storage(mark.reach(started))
         printed = [step for step in history.steps if step.id in self._steps]
         since = max(min([started, *(step.created for step in printed)]), history.created)
@@ -114,7 +114,7 @@ class RunReader:
                 steps[step.id] = step
         late = mark.late((step for step in history.steps if step.id not in steps), since)
         if session_id:
-            book_unprompted(session_id, late)
+            book_unprompted(NAME, session_id, late)
 
         for step in steps.values():
             charge(send, step)

@@ -21,18 +21,15 @@ from agent_spend._hooks import installed_version
 from agent_spend._runtimes.contract import Hook
 from agent_spend._runtimes.opencode import SDK
 from agent_spend._runtimes.opencode.server import Get
-from agent_spend._runtimes.opencode.turn import Ending, Turn
+from agent_spend._runtimes.opencode.turn import EXIT, LOOP_SECONDS, STORAGE_SECONDS, Ending, Turn
 from agent_spend._runtimes.session_files import parse
 from agent_spend._wire import obj, text
 
-READ_BACK_SECONDS = 3.0
-_STORAGE_SECONDS = 0.5
+_READ_BACK_SECONDS = 3.0
 _HURRIED_SECONDS = 0.5  # for the server, when the program is being stopped
-_LOOP_SECONDS = 0.02  # for the database, when a cancelled task may await nothing
 
 _SENDS = re.compile(r"/?session/([^/?]+)/(message|summarize|init|command|prompt_async)(?:\?.*)?")
 _RAW_HEADER = "x-stainless-raw-response"
-_EXIT = Ending("died", "process_exit", left=True)
 
 
 class _Call(NamedTuple):
@@ -112,16 +109,16 @@ def _request(wrapped: Any, client: Any, args: tuple[Any, ...], kwargs: dict[str,
     if (call := _recognise(client, args, kwargs)) is None:
         return wrapped(*args, **kwargs)
     turn = Turn(call.session_id)
-    turn.send.salvage = lambda: _finish(turn, call, _EXIT, _HURRIED_SECONDS)
+    turn.send.salvage = lambda: _finish(turn, call, EXIT, _HURRIED_SECONDS)
     with _inside(turn):
         try:
             result = wrapped(*args, **kwargs)
         except BaseException as error:
-            seconds = READ_BACK_SECONDS if isinstance(error, Exception) else _HURRIED_SECONDS
+            seconds = _READ_BACK_SECONDS if isinstance(error, Exception) else _HURRIED_SECONDS
             _finish(turn, call, call.ending(error), seconds)
             raise
         _note_reply(turn, result)
-        _finish(turn, call, call.ending(None), READ_BACK_SECONDS)
+        _finish(turn, call, call.ending(None), _READ_BACK_SECONDS)
     return result
 
 
@@ -135,7 +132,7 @@ def _finish(turn: Turn, call: _Call, ending: Ending, seconds: float) -> None:
                 while True:
                     request = reading.send(call.get(request, deadline))
     finally:
-        turn.end(ending, _STORAGE_SECONDS)
+        turn.end(ending, STORAGE_SECONDS)
 
 
 def _async_request(wrapped: Any, client: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -146,7 +143,7 @@ def _async_request(wrapped: Any, client: Any, args: tuple[Any, ...], kwargs: dic
 
 async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) -> object:
     turn = Turn(call.session_id)
-    turn.send.salvage = lambda: turn.end(_EXIT, _STORAGE_SECONDS)
+    turn.send.salvage = lambda: turn.end(EXIT, STORAGE_SECONDS)
     guarded(prices.preload)()
     with _inside(turn):
         try:
@@ -155,7 +152,7 @@ async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) ->
             await _finish_async(turn, call, call.ending(error))
             raise
         except BaseException as error:
-            turn.end(call.ending(error), _LOOP_SECONDS)
+            turn.end(call.ending(error), LOOP_SECONDS)
             raise
         _note_reply(turn, result)
         await _finish_async(turn, call, call.ending(None))
@@ -163,7 +160,7 @@ async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) ->
 
 
 async def _finish_async(turn: Turn, call: _Call, ending: Ending) -> None:
-    deadline = time.monotonic() + READ_BACK_SECONDS
+    deadline = time.monotonic() + _READ_BACK_SECONDS
     try:
         if not ending.refused:
             with suppress(Exception), closing(turn.reading()) as reading:
@@ -172,9 +169,9 @@ async def _finish_async(turn: Turn, call: _Call, ending: Ending) -> None:
                     request = reading.send(await call.get(request, deadline))
         with suppress(RuntimeError):  # no new threads while the interpreter exits
             own = anyio.CapacityLimiter(1)  # the shared one may be used up by the program
-            await anyio.to_thread.run_sync(turn.end, ending, _STORAGE_SECONDS, limiter=own)
+            await anyio.to_thread.run_sync(turn.end, ending, STORAGE_SECONDS, limiter=own)
     finally:
-        turn.end(ending, _LOOP_SECONDS)
+        turn.end(ending, LOOP_SECONDS)
 
 
 HOOKS = (

@@ -50,15 +50,16 @@ def read_stored(
 
 
 def _databases(env: Mapping[str, str]) -> list[Path]:
-    """Each release channel has its own."""
+    """Each release channel has its own. An ACP client passes on HOME, but not these settings."""
     home = env.get("HOME") or env.get("USERPROFILE") or "~"
-    with suppress(OSError, ValueError, RuntimeError):
-        data = Path(env.get("XDG_DATA_HOME") or f"{home}/.local/share", "opencode")
-        folder = data.expanduser().absolute()
-        if named := env.get("OPENCODE_DB"):
-            return [folder / named]
-        return sorted(folder.glob("opencode*.db"), reverse=True)
-    return []
+    found: list[Path] = []
+    for data in filter(None, (env.get("XDG_DATA_HOME"), f"{home}/.local/share")):
+        with suppress(OSError, ValueError, RuntimeError):
+            folder = Path(data, "opencode").expanduser().absolute()
+            if named := env.get("OPENCODE_DB"):
+                found.append(folder / named)
+            found += sorted(folder.glob("opencode*.db"), reverse=True)
+    return found
 
 
 def _read(database: sqlite3.Connection, session_id: str, since: int) -> History | None:

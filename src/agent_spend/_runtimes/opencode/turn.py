@@ -17,7 +17,12 @@ from agent_spend._runtimes.opencode.storage import read_stored
 from agent_spend._send import Send
 from agent_spend._wire import Json, items, obj
 
+STORAGE_SECONDS = 0.5
+LOOP_SECONDS = 0.02
+"""For the database, when a cancelled task may await nothing."""
+
 _MAX_LEFT = 1000
+_ROUNDING = 1000  # nanodollars by which two of OpenCode's sums of the same steps may differ
 
 
 class Ending(NamedTuple):
@@ -29,6 +34,9 @@ class Ending(NamedTuple):
     """The server may still be working."""
     refused: bool = False
     """The server never began."""
+
+
+EXIT = Ending("died", "process_exit", left=True)
 
 
 class _Sessions:
@@ -48,9 +56,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Turn:
-    def __init__(self, session_id: str) -> None:
-        self.send = Send(NAME, session_id=session_id, refusable=True)
+    def __init__(self, session_id: str, runtime: str = NAME, agent_name: str | None = None) -> None:
+        self.send = Send(runtime, session_id=session_id, agent_name=agent_name, refusable=True)
         self.send.covered_later = False
+        self.least_total = 0
+        """What OpenCode has said of the session's total by another way."""
         self._session_id = session_id
         self._called = now()
         self._history = History()
@@ -75,7 +85,7 @@ class Turn:
     def reading(self) -> Reading:
         """The requests that read the turn back."""
         self._ended_ns = time.time_ns()
-        owed = Mark.of(self._session_id).owed
+        owed = self._mark().owed
         yield from read_back(self._history, self._session_id, self._started, owed, self._reply_to)
 
     def end(self, ending: Ending, storage_seconds: float) -> None:
@@ -98,15 +108,24 @@ class Turn:
 
     @guarded
     def _read_storage(self, seconds: float) -> None:
-        since = Mark.of(self._session_id).reach(self._started)
+        since = self._mark().reach(self._started)
         stored = read_stored(os.environ, self._session_id, since, seconds)
-        if stored is not None:
+        if stored is not None and not self._is_stale(stored):
             self._history = stored
+
+    def _is_stale(self, stored: History) -> bool:
+        """This machine may hold only an old copy of a session that runs elsewhere."""
+        if self._reply is not None and all(step.id != self._reply.id for step in stored.steps):
+            return True
+        return (stored.total or 0) + _ROUNDING < self.least_total
+
+    def _mark(self) -> Mark:
+        return Mark.of(self.send.runtime, self._session_id)
 
     @guarded
     def _settle(self, ending: Ending) -> Ending:
         history, since = self._history, self._since()
-        mark = Mark.of(self._session_id).checked(now() + self._skew)
+        mark = self._mark().checked(now() + self._skew)
         steps = {step.id: step for step in history.steps}
         own = {key: step for key, step in steps.items() if step.created >= since}
         if self._reply is not None:
@@ -114,7 +133,8 @@ class Turn:
         ordered = sorted(own.values(), key=lambda step: step.created)
 
         late = mark.late((step for key, step in steps.items() if key not in own), since)
-        book_unprompted(self._session_id, late, _sessions.left.pop(self._session_id, None))
+        sender = _sessions.left.pop(self._session_id, None)
+        book_unprompted(self.send.runtime, self._session_id, late, sender)
         left = ending.left or any(step.completed is None for step in ordered)
         if left or not history.whole:
             self.send.flag("no_result" if left else "no_usage")
