@@ -94,12 +94,15 @@ class Replay:
         started = [line for line in lines if line.get("method") == "turn/started"]
         return {line["params"]["turn"]["id"] for line in started} & {*self._turns}
 
+    def write_rollout(self, path, lines):
+        path.write_bytes(self._save(lines))
+
     def _write_rollouts(self, until_ms):
         for lines in self._rollouts if self._save else ():
             if so_far := [line for line in lines if written_ms(line) <= until_ms]:
                 path = rollout_path(self._home, lines[0]["payload"]["id"])
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(self._save(so_far))
+                self.write_rollout(path, so_far)
                 os.utime(path, (written_ms(so_far[-1]) / 1000,) * 2)
 
     def _exec(self, run, started_ms, ended_ms):

@@ -44,12 +44,16 @@ def test_a_thread_through_resumes_errors_and_a_fork(box, audit):
     assert audit.next("tool answer")[SESSION] == thread
     run(box, "resume", thread, "-m", "gpt-6.1-terra", "play answer@300000")
     assert audit.next("aside answer")["gen_ai.request.model"] == "gpt-6.1-terra"
-    run(box, "fork", thread, "-m", "gpt-6.1-terra", "play answer")
-    fork = audit.next("answer")
+    run(box, "fork", thread, "play answer")  # compacts on the parent's model first
+    fork = audit.next("answer answer")
     assert fork[SESSION] != thread
     assert fork["agent_spend.session.cost.usd"] == fork["agent_spend.cost.usd"]
     run(box, "fork", thread)
-    audit.next("")
+    unused = audit.next("")[SESSION]
+    run(box, "resume", thread, "play answer")
+    audit.next("answer answer")
+    run(box, "fork", unused, "play answer")  # the model that its grandparent had at the time
+    audit.next("answer answer")
     audit.close()
 
 

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
 from agent_spend._runtimes.contract import Launch, Plan, Reader
 
 _EXEC = ("exec", "e")
+_TAKE_A_PATH = ("-C", "--cd", "--add-dir", "-o", "--output-last-message", "--output-schema")
+_ATTACHED = re.compile(r"(-[cmp])=?(\S+)")
 _THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SHELL_SCRIPT = re.compile(r"\bcodex\s.*\bexec\s", re.DOTALL)
 
@@ -47,7 +49,7 @@ class Command(NamedTuple):
 
 def plan(launch: Launch) -> Plan:
     direct = any(map(_is_codex, launch.args[:1]))
-    command = Command(launch._replace(args=_own_args(launch.args)), direct)
+    command = Command(launch._replace(args=_plain(_own_args(launch.args))), direct)
 
     def reader() -> Reader:
         from agent_spend._runtimes.codex.exec_reader import ExecReader
@@ -65,6 +67,16 @@ def plan(launch: Launch) -> Plan:
 
 def _is_codex(arg: str) -> bool:
     return PurePath(arg).stem == "codex"
+
+
+def _plain(args: Sequence[str]) -> list[str]:
+    """Spell `-mMODEL` as two words, and leave out a prompt or a path that could pass for a verb."""
+    plain: list[str] = []
+    for before, arg in pairwise(["", *takewhile("--".__ne__, args)]):
+        if before not in _TAKE_A_PATH:
+            attached = _ATTACHED.fullmatch(arg)
+            plain += attached.groups() if attached else [arg]
+    return plain
 
 
 def _own_args(args: Sequence[str]) -> Sequence[str]:

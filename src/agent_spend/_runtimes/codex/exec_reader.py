@@ -146,7 +146,7 @@ class ExecReader:
         send, before, total = self._send, self._baseline(), self._total
         send.model, tier, provider = settings_of(self._command)
         send.provider = provider_name(provider)
-        if before is not None and not self._command.is_fresh:
+        if before is not None and self._command.own.has("resume"):
             tier = before.tier
         self._remember(before, tier)
         charges.charge_searches(send, send.model, self._searches)

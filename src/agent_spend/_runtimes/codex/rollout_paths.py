@@ -8,11 +8,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from agent_spend._runtimes.session_files import Tail
-from agent_spend._wire import Json, obj
+from agent_spend._wire import Json, count, obj, text
 
 _UUID7 = re.compile(r"(0[0-9a-f]{7})-([0-9a-f]{4})-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
 _MTIME_SLACK_MS = 5000
 _DAY_DEPTH = 3
+_MAX_FORKS = 64
 
 
 def created_ms(identifier: str) -> int | None:
@@ -36,6 +37,18 @@ def header(path: Path) -> Json:
     """The thread's `session_meta`, which is the file's first line."""
     first = next(Tail(path).read(b'"session_meta"'), {})
     return obj(first.get("payload"))
+
+
+def history(path: Path) -> Iterator[tuple[Path, int | None]]:
+    """A thread's rollout, then those that it was forked from, each with its length at the fork."""
+    yield path, None
+    for _ in range(_MAX_FORKS if len(path.parents) > _DAY_DEPTH else 0):
+        base = obj(header(path).get("history_base"))
+        parent = find(path.parents[_DAY_DEPTH].parent, text(base.get("thread_id")) or "")
+        if parent is None:
+            return
+        path = parent
+        yield path, count(base.get("end_byte_offset"))
 
 
 def descendants(path: Path, since_ms: int) -> Iterator[tuple[Path, Json]]:

@@ -151,15 +151,17 @@ class _Rollout:
         if kind not in self._settings:
             earlier = (
                 line.setting
-                for line in _backwards(self._path, kind)
-                if line.kind == kind and (line.at_ms or 0) < self._since_ms
+                for path, end in rollout_paths.history(self._path)
+                for line in _backwards(path, kind, end=end)
+                if line.kind == kind and (end or (line.at_ms or 0) < self._since_ms)
             )
             self._settings[kind] = next(earlier, None)
         return self._settings[kind]
 
 
-def _backwards(path: Path, *kinds: str) -> Iterator[_Line]:
-    return map(_line, read_backwards(path, *(f'"{kind}"'.encode() for kind in kinds)))
+def _backwards(path: Path, *kinds: str, end: int | None = None) -> Iterator[_Line]:
+    markers = [f'"{kind}"'.encode() for kind in kinds]
+    return map(_line, read_backwards(path, *markers, end=end))
 
 
 def _line(message: Json) -> _Line:
