@@ -104,12 +104,12 @@ def test_history_includes_its_start_and_not_its_end(store):
 
 
 def test_accounts_get_the_cost_or_what_is_assumed(store):
-    charges = Charge("plain", 60), Charge("wary", 60, assumed=100)
+    charges = Charge("plain", 60), Charge("wary", 60, 100), Charge("surplus", 60, 100, True)
     store.book(entry(own=1, charges=charges))
     store.book(entry(own=2, reason="no_result", charges=charges))
     store.book(entry(own=400, reason="no_result", charges=charges))
     store.book(total(9000, "other", resumed=True, charges=charges))
-    assert store.spent(["plain", "wary", "untouched"]) == [403, 601, 0]
+    assert store.spent(["plain", "wary", "surplus", "untouched"]) == [403, 601, 198, 0]
 
 
 def test_it_can_be_used_after_closing(store):

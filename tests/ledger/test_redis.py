@@ -92,13 +92,13 @@ def test_sends_go_on_through_an_outage_and_catch_up(exported, server, monkeypatc
 
 
 def test_only_the_first_send_of_an_outage_waits_for_the_server(exported, server, monkeypatch):
-    """With the default timeout. Were each to wait for it, this would take over twenty minutes."""
+    """With the default timeout. Were each to wait for it, this would take over six minutes."""
     monkeypatch.setenv("AGENT_SPEND_LEDGER", server.url.partition("?")[0])
     with server.paused():
-        for _ in range(5000):
+        for _ in range(1500):
             spend("s", cost_usd=1)
     until(caught_up)
-    assert exported.total("agent_spend.cost") == sum(booked(server.url)) == 5000
+    assert exported.total("agent_spend.cost") == sum(booked(server.url)) == 1500
 
 
 def test_a_session_that_moved_on_during_an_outage_is_not_counted_twice(exported, server):

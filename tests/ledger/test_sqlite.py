@@ -93,9 +93,8 @@ def test_a_baseline_that_cannot_even_be_read_is_flagged_and_made_up_for(exported
     spend("s", session_cost_usd=1)
     restart()
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
-        db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN IMMEDIATE; DELETE FROM accounts;")
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("REPLACE INTO accounts VALUES ('x', 0, 0)")
-        db.execute("COMMIT")
         spend("s", session_cost_usd=3)
     until(lambda: len(exported.sends) == 3)
     assert exported.costs == [1, None, 2]
@@ -155,6 +154,9 @@ def test_a_read_only_file_still_gives_its_baselines(exported, service, path, clo
     [warning] = errors.splitlines()
     assert str(path) in warning
     assert (service.costs, path.read_bytes()) == ([2, 4], before)
+    path.chmod(0o644)
+    service.run_quietly("spend(5)", launcher=UNPRIVILEGED, AGENT_SPEND_LEDGER=str(path))
+    assert booked() == [1, 5]
 
 
 @pytest.mark.parametrize("place", ["", "file/ledger"], ids=["a folder", "under a file"])
@@ -208,6 +210,17 @@ def test_no_damage_reaches_the_program_or_books_an_absurd_cost(exported, path):
         restart()
     assert len(exported.costs) == 30 + 1500
     assert all(cost is None or 0 <= cost <= 1001 for cost in exported.costs)
+
+
+@pytest.mark.parametrize("value", ["total = -1e13", "credit = -5", "spent = 'x'", "memo = x'00'"])
+def test_a_damaged_baseline_is_not_believed(exported, path, value):
+    spend("s", session_cost_usd=1)
+    restart()
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(f"UPDATE sessions SET {value}")
+    spend("s", session_cost_usd=3)
+    spend("s", session_cost_usd=7)
+    assert (exported.costs, exported.reasons) == ([1, None, 4], [None, "no_baseline", None])
 
 
 def test_a_send_that_a_finaliser_ends_during_a_late_write(exported, monkeypatch, warnings):

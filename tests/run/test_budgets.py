@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.ledger.servers import Redis
 from tests.run.runner import SPEND, metered
 
 REFUSED = 77
@@ -53,3 +54,39 @@ def test_a_refused_prompt_ends_the_input(run, sink, refused):
     assert (len(sink.sends), sink.total("agent_spend.cost")) == (2, 0.5)
     assert sink.total("agent_spend.phases", **{"agent_spend.phase.outcome": "ceiling"}) == 1
     assert run.finish(command, **env)[:2] == (REFUSED, b"")  # it resumes the same session
+
+
+def test_a_setting_that_cannot_be_read_keeps_the_command_from_starting(run):
+    code, stdout, stderr = run.finish(metered(SPEND), AGENT_SPEND_BUDGETS="team=5/week")
+    assert (code, stdout) == (REFUSED, b"")
+    assert all(word in stderr for word in ("AGENT_SPEND_BUDGETS", "team=5/week"))
+
+
+def test_the_gauge_includes_the_run_itself(run, sink):
+    env = sink.env() | {"AGENT_SPEND_BUDGETS": "team=1/month, session=2"}
+    for _ in range(2):
+        run.finish(metered(SPEND, "--label", "team=search"), **env)
+    gauge = "agent_spend.budget.utilization"
+    assert sorted(point.value for point in sink.points(gauge, team="search")) == [0.25, 0.5]
+    sessions = sink.points(gauge, **{"agent_spend.budget.key": "session"})
+    assert sorted(point.value for point in sessions) == [0.125, 0.25]
+
+
+def test_killed_runs_use_up_a_budget_that_assumes_their_cost(run):
+    env = {"AGENT_SPEND_BUDGETS": "total=1/month unmetered=0.50"}
+    killed = metered("os.kill(os.getpid(), signal.SIGKILL)")
+    assert [run.finish(killed, **env)[0] == REFUSED for _ in range(3)] == [False, False, True]
+
+
+def test_a_budget_in_redis_with_the_server_up_and_down(run, tmp_path):
+    def status(setting):
+        env = {"AGENT_SPEND_LEDGER": server.url, "AGENT_SPEND_BUDGETS": setting}
+        code, stdout, stderr = run.finish(metered(SPEND), **env)
+        assert bool(stdout) == (code == 0)
+        return code, "unavailable" in stderr
+
+    with Redis(tmp_path) as server:
+        assert [status("total=0.25/month") for _ in range(2)] == [(0, False), (REFUSED, False)]
+        with server.stopped():
+            assert status("total=0.25/month") == (0, True)
+            assert status("total=9/month fail-closed") == (REFUSED, True)

@@ -4,7 +4,7 @@ import re
 
 from agent_spend._budgets.rules import Period, Rule
 from agent_spend._labels import check_label
-from agent_spend._wire import NANOS_PER_USD
+from agent_spend._wire import MAX_USD, NANOS_PER_USD
 
 # A comma inside $1,000 does not end a rule.
 _BETWEEN_RULES = re.compile(r"[;\r\n]|(?<!\d),|,(?!\d{3}(?!\d))")
@@ -76,6 +76,8 @@ def _with_option(rule: Rule, option: str) -> Rule:
     if option.replace("_", "-") == "fail-closed":
         return rule._replace(fail_closed=True)
     if found := _ASSUMED.fullmatch(option):
+        if _nanos(found) > MAX_USD * NANOS_PER_USD:
+            raise ValueError(f"an unmetered send can count for ${MAX_USD:,} at most")
         return rule._replace(assumed=_nanos(found))
     raise ValueError(
         f"{option!r:.40} is not warn-only, fail-closed or unmetered=DOLLARS;"

@@ -33,10 +33,9 @@ def read(
     """The use of every budget that a send falls under."""
     uses = read_shares(list(shares(rules, runtime, session_id, labels)))
     for index, use in enumerate(uses):
-        # A session may have spent money before its limit was set.
         if use.share.rule.kind == "session" and session_id:
             session = ledger().session(runtime, session_id)
-            uses[index] = use._replace(spent=max(use.spent, session.spent if session else 0))
+            uses[index] = use._replace(spent=use.spent + (session.spent if session else 0))
     return uses
 
 
@@ -46,8 +45,8 @@ def after(rules: Sequence[Rule], record: Record) -> Sequence[Use]:
     uses = []
     for share in shares(rules, record.runtime, record.session_id, record.labels):
         account = share.account()
-        least = record.session_cost if share.rule.kind == "session" else 0
-        uses.append(Use(share, account, max(ledger().last_known(account), least or 0), False))
+        booked = record.session_cost if share.rule.kind == "session" else 0
+        uses.append(Use(share, account, ledger().last_known(account) + (booked or 0), False))
     return uses
 
 
@@ -88,9 +87,15 @@ def _warn(use: Use, message: str) -> None:
 def charges(
     rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
 ) -> tuple[Charge, ...]:
-    """One charge for each account, however many rules watch it."""
+    """One charge for each account, however many rules watch it.
+
+    The ledger knows a session's spend anyway, also from before it had a limit. So a session's
+    account holds only what was assumed on top of that.
+    """
     found: dict[str, Charge] = {}
     for share in sorted(shares(rules, runtime, session_id, labels), key=lambda s: s.rule.assumed):
-        account = share.account()
-        found[account] = Charge(account, _KEEP_DAYS[share.rule.per] * 86_400, share.rule.assumed)
+        rule, of_session = share.rule, share.rule.kind == "session"
+        if rule.assumed or not of_session:
+            account, keep_seconds = share.account(), _KEEP_DAYS[rule.per] * 86_400
+            found[account] = Charge(account, keep_seconds, rule.assumed, of_session)
     return tuple(found.values())

@@ -101,6 +101,7 @@ end
 local function charge_accounts(cost, unmetered)
   for index, charge in ipairs(request.charges) do
     local amount = math.max(cost or 0, unmetered and charge.assumed or 0)
+    if charge.surplus_only then amount = amount - (cost or 0) end
     redis.call('INCRBY', KEYS[3 + index], number(amount))
     redis.call('EXPIRE', KEYS[3 + index], charge.keep_seconds)
   end

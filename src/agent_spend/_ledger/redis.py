@@ -94,10 +94,7 @@ def _request(entry: Entry) -> str:
             "late": entry.late,
             "has_session": bool(entry.row.session_id),
             "unmetered": entry.row.reason is not None,
-            "charges": [
-                {"assumed": charge.assumed, "keep_seconds": charge.keep_seconds}
-                for charge in entry.charges
-            ],
+            "charges": [charge._asdict() for charge in entry.charges],
             "max_cost": MAX_SEND_COST,
             "keep_seconds": RETENTION_DAYS * _DAY_SECONDS,
             "keep_sends": RETENTION_SENDS,

@@ -4,6 +4,7 @@ A send is one transaction on the write-ahead log, which survives SIGKILL and nee
 """
 
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -105,7 +106,7 @@ class SqliteStore:
             try:
                 db = self._checked or (self._open() if self.path.exists() else None)
             except sqlite3.OperationalError as error:
-                # Locked whole, or in a read-only folder. With no log, the file itself is complete.
+                # Locked whole, or read-only. With no log, the file itself is complete.
                 if self._has_log() or (_is_busy(error) and not briefly):
                     raise
                 with closing(sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)) as db:
@@ -122,6 +123,9 @@ class SqliteStore:
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
+            # SQLite would leave a read-only log beside it, and go on refusing once it is writable.
+            if self.path.exists() and not os.access(self.path, os.W_OK) and not self._has_log():
+                raise sqlite3.OperationalError("the file is read-only")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(
                 self.path, timeout=0, isolation_level=None, check_same_thread=False
@@ -214,7 +218,13 @@ def _session(db: sqlite3.Cursor, runtime: str, session_id: str) -> Session | Non
         " WHERE runtime = ? AND id = ?",
         (runtime, session_id),
     ).fetchone()
-    return found and Session._make(found)
+    if found is None:
+        return None
+    spent, total, credit, _, memo, total_at_us, _ = found
+    for number in (spent, total or 0, credit, total_at_us):
+        if type(number) is not int or number < 0:
+            return Session()  # damaged: the session is known, but its baseline is not
+    return Session._make(found) if isinstance(memo, str | None) else Session()
 
 
 @lru_cache(maxsize=1024)

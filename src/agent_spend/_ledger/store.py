@@ -47,10 +47,13 @@ class Charge(NamedTuple):
     account: str
     keep_seconds: int
     assumed: int = 0
+    surplus_only: bool = False
+    """The account gets only what is assumed beyond the cost."""
 
     def amount(self, settled: Row) -> int:
         """An unmetered send counts for `assumed` at least."""
-        return max(settled.cost or 0, self.assumed if settled.reason else 0)
+        cost = settled.cost or 0
+        return max(cost, self.assumed if settled.reason else 0) - (cost if self.surplus_only else 0)
 
 
 class Entry(NamedTuple):
