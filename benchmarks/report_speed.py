@@ -1,7 +1,4 @@
-"""Times the whole `agent-spend report` command on a SQLite ledger of 100,000 sends.
-
-python benchmarks/report_speed.py
-"""
+"""Times the whole `agent-spend report` command on a SQLite ledger of 100,000 sends."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What `agent-spend run` adds to a command: `python -m benchmarks.run_overhead`.
+"""What `agent-spend run` adds to a command.
 
 `cat` stands in for the agent, alone and under `run --runtime claude`, in interleaved rounds, with
 the default ledger and a loopback OTLP endpoint. Each figure is a median.

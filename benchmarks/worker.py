@@ -52,6 +52,9 @@ def start_clock() -> float:
 async def cpu_per_send(messages: int, sends: int, beside: Callable[[], object] = int) -> float:
     totals = (number / 100 for number in count(1))
     async with ClaudeSDKClient(transport=replay.Replay(messages, totals)) as client:
+        for _ in range(min(sends - 1, 10)):  # patching a class empties the interpreter's caches
+            await replay.send(client)
+            beside()
         started = start_clock()
         for _ in range(sends):
             await replay.send(client)
