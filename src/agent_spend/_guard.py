@@ -33,6 +33,11 @@ def forget_warnings() -> None:
     _said.clear()
 
 
+def log_fault(function: object, error: Exception) -> None:
+    if _is_new((getattr(function, "__qualname__", None), type(error).__name__)):
+        logger.error("agent-spend: internal error; the agent is not affected", exc_info=error)
+
+
 def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     """Make a function log its exception and return None. Cancellation and exits pass through."""
 
@@ -41,8 +46,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if _is_new((getattr(function, "__qualname__", None), type(error).__name__)):
-                logger.exception("agent-spend: internal error; the agent is not affected")
+            log_fault(function, error)
             return None
 
     return guard

@@ -17,7 +17,8 @@ from agent_spend._wire import NANOS_PER_USD, dollars
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 _TOKEN_TYPES = [(names.TOKEN_TYPE, k) for k in ("input", "output", "cache_read", "cache_write")]
-_MAX_PUT_OFF = 100
+_BATCH = 32
+_MAX_WAITING = 1000
 
 
 class _Thread(threading.local):
@@ -28,7 +29,7 @@ class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._lock = threading.RLock()
         self._thread = _Thread()
-        self._put_off: deque[tuple[Record, dict[str, str], Context]] = deque()
+        self._waiting: deque[tuple[Record, Context]] = deque()
         cap = self._cap = ValueCap()
         self._cost = Sum(meter, cap, "agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
         self._sends = Sum(meter, cap, "agent_spend.sends", "{send}", "Finished sends")
@@ -55,29 +56,35 @@ class Metrics:
         self.budgets = BudgetGauge(meter)
 
     def record_send(self, record: Record, context: Context) -> None:
-        """`context` holds the send's span, for exemplars."""
+        """`context` holds the send's span, for exemplars.
+
+        The SDK's histograms are slow, so they are filled at the next collection, or in batches.
+        """
         with self._lock:
             self._add_to_sums(record)
-            attributes = {names.RUNTIME: self._cap.value(names.RUNTIME, record.runtime)}
         if record.session_id and record.session_cost is not None:
             self._sessions.set(
                 record.runtime, record.session_id, record.session_cost, record.labels
             )
         if record.unprompted:
             return
-        if self._thread.collects and len(self._put_off) < _MAX_PUT_OFF:
-            # A finaliser may be ending this send while the thread holds a histogram's lock.
-            self._put_off.append((record, attributes, context))
-        else:
-            self._add_to_histograms(record, attributes, context)
+        self._waiting.append((record, context))
+        # A finaliser may be ending this send while a collecting thread holds a histogram's lock.
+        if len(self._waiting) >= (_MAX_WAITING if self._thread.collects else _BATCH):
+            self._fill_histograms()
 
     def _on_collection(self) -> None:
         self._thread.collects = True
+        self._fill_histograms()
+
+    def _fill_histograms(self) -> None:
         with suppress(IndexError):
             while True:
-                self._add_to_histograms(*self._put_off.popleft())
+                self._add_to_histograms(*self._waiting.popleft())
 
-    def _add_to_histograms(self, record: Record, labels: dict[str, str], context: Context) -> None:
+    def _add_to_histograms(self, record: Record, context: Context) -> None:
+        with self._lock:
+            labels = {names.RUNTIME: self._cap.value(names.RUNTIME, record.runtime)}
         seconds = max(0, record.ended_ns - record.started_ns) / 1e9
         self._send_duration.record(seconds, labels, context)
         if record.cost is not None:
@@ -109,7 +116,7 @@ class Metrics:
     def start_afresh(self) -> None:
         """In a forked child: what was recorded so far is the parent's to export."""
         self._lock = threading.RLock()
-        self._put_off.clear()
+        self._waiting.clear()
         sums = self._cost, self._sends, self._tokens, self._phases, self._phase_cost
         for kept in (*sums, self._sessions, self.budgets):
             kept.clear()

@@ -11,7 +11,7 @@ from agent_spend._runtimes.claude.requests import Request, Requests, checked
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.wire import NOTHING, Spend
 from agent_spend._send import Send
-from agent_spend._wire import Json, text, usd
+from agent_spend._wire import Json, obj, text, usd
 
 _OWN_COST = "model_usage_since_last_result"
 _SIGKILL = (-9, 137)
@@ -50,12 +50,11 @@ class Books:
         self.session_id = start.session_id
         self.model: str | None = None
         self.requests = Requests()
-        self.last_reply: object = None
-        """The CLI's timestamp on its latest `assistant` line."""
         self.saw_output = False
         self._start = start
         self._provider = "anthropic"
         self._version: object = None
+        self._saves_totals = True
         self._total: Spend | None = None  # at the last result
         self._results = 0
         self._cleared = False
@@ -66,7 +65,8 @@ class Books:
         self.saw_output = True
         self.session_id = text(message.get("session_id")) or self.session_id
         self.model = text(message.get("model")) or self.model
-        self._version = message.get("claude_code_version", self._version)
+        if (version := message.get("claude_code_version", self._version)) != self._version:
+            self._version, self._saves_totals = version, not wire.restarts_totals(version)
 
     def reset(self) -> None:
         """`/clear` starts a new session, whose total starts at zero."""
@@ -98,13 +98,13 @@ class Books:
         bill = Bill(spend, certain, result, total, self.requests)
         self._total, self._cleared = total, False
         self._results += 1
+        self._covered = self.requests.last_reply or self._covered[0], at_ns or time.time_ns()
         self.requests = Requests()
-        self._covered = self.last_reply, at_ns or time.time_ns()
         return bill
 
     def _running_total(self, result: Json) -> Spend | None:
         total, models = result.get("total_cost_usd"), result.get("modelUsage")
-        return wire.running_total(total, models, may_lag=wire.restarts_totals(self._version))
+        return wire.running_total(total, models, may_lag=not self._saves_totals)
 
     def _growth(self, result: Json, total: Spend | None) -> tuple[Spend | None, bool]:
         # Within a process the totals say the same as the result's own figure, and cannot repeat.
@@ -119,7 +119,7 @@ class Books:
         return total.since(found.total), found.certain
 
     def _quick_baseline(self, total: Spend | None, result: Json) -> Baseline | None:
-        fresh = total is None or wire.restarts_totals(self._version)
+        fresh = total is None or not self._saves_totals
         if fresh or (total and baseline.inherited_nothing(total, _turn(result))):
             return Baseline(NOTHING)
         return None
@@ -139,7 +139,7 @@ class Books:
             models = (spend or bill.total).models or bill.total.models
             send.model = max(models, key=lambda model: models[model].cost)
         if spend is not None and not _hides_a_guess(spend, bill.total):
-            turn = None if _is_detailed(spend) else _turn(result)
+            turn = _turn(result) if _lacks_detail(spend, result) else None
             charges.add_spend(send, spend, turn, bill.requests, certain=bill.certain)
         else:
             send.flag("invalid" if bill.total is None else "unpriced" if spend else "no_baseline")
@@ -147,17 +147,14 @@ class Books:
                 charges.add_sum(send, send.model, turn, bill.requests)
         send.anchor(usd(result.get("total_cost_usd")))
         # An older CLI saves no total, so the next resume will not start from this one.
-        if bill.total is not None and bill.total.cost and self._saves_totals():
+        if bill.total is not None and bill.total.cost and self._saves_totals:
             send.memo = wire.to_memo(bill.total)
-
-    def _saves_totals(self) -> bool:
-        return not wire.restarts_totals(self._version)
 
     def remains(self, exit_code: int | None) -> Remains:
         """Reads the session files. Call once the process has ended."""
         requests, self.requests = self.requests.completed(), Requests()
         session_id, before = self.session_id or "", self._total_so_far()
-        saved = exit_code not in _SIGKILL and self._saves_totals()
+        saved = exit_code not in _SIGKILL and self._saves_totals
         if (path := self._start.transcript(session_id)) is not None:
             timestamp, seen_ns = self._covered
             after_ns = transcript.time_ns(timestamp) or seen_ns
@@ -212,6 +209,8 @@ def _hides_a_guess(spend: Spend, total: Spend | None) -> bool:
     return any(share.guessed for share in total.models.values())
 
 
-def _is_detailed(spend: Spend) -> bool:
-    """Whether the breakdown by model is there, and tells one-hour cache writes apart."""
-    return any(share.tokens.cache_write_1h for share in spend.models.values())
+def _lacks_detail(spend: Spend, result: Json) -> bool:
+    """Whether there is no breakdown by model, or one that hides the turn's one-hour writes."""
+    if not obj(obj(result.get("usage")).get("cache_creation")).get("ephemeral_1h_input_tokens"):
+        return not spend.models
+    return not any(share.tokens.cache_write_1h for share in spend.models.values())

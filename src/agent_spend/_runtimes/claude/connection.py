@@ -10,17 +10,14 @@ import anyio
 
 from agent_spend._accounting.record import Outcome
 from agent_spend._calls import is_cancellation
-from agent_spend._guard import guarded
-from agent_spend._runtimes.claude.books import Books
+from agent_spend._guard import guarded, log_fault
 from agent_spend._runtimes.claude.reader import ClaudeReader
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.session_files import parse
 from agent_spend._scopes.budget import BudgetExceeded
 from agent_spend._send import Send
 
-_received = guarded(ClaudeReader.received)
 _expect = guarded(ClaudeReader.expect)
-_is_slow = guarded(Books.is_slow)
 
 
 class Connection:
@@ -62,13 +59,16 @@ class Connection:
             yield prompt
 
     async def read_messages(self) -> AsyncIterator[Any]:
-        reader = self._reader
+        received, books = self._reader.received, self._reader.books
         try:
             async for message in self._read():
-                if type(message) is dict:
-                    if message.get("type") == "result" and _is_slow(reader.books, message):
-                        await off_loop(partial(reader.books.prepare, message))
-                    _received(reader, message)
+                try:  # not `guarded`, which would double the cost of a line
+                    if type(message) is dict:
+                        if message.get("type") == "result" and books.is_slow(message):
+                            await off_loop(partial(books.prepare, message))
+                        received(message)
+                except Exception as fault:
+                    log_fault(received, fault)
                 yield message
         except Exception as error:
             self._failure = error

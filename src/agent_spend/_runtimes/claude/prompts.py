@@ -64,9 +64,8 @@ class Prompts:
                 prompt.merged = True
 
     def tool_result(self, line: Json) -> None:
-        if self.open and not self.open[-1].running:
-            for prompt in self._unnamed_before(line.get("timestamp"), past_first=True):
-                prompt.running = True
+        for prompt in self._unnamed_before(line.get("timestamp"), past_first=True):
+            prompt.running = True
 
     def _unnamed_before(self, timestamp: object, *, past_first: bool = False) -> list[Prompt]:
         """We can read a line long after the CLI wrote it, so its own time counts where given."""

@@ -12,7 +12,7 @@ from agent_spend._runtimes.claude.books import Books
 from agent_spend._runtimes.claude.prompts import Prompt, Prompts
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._send import Send
-from agent_spend._wire import Json, items, obj, text
+from agent_spend._wire import Json, obj, text
 
 _CUT_OFF = "Your response above was cut off"  # the CLI's own prompt after a dropped connection
 
@@ -60,7 +60,6 @@ class ClaudeReader:
         kind = message.get("type")
         if kind == "assistant":
             self.books.requests.reply(message)
-            self.books.last_reply = message.get("timestamp")
         elif kind == "user":
             self._on_user(message)
         elif kind == "stream_event":
@@ -100,15 +99,20 @@ class ClaudeReader:
             self._agents.discard(task)
 
     def _on_user(self, message: Json) -> None:
-        content = items(obj(message.get("message")).get("content"))
-        block = obj(content[0]) if content else {}
-        if block.get("type") == "tool_result":
-            agent = text(message.get("parent_tool_use_id"))
-            self.books.requests.tool_result(agent)
-            if agent is None:
-                self._prompts.tool_result(message)
-        elif message.get("isSynthetic"):
-            self._cut |= str(block.get("text")).startswith(_CUT_OFF)
+        """Half of a stream's lines come here, so a malformed one is caught, not looked for."""
+        try:
+            block = message["message"]["content"][0]
+            if block["type"] != "tool_result":
+                self._cut |= bool(message["isSynthetic"]) and str(block["text"]).startswith(
+                    _CUT_OFF
+                )
+                return
+            agent = message.get("parent_tool_use_id")
+            self.books.requests.streaming.pop(agent, None)
+        except (LookupError, TypeError):
+            return
+        if agent is None and (waiting := self._prompts.open) and not waiting[-1].running:
+            self._prompts.tool_result(message)
 
     def _on_result(self, result: Json, at_ns: int | None) -> None:
         uuid = result.get("uuid")

@@ -30,30 +30,31 @@ class Requests:
 
     def __init__(self) -> None:
         self.seen: dict[str, tuple[object, object]] = {}
-        self._streaming: dict[str | None, str] = {}  # by subagent; None is the main loop
+        self.streaming: dict[object, str] = {}
+        """The request that may still be under way, by subagent; None is the main loop."""
+        self.last_reply: object = None
+        """The CLI's timestamp on its latest `assistant` line."""
 
     def reply(self, line: Json) -> None:
         """This runs for most lines of a stream, so it does as little as it can."""
+        self.last_reply = line.get("timestamp")
         try:
             message = line["message"]
             name = message["id"]
             if name not in self.seen and len(self.seen) < MAX_REQUESTS:
-                self._streaming[line.get("parent_tool_use_id")] = name
+                self.streaming[line.get("parent_tool_use_id")] = name
                 self.seen[name] = message["model"], message["usage"]
         except (KeyError, TypeError):
             pass
 
-    def tool_result(self, agent: str | None) -> None:
-        self._streaming.pop(agent, None)
-
     def final_usage(self, agent: str | None, usage: Json) -> None:
         """From a `message_delta`, which only `--include-partial-messages` prints."""
-        if (name := self._streaming.pop(agent, None)) in self.seen:
+        if (name := self.streaming.pop(agent, None)) in self.seen:
             model, first = self.seen[name]
             self.seen[name] = model, obj(first) | {k: v for k, v in usage.items() if v is not None}
 
     def completed(self) -> dict[str, Request]:
-        cut = set(self._streaming.values())
+        cut = set(self.streaming.values())
         return {name: Request(*seen) for name, seen in self.seen.items() if name not in cut}
 
     def all(self) -> list[Request]:

@@ -17,8 +17,9 @@ _REPLY = b'"assistant"'
 
 
 def time_ns(timestamp: object) -> int | None:
-    with suppress(ValueError, OverflowError, OSError):
-        return round(datetime.fromisoformat(text(timestamp) or "").timestamp() * 1000) * 10**6
+    if isinstance(timestamp, str):
+        with suppress(ValueError, OverflowError, OSError):
+            return round(datetime.fromisoformat(timestamp).timestamp() * 1000) * 10**6
     return None
 
 

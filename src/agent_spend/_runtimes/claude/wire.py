@@ -1,11 +1,12 @@
 """The accounting fields of Claude's messages."""
 
 import json
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from agent_spend._accounting.record import Tokens
 from agent_spend._runtimes.session_files import parse
-from agent_spend._wire import Json, count, obj, text, usd
+from agent_spend._wire import MAX_TOKENS, Json, obj, text, usd
 
 ROUNDING = 1000
 """Nanodollars by which the CLI's floating-point sums may disagree."""
@@ -78,12 +79,12 @@ def _repaired(tokens: Tokens) -> Tokens:
     return tokens._replace(cache_write_1h=0)
 
 
-def _tokens(*counts: object) -> Tokens | None:
+def _tokens(*counts: Any) -> Tokens | None:
     """From Anthropic's counts, whose input leaves the cache out."""
-    checked = [0 if value is None else count(value) for value in counts]
-    if None in checked or counts[0] is None:
-        return None
-    fresh, output, read, write, write_1h, searches = (value or 0 for value in checked)
+    for value in counts:
+        if type(value) is not int or not 0 <= value <= MAX_TOKENS:
+            return None
+    fresh, output, read, write, write_1h, searches = counts
     return Tokens(fresh + read + write, output, read, write, min(write, write_1h), searches)
 
 
@@ -92,11 +93,11 @@ def api_tokens(usage: object) -> Tokens | None:
     get = obj(usage).get
     return _tokens(
         get("input_tokens"),
-        get("output_tokens"),
-        get("cache_read_input_tokens"),
-        get("cache_creation_input_tokens"),
-        obj(get("cache_creation")).get("ephemeral_1h_input_tokens"),
-        obj(get("server_tool_use")).get("web_search_requests"),
+        get("output_tokens") or 0,
+        get("cache_read_input_tokens") or 0,
+        get("cache_creation_input_tokens") or 0,
+        obj(get("cache_creation")).get("ephemeral_1h_input_tokens") or 0,
+        obj(get("server_tool_use")).get("web_search_requests") or 0,
     )
 
 
@@ -110,11 +111,11 @@ def by_model(model_usage: object) -> Spend | None:
         cost = usd(get("costUSD"))
         tokens = _tokens(
             get("inputTokens", 0),
-            get("outputTokens"),
-            get("cacheReadInputTokens"),
-            get("cacheCreationInputTokens"),
-            get("cacheCreationEphemeral1hInputTokens"),
-            get("webSearchRequests"),
+            get("outputTokens") or 0,
+            get("cacheReadInputTokens") or 0,
+            get("cacheCreationInputTokens") or 0,
+            get("cacheCreationEphemeral1hInputTokens") or 0,
+            get("webSearchRequests") or 0,
         )
         if cost is None or tokens is None or text(model) is None:
             return None
@@ -154,8 +155,14 @@ def restarts_totals(version: object) -> bool:
 
 
 def to_memo(total: Spend) -> str:
-    models = {model: (share.cost, *share.tokens) for model, share in total.models.items()}
-    return json.dumps({"cost": total.cost, "models": models})
+    """JSON. Every send writes one, and this is four times as quick as the encoder."""
+    rows = [
+        f"{_quoted(name)}:{[cost, *tokens]}" for name, (cost, tokens, _) in total.models.items()
+    ]
+    return f'{{"cost":{total.cost},"models":{{{",".join(rows)}}}}}'
+
+
+_quoted = lru_cache(_MAX_MODELS)(json.dumps)
 
 
 def from_memo(memo: str | None) -> Spend | None:
