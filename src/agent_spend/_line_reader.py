@@ -46,7 +46,8 @@ class LineReader:
         folder = str(Path(cwd or ".").resolve())
         launch = Launch(args, dict(os.environ if env is None else env), folder, time.time_ns())
         plan = make_plan(found, launch)
-        budget.check(scope_of(get_current()), found.name, plan.session_id if plan else None)
+        session_id = plan.session_id if plan else None
+        budget.admit(scope_of(get_current()), found.name, session_id, refusable=True, sends=0)
         give_hint(plan)
         self._feed = Feed(plan)
 

@@ -141,3 +141,40 @@ def test_sends_that_wait_for_a_locked_file_count_already():
         spend(cost_usd=1)
         with locked():
             assert asyncio.run(main()) == 3
+
+
+def test_sigterm_at_any_line_of_an_admission_loses_no_open_send(service):
+    """Each forked child gets the signal at another line, whatever lock is held there."""
+    output = service.run_quietly(
+        """
+        def child(line):
+            def trace(frame, event, _):
+                nonlocal line
+                if frame.f_globals["__name__"].startswith(("agent_spend._ledger", BUDGET)):
+                    line -= 1
+                    if line == 0:
+                        sys.settrace(None)
+                        signal.raise_signal(signal.SIGTERM)
+                    return trace
+
+            with agent_spend.budget(max_cost_usd=1000, key="k"), agent_spend.budget(max_sends=2):
+                spend(1)
+                leave_open(2)
+                sys.settrace(trace)
+                try:
+                    spend(4)
+                except agent_spend.BudgetExceeded:
+                    print("refused", flush=True)
+            signal.raise_signal(signal.SIGTERM)
+
+        BUDGET = "agent_spend._scopes.budget"
+        agent_spend.configure()
+        for line in range(1, 200, 8):
+            if (pid := os.fork()) == 0:
+                child(line)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
+    """,
+        PYTHONWARNINGS="ignore::DeprecationWarning",
+    )
+    assert 0 < output.count("refused") < 25
+    assert service.costs == [1, 2] * 25

@@ -27,10 +27,6 @@ class Rule(NamedTuple):
     assumed: int = 0
     """The least that an unmetered send counts for."""
 
-    def __str__(self) -> str:
-        name = self.key if self.value is None else f"{self.key}:{self.value}"
-        return f"{name}={money(self.limit)}" + (f"/{self.per}" if self.per else "")
-
 
 class Share(NamedTuple):
     """A rule, narrowed to the session or the label value of one send."""

@@ -27,7 +27,7 @@ class _Watched(NamedTuple):
 class BudgetGauge:
     """Shows the budgets that this process has met, as the ledger has them at each collection.
 
-    Sessions share one series, which has the fullest.
+    Sessions share one series, which has the fullest as of its last send here.
     """
 
     def __init__(self, meter: Meter) -> None:
@@ -69,15 +69,14 @@ class BudgetGauge:
     def _refresh(self) -> list[Use]:
         with self._lock:
             self._trim()
-            shares = list(self._watched)
+            shares = [share for share in self._watched if share.rule.kind != "session"]
         # The last collection comes after the ledger has closed, and must not open it again.
         fresh = read_shares(shares) if _ledger.is_open() else []
         with self._lock:
             for use in fresh:
                 before = self._watched.get(use.share)
-                # A session's use is more than its account, and a doubtful reading may be too low.
-                whole = use.certain and use.share.rule.kind != "session"
-                if before and (whole or use.spent > _spent_now(before.use)):
+                # A doubtful reading may be too low.
+                if before and (use.certain or use.spent > _spent_now(before.use)):
                     self._watched[use.share] = before._replace(use=use)
             return [watched.use for watched in self._watched.copy().values()]
 
