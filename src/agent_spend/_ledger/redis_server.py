@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 TIMEOUT_SECONDS = 0.25
 
+# Only later versions of the client take the word off, and raise `MovedError`.
+_MOVED = re.compile(r"(?:MOVED )?\d+ (.+):(\d+)")
 _INSTALL = (
     "a Redis ledger needs the redis package:"
     " pip install 'opentelemetry-instrumentation-agent-spend[redis]'"
@@ -38,8 +40,10 @@ class RedisServer:
         try:
             try:
                 return client.register_script(script)(keys, args)
-            except exceptions.MovedError as moved:
-                client = self._client = self._connect(host=moved.host, port=moved.port)
+            except exceptions.ResponseError as error:
+                if not (moved := _MOVED.fullmatch(str(error))):
+                    raise
+                client = self._client = self._connect(host=moved[1], port=int(moved[2]))
                 return client.register_script(script)(keys, args)
         except (exceptions.RedisError, OSError) as error:
             # A server may quote the command that it refuses, and that can be AUTH.
