@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from harness.otlp import OtlpSink
 
-ROW = "{:<11}{:<14}{:>12}{:>12}{:>12}  {}"
+ROW = "{:<11}{:<14}{:>13}{:>13}{:>13}  {}"
 
 
 def usd(amount: float | None) -> str:
-    return "-" if amount is None else f"${amount:.7f}"
+    return "-" if amount is None else f"${amount:.8f}"
 
 
 def lines(sink: OtlpSink, billed: list[tuple[str, float]]) -> Iterator[str]:
