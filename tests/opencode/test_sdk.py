@@ -80,13 +80,6 @@ class Replay:
         write_database(home, [(s, server.stored(key)) for key, s in server.sessions.items()])
 
 
-@pytest.fixture(autouse=True)
-def _empty_home(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
-    monkeypatch.delenv("OPENCODE_DB", raising=False)
-
-
 @pytest.fixture
 def chat(monkeypatch):
     return Replay(monkeypatch, "serve-chat")

@@ -1,0 +1,207 @@
+"""The real CLI through `agent-spend run`, and the real SDK through `opentelemetry-instrument`."""
+
+import signal
+from pathlib import Path
+from subprocess import DEVNULL
+
+import httpx
+import pytest
+
+from harness.providers import openai
+from tests.opencode.live import Program, kill_opencode
+
+pytestmark = pytest.mark.live
+both_clients = pytest.mark.parametrize("way", ["sync", "async"])
+
+RUN = ["agent-spend", "run", "--", "opencode", "run", "--format", "json"]
+
+
+class Server:
+    """`opencode serve`, and calls to it that the program under test does not make."""
+
+    def __init__(self, box):
+        self._box = box
+        self.process = box.popen(["opencode", "serve", "--hostname=127.0.0.1"], stderr=DEVNULL)
+        self.url = next(line for line in self.process.stdout if "listening" in line).split()[-1]
+
+    def ask(self, method, path, **body):
+        options = {"json": body if method == "POST" else None, "timeout": 120, "trust_env": False}
+        return httpx.request(method, self.url + path, **options).raise_for_status().json()
+
+    def new_session(self):
+        return self.ask("POST", "/session", title="work")["id"]
+
+    def abort(self, session):
+        self.ask("POST", f"/session/{session}/abort")
+
+    def program(self, way, **env):
+        return Program(self._box, Path(__file__).with_name("sdk_program.py"), self.url, way, **env)
+
+
+def test_runs_of_the_cli(box, bill):
+    assert box.run([*RUN, "play tool delegate answer"]).returncode == 0
+    assert len(box.provider.bill()) == 6  # with the title and the subagent's two
+    bill.expect()
+    [session] = bill.values("gen_ai.conversation.id")
+    failed = box.run([*RUN, "play tool fail", "-s", session], AGENT_SPEND_LEDGER="memory")
+    assert failed.returncode == 1
+    bill.expect("failed")
+    box.run([*RUN, "play tool@250000 answer", "--continue", "-m", "openai/gpt-5.4"])
+    bill.expect()
+    box.run([*RUN, "play answer", f"--session={session}", "--fork"])
+    forked = bill.expect()
+
+    bill.check()
+    assert [found == session for found in bill.values("gen_ai.conversation.id")] == [1, 1, 1, 0]
+    assert bill.values("agent_spend.session.cost.usd")[3] == pytest.approx(forked)
+    assert bill.values("gen_ai.request.model")[:3] == ["gpt-5.5", "gpt-5.5", "gpt-5.4"]
+    assert bill.values("agent_spend.cost.source")[:3] == ["reported", "reported", "estimated"]
+
+
+def test_killed_runs_keep_their_completed_steps(box, bill, monkeypatch):
+    monkeypatch.setattr(openai, "SUBAGENT_SCRIPT", "play tool hang")
+    run = box.popen([*RUN, "play tool tool hang"], stdout=DEVNULL)
+    box.provider.wait_for_stall()
+    run.terminate()
+    assert run.wait(120) == -signal.SIGTERM
+    bill.expect("died", "cut_request")
+
+    run = box.popen([*RUN, "play tool delegate", "--continue"], stdout=DEVNULL)
+    box.provider.wait_for_stall()
+    kill_opencode(run)
+    assert run.wait(120) == -signal.SIGKILL
+    # OpenCode records a step only when its tools have finished.
+    bill.expect("died", "cut_request", bill.take(without=["delegate"]))
+
+    assert box.run([*RUN, "play answer", "--continue"]).returncode == 0
+    bill.expect()
+    bill.check()
+
+
+def test_runs_that_attach_to_a_server(box, bill, sink):
+    server = Server(box)
+    session = server.new_session()
+    attach = ["--attach", server.url, "--session", session]
+    assert box.run([*RUN, "play delegate answer", *attach]).returncode == 0
+    bill.expect()
+    run = box.popen([*RUN, "play tool hang", *attach], stdout=DEVNULL)
+    box.provider.wait_for_stall()
+    kill_opencode(run)
+    run.wait(120)
+    bill.expect("died", "cut_request")
+    server.abort(session)
+    assert box.run([*RUN, "play answer", *attach]).returncode == 0
+    bill.expect()
+    bill.check()
+
+
+@both_clients
+def test_everyday_sends_to_a_server_on_another_machine(box, bill, way, tmp_path):
+    server = Server(box)
+    session, program = server.new_session(), server.program(way, HOME=str(tmp_path))
+
+    reply = program(session, "play" + " tool" * 22)  # more than one page
+    assert reply["cost"] == pytest.approx(box.provider.bill()[-1]["usd"])
+    bill.expect()
+    program(session, "play delegate answer")
+    bill.expect()
+    assert program(session, "play tool fail")["error"]["name"] == "APIError"
+    bill.expect("failed")
+
+    program.start(session, "play tool hang")
+    box.provider.wait_for_stall()
+    server.abort(session)
+    program.answer()
+    bill.expect("cancelled", "cut_request")
+
+    assert program(session, "summarize") is True
+    bill.expect()
+    reverted = program(server.ask("POST", f"/session/{session}/fork")["id"], "play answer")
+    bill.expect()
+    server.ask("POST", f"/session/{reverted['sessionID']}/revert", messageID=reverted["parentID"])
+    program(reverted["sessionID"], "play answer")
+    bill.expect()
+
+    program(session, "play tool@2000000 answer")
+    assert "aside" in [request["move"] for request in box.provider.bill()[-3:]]  # it compacted
+    bill.expect()
+    program(session, "play answer", model="house-model")
+    assert bill.take() > 0
+    bill.expect("passed", "unpriced", None)
+    assert program("ses_missing", "play answer") == "NotFoundError"
+    bill.expect("failed", None, 0)
+
+    program.finish()
+    bill.check()
+
+
+@both_clients
+def test_kills_and_resumes_of_the_sdk(box, bill, way):
+    server = Server(box)
+    session, program = server.new_session(), server.program(way)
+    program(session, "play answer")
+    bill.expect()
+    program.start(session, "play tool hang")
+    box.provider.wait_for_stall()
+    program.terminate()
+    bill.expect("died", "no_result")
+    server.abort(session)
+
+    program = server.program(way)
+    program.start(session, "play tool tool hang")
+    box.provider.wait_for_stall()
+    server.process.kill()
+    assert program.answer() == "APIConnectionError"
+    bill.expect("died", "no_result")
+    program.finish()
+
+    program = Server(box).program(way, AGENT_SPEND_LEDGER="memory")
+    program(session, "play tool answer")
+    bill.expect()
+    program.finish()
+    bill.check()
+
+
+@pytest.fixture
+def gate(box, monkeypatch):
+    """The move `gated` runs a command that lasts until this file exists."""
+    path, usual = box.cwd / "go", openai.output_item
+
+    def output_item(charge, request):
+        if charge.move != "gated":
+            return usual(charge, request)
+        box.provider.stalls.release()
+        arguments = '{"command": "until [ -e go ]; do sleep 0.05; done", "description": "step"}'
+        ids = {"id": f"fc_{charge.n}", "call_id": f"call_{charge.n}", "status": "completed"}
+        return {"type": "function_call", "name": "bash", "arguments": arguments, **ids}
+
+    monkeypatch.setattr(openai, "output_item", output_item)
+    return path
+
+
+def test_prompts_that_overlap_and_work_that_outlasts_a_timeout(box, bill, sink, gate):
+    server = Server(box)
+    session, program = server.new_session(), server.program("async")
+    program.start(session, "play tool gated answer")
+    box.provider.wait_for_stall()
+    program.start(session, "play tool answer")
+    sink.wait_for(lambda: len(server.ask("GET", f"/session/{session}/message")) == 4)
+    gate.touch()
+    assert program.answer() == program.answer()
+    merged = bill.take()
+
+    gate.unlink()
+    assert program(session, "play gated answer", timeout=1, max_retries=0) == "APITimeoutError"
+    box.provider.wait_for_stall()
+    gate.touch()
+    sink.wait_for(lambda: session not in server.ask("GET", "/session/status"))
+    late = bill.take()
+    program(session, "play answer")
+    last = bill.take()
+    program.finish()
+
+    spans = [span.attributes for span in sink.sends]
+    costs = [found.get("agent_spend.cost.usd") for found in spans]
+    assert costs == pytest.approx([merged, 0, None, last, late])
+    assert [found["agent_spend.unmetered"] for found in spans] == [0, 0, 1, 0, 0]
+    assert spans[-1]["agent_spend.unprompted"]
