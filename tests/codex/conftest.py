@@ -1,11 +1,48 @@
+import json
+import re
+
 import pytest
 
 from harness.otlp import OtlpSink
+from harness.providers import openai
 from harness.sandbox import Sandbox
 
 pytest.register_assert_rewrite("tests.codex.live")
 
 from tests.codex.live import Audit  # noqa: E402
+
+
+def _subagent_call(move, request):
+    """The older tools of models up to gpt-5.5, and the move `follow`: a subagent's second task."""
+    history, task = json.dumps(request["input"]), {"message": openai.SUBAGENT_SCRIPT}
+    if openai.offered_tools(request).get("spawn_agent") != "multi_agent_v1":
+        child = ["", *re.findall(r"child\d+", history)][-1]
+        return {"follow": ("followup_task", task | {"target": child})}.get(move)
+    child = ["", *re.findall(r"agent_id\W+([0-9a-f-]{36})", history)][-1]
+    return {
+        "delegate": ("spawn_agent", task | {"model": "gpt-6.1-terra"}),
+        "wait": ("wait_agent", {"targets": [child], "timeout_ms": 60_000}),
+        "follow": ("send_input", task | {"target": child}),
+    }.get(move)
+
+
+@pytest.fixture
+def subagent_moves(monkeypatch):
+    usual = openai.output_item
+
+    def output_item(charge, request):
+        if (call := _subagent_call(charge.move, request)) is None:
+            return usual(charge, request)
+        name, arguments = call
+        return {
+            "type": "function_call",
+            "call_id": f"call_{charge.n}",
+            "namespace": openai.offered_tools(request)[name],
+            "name": name,
+            "arguments": json.dumps(arguments),
+        }
+
+    monkeypatch.setattr(openai, "output_item", output_item)
 
 
 @pytest.fixture
@@ -15,7 +52,7 @@ def sink():
 
 
 @pytest.fixture
-def box(sink):
+def box(sink, subagent_moves):
     with Sandbox("codex") as started:
         started.env |= sink.env()
         yield started

@@ -97,7 +97,7 @@ def turn_of(server, rng, thread, turn, bills):
             bills[turn] += server.spend(own, rng.randint(1, 999), actor)
         elif roll < 0.6:
             child = f"child-{rng.random()}"
-            server.spawn(own, child, actor)
+            server.spawn(own, child, actor, older_tools=roll < 0.5)
             server.begin(f"turn-{child}", child, root=turn)
             bills[turn] += server.spend(f"turn-{child}", rng.randint(1, 999), child)
             running.append((child, f"turn-{child}"))

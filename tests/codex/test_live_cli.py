@@ -80,6 +80,10 @@ def test_requests_that_the_output_never_shows(box, audit):
     for spawn in ("delegate", "clone"):
         run(box, "-m", "gpt-6.1-terra", f"play {spawn} wait answer")
         audit.next(f"{spawn} wait tool answer answer")
+    run(box, "resume", "--last", "-m", "gpt-6.1-terra", "play follow wait answer")
+    audit.next("follow wait tool answer answer")
+    run(box, "-m", "gpt-5.4-mini", "play delegate wait answer")
+    audit.next("delegate wait tool answer answer")
     run(box, "--approve-for-me", "play escalate answer")
     audit.next("escalate aside answer")
     run(box, "review", "play tool answer")
@@ -117,10 +121,8 @@ def test_service_tiers_behind_a_wrapper(rollouts, box, audit):
     wrapped = ["agent-spend", "run", "--runtime", "codex", "--", "env", f"CODEX_HOME={home}", *EXEC]
     env = {"CODEX_HOME": str(home if rollouts == "at hand" else box.cwd)}
 
-    def send(*args):
-        assert (
-            box.run([*wrapped, *args, "-m", "gpt-5.5", "play tool search"], **env).returncode == 0
-        )
+    def send(*args, model="gpt-5.5"):
+        assert box.run([*wrapped, *args, "-m", model, "play tool search"], **env).returncode == 0
         return audit.next("tool search")[SESSION]
 
     thread = send("-c", "service_tier=fast")
@@ -129,6 +131,7 @@ def test_service_tiers_behind_a_wrapper(rollouts, box, audit):
     send("fork", thread)
     send("fork", thread, "-c", "service_tier=flex")
     send("--ephemeral", "-c", 'service_tier="flex"')
+    send("-c", "service_tier=fast", model="gpt-5.4-mini")  # Codex sends this at the standard tier
     assert {request["service_tier"] for request in box.provider.bill()} >= {"priority", "flex"}
     audit.close()
 

@@ -45,6 +45,8 @@ def test_everyday_sends(box, audit):
     audit.next("tool fail", "failed")
     do('thread.run("play escalate answer")')
     audit.next("escalate aside answer")
+    do('thread.run("play escalate escalate answer")')  # the same reviewer
+    audit.next("escalate aside escalate aside answer")
     do("thread.compact()")
     audit.next("aside")
     do('thread.run("play answer", turn_service_tier="priority")')
@@ -63,13 +65,16 @@ def test_everyday_sends(box, audit):
 
 
 @pytest.mark.parametrize("ephemeral", [False, True])
-def test_subagents_are_on_the_send_that_started_them(ephemeral, box, audit):
+@pytest.mark.parametrize("model", ["gpt-6.1-terra", "gpt-5.4-mini"])
+def test_subagents_are_on_the_send_that_started_them(model, ephemeral, box, audit):
     do = Program(box, "codex = Codex()")
-    do(f'thread = codex.thread_start(model="gpt-6.1-terra", ephemeral={ephemeral})')
+    do(f'thread = codex.thread_start(model="{model}", ephemeral={ephemeral})')
     do('thread.run("play search")')
     audit.next("search")
     do('thread.run("play delegate wait answer")')
     audit.next("delegate wait answer tool answer")
+    do('thread.run("play follow wait answer")')
+    audit.next(None)
     do('thread.run("play delegate answer")')  # this subagent outlives the turn
     audit.next("delegate answer tool answer")
     do('thread.run("play delegate wait answer", turn_service_tier="priority")')

@@ -11,6 +11,8 @@ import agent_spend
 from agent_spend._runtimes.codex.hooks import HOOKS
 from tests.codex.wire import THREAD, Server
 
+both_kinds_of_subagent = pytest.mark.parametrize("older_tools", [False, True])
+
 
 @pytest.fixture
 def server(exported):
@@ -38,10 +40,11 @@ def test_a_steering_prompt_keeps_its_span_and_the_first_has_the_cost(server, exp
     assert exported.total("agent_spend.sends") == 2
 
 
-def test_a_send_waits_for_its_subagent_while_the_next_send_runs(server, exported):
+@both_kinds_of_subagent
+def test_a_send_waits_for_its_subagent_while_the_next_send_runs(older_tools, server, exported):
     server.send("a")
     first = server.spend("a", 100)
-    server.spawn("a", "child")
+    server.spawn("a", "child", older_tools=older_tools)
     server.end("a")
     server.send("b")
     server.begin("a2", "child", root="a")
@@ -51,6 +54,34 @@ def test_a_send_waits_for_its_subagent_while_the_next_send_runs(server, exported
     assert exported.costs == pytest.approx([second])
     server.end("a2", "child")
     assert exported.costs == pytest.approx([first, second])
+    assert exported.values("gen_ai.conversation.id") == [THREAD, THREAD]
+
+
+@both_kinds_of_subagent
+def test_a_subagent_that_starts_before_it_is_announced_has_its_own_model(
+    older_tools, server, exported
+):
+    server.send("a")
+    server.begin("a2", "child", root="a")
+    server.spawn("a", "child", model="gpt-5.4", older_tools=older_tools)
+    bill = server.spend("a", 100) + server.spend("a2", 1000, "child") / 2
+    server.end("a2", "child")
+    server.end("a")
+    assert (exported.costs, exported.reasons) == (pytest.approx([bill]), [None])
+
+
+def test_a_subagent_that_wakes_after_its_send_is_unprompted_spend_of_the_session(server, exported):
+    server.send("a")
+    server.spawn("a", "child")
+    server.begin("a2", "child", root="a")
+    first = server.spend("a", 100) + server.spend("a2", 20, "child")
+    server.end("a2", "child")
+    server.end("a")
+    server.begin("a3", "child", root="a")
+    late = server.spend("a3", 3, "child")
+    server.end("a3", "child")
+    assert exported.costs == pytest.approx([first, late])
+    assert exported.values("agent_spend.unprompted") == [None, True]
     assert exported.values("gen_ai.conversation.id") == [THREAD, THREAD]
 
 

@@ -55,9 +55,16 @@ class Server(Wire):
         self.notify("thread/tokenUsage/updated", thread, turnId=turn, tokenUsage=report)
         return tokens * USD_PER_TOKEN
 
-    def spawn(self, turn, child, thread=THREAD):
+    def spawn(self, turn, child, thread=THREAD, *, model=None, older_tools=False):
         item = {"type": "subAgentActivity", "kind": "started", "agentThreadId": child}
-        self.notify("item/started", thread, turnId=turn, item=item)
+        if older_tools:
+            item = {
+                "type": "collabAgentToolCall",
+                "tool": "spawnAgent",
+                "receiverThreadIds": [child],
+            }
+        method = "item/completed" if older_tools else "item/started"
+        self.notify(method, thread, turnId=turn, item=item | {"model": model})
 
     def end(self, turn, thread=THREAD, status="completed"):
         self.notify("turn/completed", thread, turn={"id": turn, "status": status})

@@ -12,15 +12,22 @@ from agent_spend._runtimes.codex import baseline, charges, worker
 from agent_spend._runtimes.codex.job import Job
 from agent_spend._runtimes.codex.settings import codex_home
 from agent_spend._runtimes.codex.threads import Thread
+from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.usage import NAME, is_search
 from agent_spend._send import Send
-from agent_spend._wire import Json, obj, text
+from agent_spend._wire import Json, items, obj, text
 
 SENDS = ("turn/start", "turn/steer", "thread/compact/start", "review/start")
 """The requests that make a model work."""
 
 _OUTCOMES: dict[str | None, Outcome] = {"completed": "passed", "interrupted": "cancelled"}
-_ITEMS = ("subAgentActivity", "contextCompaction", "enteredReviewMode", "webSearch")
+_ITEMS = (
+    "subAgentActivity",
+    "collabAgentToolCall",
+    "contextCompaction",
+    "enteredReviewMode",
+    "webSearch",
+)
 _MAX_THREADS = 10_000
 
 
@@ -48,6 +55,7 @@ class Connection:
 
     def __init__(self) -> None:
         self._home = codex_home(os.environ, "")
+        self._tiers = Tiers()
         self._calls: dict[str, Call] = {}  # waiting for a reply, or a compaction for its turn
         self._threads: dict[str, Thread] = {}  # the most recently used last
         self._jobs: dict[str, Job] = {}  # by the id of the user's turn
@@ -77,7 +85,7 @@ class Connection:
         jobs, calls = self._jobs, self._calls
         self._jobs, self._calls, self._threads = {}, {}, {}
         for job in jobs.values():
-            job.finish(self._home, at_ns, outcome)
+            job.finish(self._home, self._tiers, at_ns, outcome)
         for call in calls.values():
             if call.send:
                 call.send.flag("no_result")
@@ -209,7 +217,7 @@ class Connection:
         job.running.discard(thread_id)
         if not job.running:
             del self._jobs[job.root]
-            job.finish(self._home, at_ns)
+            job.finish(self._home, self._tiers, at_ns)
 
     def _job_of(self, thread: Thread) -> Job | None:
         return self._jobs.get(thread.turn.root) if thread.turn else None
@@ -222,31 +230,23 @@ class Connection:
         elif item.get("type") == "enteredReviewMode" and job:
             job.delegated = True
         elif job and (child_id := text(item.get("agentThreadId"))):
-            self._subagent_acted(job, thread, self._thread(child_id), item, at_ns)
-
-    def _subagent_acted(
-        self, job: Job, parent: Thread, child: Thread, item: Json, at_ns: int
-    ) -> None:
-        unheard = child.id not in job.threads_heard
-        if item.get("kind") == "started":
-            child.model = text(item.get("model")) or parent.model
-            child.tier, child.provider = parent.tier, parent.provider
-            child.ephemeral, child.context = parent.ephemeral, job.send.parent
-            child.session_id = job.send.session_id
-            if unheard:  # the parent's turn may end before the child's begins
-                job.running.add(child.id)
-        elif (
-            item.get("kind") in ("completed", "interrupted") and unheard and child.id in job.running
-        ):
-            job.send.flag("no_usage")
-            self._release(job, child.id, at_ns)
+            if item.get("kind") == "started":
+                job.adopt(thread, self._thread(child_id), text(item.get("model")))
+            elif item.get("kind") in ("completed", "interrupted") and job.awaits(child_id):
+                job.send.flag("no_usage")
+                self._release(job, child_id, at_ns)
 
     def _item_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
-        item = obj(params.get("item"))
-        if item.get("type") == "contextCompaction" and thread.turn:
+        item, job = obj(params.get("item")), self._job_of(thread)
+        if thread.turn is None or job is None:
+            return
+        if item.get("type") == "contextCompaction":
             thread.turn.end_compaction()
-        elif item.get("type") == "webSearch" and thread.turn:
+        elif item.get("type") == "webSearch":
             thread.turn.searches += is_search(item)
+        elif item.get("tool") == "spawnAgent":  # as models up to gpt-5.5 start a subagent
+            for child_id in filter(None, map(text, items(item.get("receiverThreadIds")))):
+                job.adopt(thread, self._thread(child_id), text(item.get("model")))
 
     def _review_started(self, thread: Thread, params: Json, at_ns: int) -> None:
         if job := self._job_of(thread):
@@ -255,6 +255,9 @@ class Connection:
     def _error(self, thread: Thread, params: Json, at_ns: int) -> None:
         if job := self._job_of(thread):
             job.retried |= params.get("willRetry") is True
+
+    def _warning(self, thread: Thread, params: Json, at_ns: int) -> None:
+        self._tiers.take_warning(params.get("message"))
 
     def _usage(self, thread: Thread, params: Json, at_ns: int) -> None:
         thread.take_usage(params.get("turnId"), obj(params.get("tokenUsage")))
@@ -273,6 +276,7 @@ _HANDLERS = {
     "item/completed": Connection._item_completed,
     "item/autoApprovalReview/started": Connection._review_started,
     "error": Connection._error,
+    "warning": Connection._warning,
 }
 
 

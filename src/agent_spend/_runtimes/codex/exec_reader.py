@@ -15,6 +15,7 @@ from agent_spend._runtimes.codex.baseline import Baseline
 from agent_spend._runtimes.codex.command import Command
 from agent_spend._runtimes.codex.rollouts import RecordedTurn
 from agent_spend._runtimes.codex.settings import codex_home, settings_of
+from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.usage import (
     NAME,
     NOTHING,
@@ -39,6 +40,7 @@ class ExecReader:
         self._outcome: Outcome | None = None
         self._total: Tokens | None = None
         self._item_types: set[str] = set()
+        self._tiers = Tiers()
         self._reconnected = self._overflowed = self._aborted = False
         self._send = Send(
             NAME, session_id=command.thread_after("resume"), started_ns=command.own.started_ns
@@ -75,6 +77,8 @@ class ExecReader:
             self._item_types.add(kind)
         elif kind == "web_search" and completed:
             self._searches += is_search(item)
+        elif kind == "error":
+            self._tiers.take_warning(item.get("message"))
 
     def close(self, exit_code: int | None, at_ns: int) -> None:
         if self._send.ended:
@@ -123,12 +127,13 @@ class ExecReader:
         send.provider = provider_name(rollout_paths.header(path).get("model_provider"))
         if not all(turn.completed for turn in others):
             send.flag("cut_request")
+        if last.total is not None:
+            send.memo = Baseline(last.total, model=last.model, tier=last.tier).memo
         for turn in own + others:
+            turn.requests = self._tiers.as_sent(turn.requests)
             charges.charge_recorded(send, turn, cut=self._reconnected)
         if self._outcome and not any(turn.unreported or turn.damaged for turn in own):
             charges.charge_nothing(send)
-        if last.total is not None:
-            send.memo = Baseline(last.total, model=last.model, tier=last.tier).memo
         return True
 
     def _own_turns(self, turns: list[RecordedTurn], since_ms: int) -> list[RecordedTurn]:
@@ -156,7 +161,7 @@ class ExecReader:
         if before is None or not covers(total, before.total):
             send.flag("no_baseline")
             return
-        growth = Request(total.minus(before.total), send.model, tier)
+        [growth] = self._tiers.as_sent([Request(total.minus(before.total), send.model, tier)])
         if send.model and before.model not in (None, send.model):
             send.flag("no_usage")  # an unknown part is a compaction, on the earlier model
             growth = min(growth, growth._replace(model=before.model), key=self._price)

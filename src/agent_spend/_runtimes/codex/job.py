@@ -8,6 +8,7 @@ from agent_spend._runtimes.codex import charges, rollout_paths, rollouts
 from agent_spend._runtimes.codex.baseline import Baseline
 from agent_spend._runtimes.codex.rollouts import RecordedTurn
 from agent_spend._runtimes.codex.threads import StreamedTurn, Thread
+from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.usage import covers, sum_of
 from agent_spend._send import Send
 
@@ -23,12 +24,12 @@ class Job:
         self.running = {thread.id}
         """The threads that may still spend for it."""
         self.turns: dict[str, StreamedTurn] = {}
-        self.threads_heard: set[str] = set()
         self.reviews = 0
         self.delegated = False
         self.retried = False
         self.outcome: Outcome | None = None
         self.error_type: str | None = None
+        self._threads_heard: set[str] = set()
         self._own_turn: StreamedTurn | None = None
         self._thread_tier: str | None = None
 
@@ -37,18 +38,29 @@ class Job:
         turn = thread.begin_turn(turn_id, self.root, self.tier if own else None)
         self.turns[turn_id] = turn
         self.running.add(thread.id)
-        self.threads_heard.add(thread.id)
+        self._threads_heard.add(thread.id)
         if own:
             self._own_turn, self._thread_tier = turn, thread.tier
             self.send.model = thread.model
         else:
             self.delegated = True
 
-    def finish(self, home: Path, at_ns: int, cut_short: Outcome = "died") -> None:
+    def adopt(self, parent: Thread, child: Thread, model: str | None) -> None:
+        """A subagent was started. Its turn may have begun, or may begin after its parent's ends."""
+        child.inherit(parent, model)
+        child.session_id, child.context = self.send.session_id, self.send.parent
+        if child.id not in self._threads_heard:
+            self.running.add(child.id)
+
+    def awaits(self, thread_id: str) -> bool:
+        """Whether a subagent's first turn is still to begin."""
+        return thread_id in self.running and thread_id not in self._threads_heard
+
+    def finish(self, home: Path, tiers: Tiers, at_ns: int, cut_short: Outcome = "died") -> None:
         """End its sends. The cost goes on the first."""
         outcome = self.outcome or cut_short
         if not self.send.ended:
-            self._meter(home)
+            self._meter(home, tiers)
             self.send.end(outcome, self.error_type, ended_ns=at_ns)
         for send in self.joined:
             if not send.ended:
@@ -57,15 +69,19 @@ class Job:
                 send.end(outcome, self.error_type, ended_ns=at_ns)
 
     @guarded
-    def _meter(self, home: Path) -> None:
+    def _meter(self, home: Path, tiers: Tiers) -> None:
         send, thread = self.send, self.thread
         send.provider = thread.provider
         if self.running:
             send.flag("cut_request" if self.outcome else "no_result")
         recorded: dict[str, list[RecordedTurn]] = {}
         for turn in self._recorded(home):
+            if self.tier and self._own_turn and turn.id == self._own_turn.id:
+                turn.requests = [request._replace(tier=self.tier) for request in turn.requests]
+            turn.requests = tiers.as_sent(turn.requests)
             recorded.setdefault(turn.id, []).append(turn)
         for streamed in self.turns.values():
+            streamed.requests = tiers.as_sent(streamed.requests)
             self._charge(streamed, recorded.pop(streamed.id, []))
         self._charge_unheard([turn for copies in recorded.values() for turn in copies])
         in_doubt = any(turn.unreported or turn.doubt for turn in self.turns.values())
@@ -81,8 +97,6 @@ class Job:
         stored = sum_of(request for turn in copies for request in turn.requests)
         if any(turn.requests for turn in copies) and covers(stored, sum_of(streamed.requests)):
             for turn in copies:
-                if self.tier and streamed is self._own_turn:
-                    turn.requests = [request._replace(tier=self.tier) for request in turn.requests]
                 self.send.model = self.send.model or turn.model
                 charges.charge_recorded(self.send, turn, cut=cut)
             return

@@ -72,6 +72,13 @@ class Thread:
         self.tier = text(settings.get("serviceTier")) or "default"
         self.provider = provider_name(settings.get("modelProvider")) or self.provider
 
+    def inherit(self, parent: "Thread", model: str | None) -> None:
+        self.model, self.tier = model or parent.model, parent.tier
+        self.provider, self.ephemeral = parent.provider, parent.ephemeral
+        if turn := self.turn:
+            turn.model = turn.opening_model = self.model
+            turn.tier = self.tier
+
     def begin_turn(self, turn_id: str, root: str, tier: str | None) -> StreamedTurn:
         opening_model = self.last_model or self.model
         self.turn = StreamedTurn(turn_id, root, self.model, tier or self.tier, opening_model)
