@@ -117,6 +117,38 @@ def test_the_backlog_is_bounded(exported, monkeypatch, warnings):
     assert len([said for said in warnings() if "oldest will be missing" in said]) == 1
 
 
+def test_sends_work_off_a_backlog_that_the_thread_gets_no_time_for(exported, monkeypatch):
+    async def main():
+        with locked():
+            for total in range(2, 30):
+                spend("s", session_cost_usd=total)
+        for total in range(30, 41):
+            spend("s", session_cost_usd=total)
+
+    monkeypatch.setattr(_ledger.Ledger, "_catch_up", lambda _: None)
+    spend("s", session_cost_usd=1)
+    asyncio.run(main())
+    assert exported.costs == booked() == [1] * 40
+
+
+def test_a_long_backlog_is_written_at_exit_through_the_ledgers_own_upkeep(monkeypatch, warnings):
+    def slow(db, real=sqlite_upkeep._prune):
+        time.sleep(0.7)  # longer than an exit waits for another program's lock
+        real(db)
+
+    async def main():
+        for _ in range(2999):
+            spend(cost_usd=1)
+
+    monkeypatch.setattr(_ledger.Ledger, "_catch_up", lambda _: None)
+    monkeypatch.setattr(sqlite_upkeep, "_prune", slow)
+    spend(cost_usd=1)
+    with locked():
+        asyncio.run(main())
+    restart()
+    assert (booked(), warnings()) == ([1] * 3000, [])
+
+
 def test_a_full_disk_loses_nothing_if_room_is_made(service, path):
     source = """
         import resource

@@ -4,8 +4,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 from agent_spend._accounting.totals import Claim, Session, Settlement, settle
@@ -21,6 +21,7 @@ _THREAD_PATIENCE = 0.5
 _CLOSE_PATIENCE = 0.5
 _QUIET_SECONDS = 1.0  # a lock held for less is ordinary contention, not worth a warning
 _MIRRORED = 10_000
+_WRITTEN_BY_A_SEND = 4
 
 
 class Ledger:
@@ -41,7 +42,7 @@ class Ledger:
         self._turn: AbstractContextManager[object]
         self._turn = nullcontext() if self._store.remote else self._lock
         self._backlog = Backlog()
-        self._broken = self._catching_up = self._closed = False
+        self._broken = self._catching_up = self._writing = self._closed = False
 
     def book(self, entry: Entry, recovered: Recovered | None = None) -> Settlement:
         """Settle a send's claim. If the store fails, that is done in memory and written later.
@@ -50,6 +51,8 @@ class Ledger:
         """
         if self._store.remote:
             entry = entry._replace(id=os.urandom(12).hex())
+        elif self._backlog.sessions and not self._broken:
+            self._help_catch_up()
         key = entry.row.runtime, entry.row.session_id
         deadline = None
         while True:
@@ -105,14 +108,20 @@ class Ledger:
         return self._accounts.get(account, 0) + self._backlog.owed[account]
 
     def close(self) -> None:
-        deadline = time.monotonic() + _CLOSE_PATIENCE
+        deadline = None
         while self._backlog.sessions:
             try:
                 self._write_oldest()
+                deadline = None
             except StoreError as error:
-                if not isinstance(error, StoreBusyError) or time.monotonic() >= deadline:
+                late = deadline is not None and time.monotonic() >= deadline
+                if late or not isinstance(error, StoreBusyError):
                     _warn(error)
                     break
+                if deadline is None:
+                    with self._turn:
+                        self._store.close()  # waits for its own upkeep, which may hold the lock
+                    deadline = time.monotonic() + _CLOSE_PATIENCE
                 time.sleep(0.001)
         with self._lock:
             self._closed = True
@@ -230,9 +239,17 @@ class Ledger:
                     _warn(error)
                 time.sleep(min(1.0, 0.001 + stuck_for / 4))
 
+    def _help_catch_up(self) -> None:
+        """A program that never rests would add to the backlog faster than a thread can write it."""
+        with self._lock, suppress(StoreError):
+            for _ in range(_WRITTEN_BY_A_SEND):
+                # A finaliser can end a send in the midst of a write, which must not be made twice.
+                if self._backlog.sessions and not self._writing:
+                    self._write_oldest()
+
     def _write_oldest(self) -> None:
         """With nothing to write, this finds out whether the store answers."""
-        with self._turn:
+        with self._turn, self._in_a_write():
             with self._lock:
                 waiting = self._backlog.oldest()
             if waiting is None:
@@ -250,6 +267,14 @@ class Ledger:
         left_out = (settlement.cost or 0) - (exported.cost or 0)
         if recovered is not None and left_out > 0:
             recovered(entry.row.settled(settlement), left_out, settlement.session.spent)
+
+    @contextmanager
+    def _in_a_write(self) -> Iterator[None]:
+        self._writing = True
+        try:
+            yield
+        finally:
+            self._writing = False
 
 
 def _as_exported(entry: Entry, settlement: Settlement) -> Entry:
