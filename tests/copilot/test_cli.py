@@ -62,6 +62,14 @@ def test_the_journal_beats_a_stale_ledger(exported, machine):
     assert exported.values(SOURCE) == ["reported", "reported"]
 
 
+@pytest.mark.parametrize(("next_step", "reason"), [(False, None), (True, "cut_request")])
+def test_an_abort_can_cut_a_request_that_was_never_announced(exported, machine, next_step, reason):
+    asked, step = e.prompt(), e.event("assistant.turn_start")
+    printed = [asked, step, *e.printed_call(), *[step] * next_step, e.event("abort"), e.result()]
+    machine.run(printed, journal=[e.start(), asked, e.record(1)])
+    assert (exported.costs, exported.reasons) == ([1], [reason])
+
+
 def test_a_killed_run_is_not_charged_to_the_next_checkpoint(exported, machine):
     hosted_run(machine, 1, records=[e.record(1)], opening=e.start)
     asked = e.prompt()

@@ -111,6 +111,15 @@ async def test_an_abort_drops_the_queue_but_not_the_send_after_it(exported):
 
 
 @on_a_loop
+async def test_an_abort_can_cut_a_request_that_was_never_announced(exported):
+    runtime = Runtime()
+    runtime.emit(e.prompt(await runtime.session.send("first")), *e.call(1))
+    runtime.emit(e.event("assistant.turn_start", turnId="1"))
+    runtime.emit(e.event("abort", reason="user_initiated"), *e.idle(aborted=True))
+    assert (exported.costs, exported.reasons) == ([1], ["cut_request"])
+
+
+@on_a_loop
 async def test_a_background_subagent_is_charged_to_the_send_that_started_it(exported):
     runtime = Runtime()
     runtime.emit(e.start(), e.prompt(await runtime.session.send("first")), *e.call(1))

@@ -4,6 +4,7 @@ from agent_spend._wire import Json, count
 
 EVENTS = frozenset(
     {
+        "assistant.turn_start",
         "model.call_start",
         "model.call_failure",
         "model.call_finished",
@@ -24,14 +25,23 @@ class Calls:
         self.answered = 0
         self._cut = False
         self._waiting: set[str | None] = set()
+        self._about_to_call: set[str | None] = set()
 
     @property
     def cut(self) -> bool:
         """Whether a call broke off, or is still running, so that its price is unknown."""
         return self._cut or bool(self._waiting)
 
+    def abort(self) -> None:
+        """CLI 1.0.80 can announce a call after the provider has it, or never if it is aborted."""
+        self._cut |= bool(self._about_to_call)
+
     def see(self, kind: str, data: Json, agent: str | None) -> None:
-        if kind == "model.call_start":
+        self._about_to_call.discard(agent)
+        if kind == "assistant.turn_start":
+            if len(self._about_to_call) < _MAX_AGENTS:
+                self._about_to_call.add(agent)
+        elif kind == "model.call_start":
             if agent in self._waiting or len(self._waiting) >= _MAX_AGENTS:
                 self._cut = True
             else:

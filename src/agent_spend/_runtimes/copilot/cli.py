@@ -71,6 +71,7 @@ class CliReader:
             self._error_type = wire.error_type(data)
         elif kind == "abort":
             self._aborted = True
+            self._calls.abort()
         elif kind == "result":
             self._result = message
             self._send.session_id = text(message.get("sessionId")) or self._send.session_id

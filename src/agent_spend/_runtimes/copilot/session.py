@@ -139,6 +139,7 @@ class SessionMeter:
             turn.outcome, turn.error_type = "failed", wire.error_type(data)
         elif kind == "abort":
             turn.outcome, turn.error_type = "cancelled", None
+            turn.calls.abort()
         elif kind == "assistant.idle":
             turn.working = False
         elif kind == "session.autopilot_stopped":
