@@ -95,7 +95,18 @@ def wait_for_compaction(stack: Stack) -> None:
     wait_for("its second pass", lambda: stack.prometheus.metrics()[passes] > 1, 3600)
 
 
+def idle_load(stack: Stack) -> float:
+    """The share of one core that Prometheus uses when it only runs its rules."""
+    stack.wait_for_books()
+    used, began = stack.prometheus.metrics()["process_cpu_seconds_total"], time.monotonic()
+    for _ in range(ROUNDS):
+        stack.wait_for_books()
+    used = stack.prometheus.metrics()["process_cpu_seconds_total"] - used
+    return used / (time.monotonic() - began)
+
+
 def report(stack: Stack, days: int, bill: float) -> None:
+    print(f"{idle_load(stack):8.0%}     of one core for the rules")
     board = Dashboard(stack.prometheus.url, (days + 1) * DAY)
     seconds = defaultdict(list)
     for _ in range(ROUNDS):
@@ -108,6 +119,7 @@ def report(stack: Stack, days: int, bill: float) -> None:
         print(f"{median(times):8.3f} s   {what}")
     own = stack.prometheus.metrics()
     print(f"{own['prometheus_tsdb_storage_blocks_bytes'] / 1e6:8.0f} MB  on disk")
+    print(f"{own['process_resident_memory_bytes'] / 1e6:8.0f} MB  resident, with mapped files")
     print(f"The dashboard shows ${board.total('Spend'):.6f} of ${bill:.6f}.")
 
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from stack import CONFIG
+from stack.panels import DASHBOARD
 from tests.stack.marks import STACK
 
 pytestmark = STACK
@@ -24,6 +25,14 @@ def run(*command):
 
 def test_rules_are_valid(promtool):
     run(promtool, "check", "rules", "--lint-fatal", *RULES.iterdir())
+
+
+def test_the_dashboards_queries_are_valid(promtool, tmp_path):
+    panels = DASHBOARD.read_text().replace("$__range", "1d").replace("$__interval", "1m")
+    targets = (each for panel in json.loads(panels)["panels"] for each in panel.get("targets", []))
+    rules = [{"record": f"query_{n}", "expr": each["expr"]} for n, each in enumerate(targets)]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    run(promtool, "check", "rules", tmp_path / "rules.yaml")
 
 
 @pytest.mark.parametrize("cases", CASES, ids=lambda path: path.stem)
