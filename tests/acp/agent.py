@@ -2,11 +2,16 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import wraps
 
 import acp
 from acp.schema import TextContentBlock
 
 GONE = object()
+
+
+def on_loop(test):
+    return wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 class Client:

@@ -4,18 +4,14 @@ import asyncio
 import gc
 import random
 import weakref
-from functools import wraps
 
 import acp
 import pytest
+from acp.connection import Connection
 
 import agent_spend
-from tests.acp.agent import CHUNK, GONE, done, linked, total, update
+from tests.acp.agent import CHUNK, GONE, done, linked, on_loop, total, update
 from tests.exported import restart
-
-
-def on_loop(test):
-    return wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 def books(exported):
@@ -258,3 +254,31 @@ async def test_every_dollar_is_booked_once_and_metered_sends_are_exact(exported,
     for (cost, reason), bill in zip(sends, bills, strict=True):
         assert (cost or 0) <= bill if reason else cost == bill
     assert exported.total("agent_spend.cost") == spent
+
+
+@on_loop
+async def test_an_answer_that_only_takes_the_prompt_leaves_its_cost_for_later(exported):
+    async with linked() as link:
+        await link.new()
+        link.agent.turns.append([{"result": {"messageId": "m"}}])
+        await link.connection._conn.send_request("session/prompt", {"sessionId": "s"})
+        await link.new("other", CHUNK, total(2))
+    assert books(exported) == [(None, "no_usage"), (2, "unprompted")]
+
+
+@on_loop
+async def test_a_missing_private_name_warns_once_and_the_program_goes_on(
+    exported, caplog, monkeypatch
+):
+    agent_spend.uninstrument()
+    process = Connection._process_message
+    monkeypatch.delattr(Connection, "_process_message")
+    for _ in range(2):
+        agent_spend.instrument(tracer_provider=exported.tracer_provider)
+    monkeypatch.setattr(Connection, "_process_message", process, raising=False)
+    async with linked() as link:
+        await link.new()
+        assert (await link.prompt(total(1), done())).stop_reason == "end_turn"
+    [warning] = [r.getMessage() for r in caplog.records if r.name == "agent_spend"]
+    assert "acp is not metered: agent-client-protocol 1." in warning
+    assert exported.sends == []

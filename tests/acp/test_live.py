@@ -47,11 +47,6 @@ def test_everyday_prompts(box, bill, start, database):
     assert bill.expect() > 0
     program("prompt", program("fork", session), "play answer")
     bill.expect()
-
-    program("model", session, "openai/house-model")
-    program("prompt", session, "play answer")
-    assert bill.take() > 0
-    bill.expect("passed", "unpriced", None)
     program.finish()
 
     program = start(database=database)
@@ -59,10 +54,14 @@ def test_everyday_prompts(box, bill, start, database):
     program("model", session, "openai/gpt-5.4")
     program("prompt", session, "play tool answer")
     bill.expect()
+    program("model", session, "openai/house-model")
+    program("prompt", session, "play answer")
+    assert bill.take() > 0
+    bill.expect("passed", "unpriced" if database else "no_usage", None)
     program.finish()
 
     bill.check()
-    assert bill.values("gen_ai.request.model") == ["gpt-5.5"] * 6 + ["house-model", "gpt-5.4"]
+    assert bill.values("gen_ai.request.model") == ["gpt-5.5"] * 6 + ["gpt-5.4", "house-model"]
     assert set(bill.values("agent_spend.runtime")) == {"acp"}
     assert set(bill.values("gen_ai.agent.name")) == {"OpenCode"}
 

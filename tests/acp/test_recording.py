@@ -39,8 +39,10 @@ def test_each_send_equals_its_bill_or_says_why_not(exported):
     for number in (1, 2):
         asyncio.run(replay(number))
         restart()
-    # The first lacks its title's $0.00029537, and the third its subagent's $0.070135.
-    bills = [0.011496, 0.060106, 0.070155, 0.04588, 0.054576, 0.063312, 0.067695, 0.072088]
+    billed = {r["n"]: r["usd"] for run in RECORDED.meta["invocations"] for r in run["billed"]}
+    # No total holds request 1, a title, or 7 and 8, a subagent's.
+    requests = [[2], [3, 4, 5], [6, 9], [10], [12], [14], [15], [16]]
+    bills = [sum(billed[n] for n in numbers) for numbers in requests]
     assert exported.costs == pytest.approx(bills, abs=1e-9)
     assert exported.reasons == [None, None, "no_usage", "cut_request", None, None, None, None]
     assert exported.outcomes[2:6] == ["passed", "cancelled", "failed", "passed"]

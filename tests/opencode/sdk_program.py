@@ -1,4 +1,4 @@
-"""Usage: sdk_program.py URL sync|async. Makes the call on each line of stdin, and prints its end."""
+"""Usage: sdk_program.py URL sync|async. Makes the call on each line of stdin."""
 
 import asyncio
 import json
@@ -14,6 +14,8 @@ def call(client, session, script, model="gpt-5.5", **settings):
     sessions = client.with_options(**settings).session
     if script == "summarize":
         return sessions.summarize(session, **MODEL)
+    if script == "init":
+        return sessions.init(session, message_id="msg_0", **MODEL)
     chosen = {"model": {"providerID": "openai", "modelID": model}}
     parts = [{"type": "text", "text": script}]
     return sessions.chat(session, parts=parts, extra_body=chosen, **MODEL)

@@ -1,5 +1,6 @@
 """The real CLI through `agent-spend run`, and the real SDK through `opentelemetry-instrument`."""
 
+import json
 import signal
 from pathlib import Path
 from subprocess import DEVNULL
@@ -14,6 +15,11 @@ pytestmark = pytest.mark.live
 both_clients = pytest.mark.parametrize("way", ["sync", "async"])
 
 RUN = ["agent-spend", "run", "--", "opencode", "run", "--format", "json"]
+CHILD = {"description": "child", "prompt": "play gated answer", "subagent_type": "general"}
+MOVES = {
+    "gated": ("bash", {"command": "until [ -e go ]; do sleep 0.05; done", "description": "step"}),
+    "background": ("task", CHILD | {"background": True}),
+}
 
 
 class Server:
@@ -116,6 +122,8 @@ def test_everyday_sends_to_a_server_on_another_machine(box, bill, way, tmp_path)
 
     assert program(session, "summarize") is True
     bill.expect()
+    assert program(server.new_session(), "init") is True
+    assert bill.expect() > 0
     reverted = program(server.ask("POST", f"/session/{session}/fork")["id"], "play answer")
     bill.expect()
     server.ask("POST", f"/session/{reverted['sessionID']}/revert", messageID=reverted["parentID"])
@@ -165,18 +173,19 @@ def test_kills_and_resumes_of_the_sdk(box, bill, way):
 @pytest.fixture
 def gate(box, monkeypatch):
     """The move `gated` runs a command that lasts until this file exists."""
-    path, usual = box.cwd / "go", openai.output_item
+    usual = openai.output_item
 
     def output_item(charge, request):
-        if charge.move != "gated":
+        if charge.move not in MOVES:
             return usual(charge, request)
-        box.provider.stalls.release()
-        arguments = '{"command": "until [ -e go ]; do sleep 0.05; done", "description": "step"}'
+        if charge.move == "gated":
+            box.provider.stalls.release()
+        name, arguments = MOVES[charge.move]
         ids = {"id": f"fc_{charge.n}", "call_id": f"call_{charge.n}", "status": "completed"}
-        return {"type": "function_call", "name": "bash", "arguments": arguments, **ids}
+        return {"type": "function_call", "name": name, "arguments": json.dumps(arguments), **ids}
 
     monkeypatch.setattr(openai, "output_item", output_item)
-    return path
+    return box.cwd / "go"
 
 
 def test_prompts_that_overlap_and_work_that_outlasts_a_timeout(box, bill, sink, gate):
@@ -205,3 +214,32 @@ def test_prompts_that_overlap_and_work_that_outlasts_a_timeout(box, bill, sink, 
     assert costs == pytest.approx([merged, 0, None, last, late])
     assert [found["agent_spend.unmetered"] for found in spans] == [0, 0, 1, 0, 0]
     assert spans[-1]["agent_spend.unprompted"]
+
+
+def test_a_subagent_in_the_background_is_booked_once(box, sink, gate):
+    box.env["OPENCODE_EXPERIMENTAL_BACKGROUND_SUBAGENTS"] = "true"
+    server = Server(box)
+    session, program = server.new_session(), server.program("sync")
+
+    def woken():
+        last = server.ask("GET", f"/session/{session}/message")[-1]["info"]
+        return last["id"] != reply and "completed" in last["time"]
+
+    for send in (
+        lambda: program(session, "play background answer"),
+        lambda: box.run([*RUN, "play background answer", "--attach", server.url, "-s", session]),
+    ):
+        gate.unlink(missing_ok=True)
+        send()
+        reply = server.ask("GET", f"/session/{session}/message")[-1]["info"]["id"]
+        gate.touch()
+        sink.wait_for(woken)
+    program(session, "play answer")
+    program.finish()
+
+    assert [request["move"] for request in box.provider.bill()].count("gated") == 2
+    spans = [span.attributes for span in sink.sends]
+    assert [found["agent_spend.unmetered"] for found in spans] == [1, 1, 0, 0, 0]
+    assert [found.get("agent_spend.unprompted", 0) for found in spans] == [0, 0, 1, 0, 1]
+    assert spans[3]["agent_spend.cost.usd"] == pytest.approx(box.provider.bill()[-1]["usd"])
+    assert sink.total("agent_spend.cost") == pytest.approx(box.provider.billed_usd())

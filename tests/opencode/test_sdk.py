@@ -294,6 +294,26 @@ def test_an_accessor_made_before_instrumenting_and_a_stop_mid_send(exported, cha
     assert exported.costs == [0.060106]
 
 
+def test_an_old_copy_of_the_session_does_not_stand_in_for_its_server(exported, chat, tmp_path):
+    chat.store(tmp_path)
+    chat.server.on_get = lambda request: httpx.Response(403)
+    plain(chat, 2)
+    assert (exported.costs, exported.reasons) == ([0.041547], ["no_usage"])
+
+
+def test_a_missing_private_name_warns_once_and_the_program_goes_on(
+    exported, chat, caplog, monkeypatch
+):
+    agent_spend.uninstrument()
+    monkeypatch.delattr("opencode_ai._base_client.AsyncAPIClient.request")
+    for _ in range(2):
+        agent_spend.instrument(tracer_provider=exported.tracer_provider)
+    assert chat.call(0, chat.client().session).info["cost"] == 0.011496
+    [warning] = [r.getMessage() for r in caplog.records if r.name == "agent_spend"]
+    assert "opencode is not metered: opencode-ai 0." in warning
+    assert exported.sends == []
+
+
 def test_a_client_with_other_request_options_is_left_alone(exported, chat, caplog):
     with pytest.raises(AttributeError, match="headers"):  # the client's own complaint
         chat.client().request(object, object())

@@ -121,7 +121,10 @@ class RunReader:
         self._flag_gaps(history, stopped=stopped)
         send.anchor(history.total)
         # With --attach the work is done by a server, which outlives this process.
-        owed = since if self._launch.has("--attach") and stopped else 0
+        owed = 0
+        if self._launch.has("--attach") and (stopped or any(s.detaches for s in steps.values())):
+            send.flag("no_result")
+            owed = since
         mark = mark.after([*late, *steps.values()], owed)
         if not history.whole:
             mark = mark._replace(booked=max(mark.booked, self._last_line))

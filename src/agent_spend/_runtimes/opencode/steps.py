@@ -33,6 +33,8 @@ class Step:
     error: str | None = None
     starts: int = 0
     requests: list[Request] = field(default_factory=list)
+    detaches: bool = False
+    """It started a subagent in the background, which may outlast the reply."""
 
     @property
     def cut(self) -> bool:
@@ -45,6 +47,8 @@ class Step:
             self.starts += 1
         elif part.get("type") == "step-finish":
             self.requests.append(_request(part))
+        elif part.get("tool") == "task":
+            self.detaches |= obj(obj(part.get("state")).get("metadata")).get("background") is True
 
 
 @dataclass(slots=True)

@@ -25,10 +25,13 @@ _MESSAGES = f"""
     WHERE session_id = ? AND time_created >= ? AND substr(data, 1, 15) != '{{"role":"user",'
     ORDER BY time_created, id
 """
-# A step's first and last parts are short, so prompts and tool output stay in the database.
-_STEP_PARTS = """
-    SELECT CAST(data AS BLOB) FROM part
-    WHERE message_id = ? AND length(data) < 4096 AND instr(data, '"type":"step-')
+# A step's first and last parts are short, so text and tool output stay in the database.
+_STEP_PARTS = f"""
+    SELECT CAST(substr(data, 1, {MAX_LINE}) AS BLOB) FROM part
+    WHERE message_id = ? AND (
+        length(data) < 4096 AND instr(data, '"type":"step-')
+        OR instr(data, '"tool":"task"') AND instr(data, '"background":true')
+    )
 """
 
 

@@ -135,7 +135,7 @@ class Turn:
         late = mark.late((step for key, step in steps.items() if key not in own), since)
         sender = _sessions.left.pop(self._session_id, None)
         book_unprompted(self.send.runtime, self._session_id, late, sender)
-        left = ending.left or any(step.completed is None for step in ordered)
+        left = ending.left or any(step.completed is None or step.detaches for step in ordered)
         if left or not history.whole:
             self.send.flag("no_result" if left else "no_usage")
         due = [step for step in ordered if mark.is_due(step)]
