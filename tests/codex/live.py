@@ -20,10 +20,11 @@ class Audit:
         self.box, self.sink = box, sink
         self._sends = self._requests = 0
 
-    def next(self, moves, outcome="passed", reason=None):
+    def next(self, moves, outcome="passed", reason=None, *, threads=None):
         """The next send costs all that was billed since the last. Returns its attributes.
 
-        `moves` are those requests, in any order. None leaves them to timing.
+        `moves` are those requests, in any order. None leaves them to timing, as a subagent's
+        news can wake its parent at any point. `threads` is how many made them.
         """
         self.sink.wait_for(lambda: len(self.sink.sends) > self._sends)
         send = self.sink.sends[self._sends].attributes
@@ -32,6 +33,7 @@ class Audit:
         self._requests += len(requests)
         if moves is not None:
             assert sorted(request["move"] for request in requests) == sorted(moves.split())
+        assert threads in (None, len({request["session"] for request in requests}))
         assert send["agent_spend.outcome"] == outcome
         assert send.get("agent_spend.unmetered.reason") == reason
         assert send["agent_spend.cost.usd"] == pytest.approx(bills.usd(requests), abs=TOLERANCE)

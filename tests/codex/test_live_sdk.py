@@ -68,17 +68,17 @@ def test_everyday_sends(box, audit):
 @pytest.mark.parametrize("model", ["gpt-6.1-terra", "gpt-5.4-mini"])
 def test_subagents_are_on_the_send_that_started_them(model, ephemeral, box, audit):
     do = Program(box, "codex = Codex()")
-    do(f'thread = codex.thread_start(model="{model}", ephemeral={ephemeral})')
+    start = f'thread = codex.thread_start(model="{model}", ephemeral={ephemeral})'
+    do(start)
     do('thread.run("play search")')
     audit.next("search")
     do('thread.run("play delegate wait answer")')
-    audit.next("delegate wait answer tool answer")
+    audit.next(None, threads=2)
     do('thread.run("play follow wait answer")')
-    audit.next(None)
-    do('thread.run("play delegate answer")')  # this subagent outlives the turn
-    audit.next("delegate answer tool answer")
-    do('thread.run("play delegate wait answer", turn_service_tier="priority")')
-    audit.next(None)
+    audit.next(None, threads=2)
+    do(start)
+    do('thread.run("play delegate answer", turn_service_tier="priority")')  # is not waited for
+    audit.next(None, threads=2)
     do.finish()
     audit.close()
 
@@ -113,8 +113,11 @@ def test_async_turns_go_on_after_the_caller_has_left(box, audit):
 
     do('turn = await thread.turn("play tool hang")')
     box.provider.wait_for_stall()
+    do('await turn.steer("play tool hang")')
+    box.provider.wait_for_stall()
     do("await turn.interrupt()")
-    audit.next("tool hang", "cancelled", "cut_request")
+    audit.next("tool hang tool hang", "cancelled", "cut_request")
+    audit.next("", "cancelled")
 
     do('await thread.turn("play tool hang")')
     box.provider.wait_for_stall()

@@ -73,7 +73,7 @@ class ExecReader:
 
     def _take_item(self, item: Json, completed: bool) -> None:
         kind = item.get("type")
-        if kind in ("collab_tool_call", "command_execution", "file_change"):
+        if kind in ("collab_tool_call", "command_execution", "file_change", "mcp_tool_call"):
             self._item_types.add(kind)
         elif kind == "web_search" and completed:
             self._searches += is_search(item)
