@@ -11,6 +11,7 @@ from typing import Protocol
 
 from agent_spend import _ledger, _sigterm, _telemetry
 from agent_spend._guard import guarded
+from agent_spend._locks import new_lock, when_free
 
 FLUSH_SECONDS = 3.0
 
@@ -27,7 +28,7 @@ _open: dict[Open, None] = {}
 _pid = os.getpid()
 _armed_in: int | None = None  # the last process that has tracked something
 
-sums_lock = threading.RLock()
+sums_lock = new_lock()
 """Guards the sums of all that is open. There is only one, so that a fork can renew it."""
 
 
@@ -95,7 +96,13 @@ def _arm() -> None:
     if process and process.parent_process() is not None:  # such a child runs no exit handler
         from multiprocessing.util import Finalize
 
-        Finalize(None, _end_and_flush, exitpriority=0)
+        Finalize(None, _leave_worker, exitpriority=0)
+
+
+def _leave_worker() -> None:
+    global _armed_in
+    _end_and_flush()
+    _armed_in = None  # a pool terminates a worker that is exiting, which has nothing more to flush
 
 
 def _end_first_at_exit() -> None:
@@ -113,7 +120,7 @@ def _on_sigterm(die: _sigterm.Die) -> None:
 
     # A child that has sent nothing may still hold its parent's telemetry.
     if _armed_in == os.getpid():
-        uninterrupted(terminate)
+        when_free(lambda: uninterrupted(terminate))
     else:
         die()
 
@@ -137,7 +144,7 @@ def _run_until(deadline: float, jobs: list[Callable[[], object]]) -> None:
 
 def _after_fork() -> None:
     global _pid, sums_lock
-    _pid, sums_lock = os.getpid(), threading.RLock()
+    _pid, sums_lock = os.getpid(), new_lock()
     _open.clear()
 
 

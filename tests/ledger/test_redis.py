@@ -205,4 +205,4 @@ def test_without_the_redis_package_the_warning_names_the_extra(
     monkeypatch.setitem(sys.modules, "redis", None)
     spend("s", cost_usd=1)
     assert exported.costs == [1]
-    assert "agent-spend[redis]" in warnings()[0]
+    assert "pip install redis" in warnings()[0]

@@ -139,6 +139,49 @@ def test_sigterm_at_any_line_of_a_send_loses_nothing(service):
     assert service.sink.total("agent_spend.cost") == 3 * 49
 
 
+def test_sigterm_under_any_lock_of_a_sends_start_loses_nothing(service):
+    """Each forked child gets the signal just after another `with` on a lock, while it holds it."""
+    output = service.run_quietly(
+        """
+        from agent_spend import _ledger, _locks
+
+        def signal_at(count):
+            held = False
+
+            def trace(frame, event, _):
+                nonlocal count, held
+                was_held, held = held, any(lock._is_owned() for lock in _locks._made.values())
+                count -= held and not was_held
+                if count == 0:
+                    sys.settrace(None)
+                    signal.raise_signal(signal.SIGTERM)
+                return trace if count else None
+
+            sys.settrace(trace)
+
+        def child(count):
+            leave_open(1)
+            with agent_spend.budget(max_cost_usd=1000, key="k"), agent_spend.budget(max_sends=9):
+                with agent_spend.phase("work") as phase:
+                    signal_at(count)
+                    phase.summary, _ledger.recall("acme", "s")
+                    agent_spend.send("other").__enter__()
+                    sys.settrace(None)
+            print(count, flush=True)
+            signal.raise_signal(signal.SIGTERM)
+
+        agent_spend.configure()
+        for count in range(1, 11):
+            if (pid := os.fork()) == 0:
+                child(count)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
+    """,
+        PYTHONWARNINGS="ignore::DeprecationWarning",
+    )
+    assert 5 < int(output.split()[0]) <= 10  # the first child that met no more locks
+    assert service.sink.total("agent_spend.cost") == 10
+
+
 @pytest.mark.parametrize("order", ["handle(); start()", "start(); handle()"])
 def test_a_handler_of_the_programs_is_left_alone(service, order):
     """Also one that calls the handler that it replaced."""

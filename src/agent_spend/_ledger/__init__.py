@@ -2,14 +2,14 @@
 
 import os
 import sys
-import threading
 from pathlib import Path
 
 from agent_spend._guard import guarded
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.store import Store
+from agent_spend._locks import new_lock
 
-_lock = threading.RLock()
+_lock = new_lock()
 _current: Ledger | None = None
 
 

@@ -13,6 +13,7 @@ from agent_spend._guard import guarded, warn_once
 from agent_spend._ledger.backlog import Backlog, Recovered, Waiting
 from agent_spend._ledger.recent import Recent
 from agent_spend._ledger.store import Entry, Store, StoreBusyError, StoreError
+from agent_spend._locks import new_lock
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ class Ledger:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # Held around each call of the store. Threads do not queue behind one another's network.
         self._turn: AbstractContextManager[object]
         self._turn = nullcontext() if self._store.remote else self._lock

@@ -15,10 +15,7 @@ TIMEOUT_SECONDS = 0.25
 
 # Only later versions of the client take the word off, and raise `MovedError`.
 _MOVED = re.compile(r"(?:MOVED )?\d+ (.+):(\d+)")
-_INSTALL = (
-    "a Redis ledger needs the redis package:"
-    " pip install 'opentelemetry-instrumentation-agent-spend[redis]'"
-)
+_INSTALL = "a Redis ledger needs the redis package: pip install redis"
 _BAD_URL = (
     "AGENT_SPEND_LEDGER is not a usable Redis URL; write it like redis://:PASSWORD@HOST:6379/0,"
     " with the password percent-encoded"

@@ -2,8 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 from opentelemetry.context import get_current
@@ -151,37 +149,18 @@ def admit(
     scope: Scope, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
 ) -> None:
     """Count a new send against every budget, or raise `BudgetExceeded` and count it in none."""
-    if scope.rules or scope.budgets:
-        _uninterrupted(partial(_admit, scope, runtime, session_id, refusable, sends))
-
-
-def _uninterrupted(admission: Callable[[], None]) -> None:
-    """An admission takes locks that a SIGTERM handler needs in order to end the open sends."""
-    refusals: list[BudgetExceeded] = []
-
-    def decide() -> None:
-        try:
-            admission()
-        except BudgetExceeded as refusal:
-            refusals.append(refusal)
-
-    _lifecycle.uninterrupted(decide)
-    if refusals:
-        raise refusals.pop()
-
-
-def _admit(scope: Scope, runtime: str, session_id: str | None, refusable: bool, sends: int) -> None:
     if scope.rules:
         uses = shared.read(scope.rules, runtime, session_id, scope.labels) or ()
         _telemetry.current().metrics.budgets.watch(uses)
         if refusable and (refusal := shared.refusal(uses)):
             raise BudgetExceeded(refusal)
-    with _lifecycle.sums_lock:
-        if refusable:
+    if scope.budgets:
+        with _lifecycle.sums_lock:
+            if refusable:
+                for allowance in scope.budgets:
+                    allowance.check()
             for allowance in scope.budgets:
-                allowance.check()
-        for allowance in scope.budgets:
-            allowance.sends += sends
+                allowance.sends += sends
 
 
 def charge(scope: Scope, record: Record) -> None:

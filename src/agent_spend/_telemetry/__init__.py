@@ -1,7 +1,6 @@
 """Exports records as spans and metrics. Knows nothing of any runtime."""
 
 import os
-import threading
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,6 +8,7 @@ from opentelemetry import trace
 from opentelemetry.metrics import MeterProvider, get_meter_provider
 from opentelemetry.trace import Tracer, TracerProvider
 
+from agent_spend._locks import new_lock
 from agent_spend._telemetry.metrics import Metrics
 from agent_spend._version import __version__
 
@@ -28,7 +28,7 @@ class Telemetry(NamedTuple):
         ]
 
 
-_lock = threading.RLock()
+_lock = new_lock()
 _current: Telemetry | None = None
 # A provider keeps the first callbacks registered under a name, so each gets one `Metrics` for good.
 _metrics: WeakKeyDictionary[MeterProvider, Metrics] = WeakKeyDictionary()
@@ -72,7 +72,7 @@ def _metrics_for(provider: MeterProvider | None) -> Metrics:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
     for inherited in list(_metrics.values()):
         inherited.start_afresh()
 

@@ -1,6 +1,5 @@
 """The gauge of each shared budget's use."""
 
-import threading
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from agent_spend import _ledger
 from agent_spend._budgets.rules import Share
 from agent_spend._budgets.shared import Use, read_shares
 from agent_spend._guard import warn_once
+from agent_spend._locks import new_lock
 from agent_spend._telemetry import names, sdk_state
 
 MAX_BUDGETS = 200
@@ -40,7 +40,7 @@ class BudgetGauge:
         )
 
     def clear(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._watched: dict[Share, _Watched] = {}
 
     def watch(self, uses: Iterable[Use]) -> None:

@@ -8,6 +8,7 @@ from opentelemetry.context import Context
 from opentelemetry.metrics import Meter
 
 from agent_spend._accounting.record import Labels, Record
+from agent_spend._locks import new_lock
 from agent_spend._telemetry import names, sdk_state
 from agent_spend._telemetry.budget_gauge import BudgetGauge
 from agent_spend._telemetry.session_gauge import SessionGauge
@@ -27,7 +28,7 @@ class _Thread(threading.local):
 
 class Metrics:
     def __init__(self, meter: Meter) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._thread = _Thread()
         self._waiting: deque[tuple[Record, Context]] = deque()
         cap = self._cap = ValueCap()
@@ -115,7 +116,7 @@ class Metrics:
 
     def start_afresh(self) -> None:
         """In a forked child: what was recorded so far is the parent's to export."""
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._waiting.clear()
         sums = self._cost, self._sends, self._tokens, self._phases, self._phase_cost
         for kept in (*sums, self._sessions, self.budgets):

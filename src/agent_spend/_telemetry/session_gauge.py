@@ -1,6 +1,5 @@
 """The gauge of each session's cost, in bounded memory however many sessions a process sees."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 from operator import itemgetter
@@ -10,6 +9,7 @@ from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from agent_spend._accounting.record import Labels
 from agent_spend._guard import warn_once
+from agent_spend._locks import new_lock
 from agent_spend._telemetry import names, sdk_state
 from agent_spend._wire import dollars
 
@@ -39,7 +39,7 @@ class SessionGauge:
         )
 
     def clear(self) -> None:
-        self._lock = threading.RLock()  # a finaliser can end a send in the midst of a collection
+        self._lock = new_lock()  # a finaliser can end a send in the midst of a collection
         self._changed: dict[_Key, _Reading] = {}
         self._exported: dict[_Key, _Reading] = {}
 

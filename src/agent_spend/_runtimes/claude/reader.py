@@ -1,12 +1,11 @@
 """Meters one Claude Code process from the lines that go in and come out."""
 
-import threading
-
 from opentelemetry.context import Context
 
 from agent_spend import _lifecycle
 from agent_spend._accounting import prices
 from agent_spend._accounting.record import Outcome
+from agent_spend._locks import new_lock
 from agent_spend._runtimes.claude import transcript, wire
 from agent_spend._runtimes.claude.books import Books
 from agent_spend._runtimes.claude.prompts import Prompt, Prompts
@@ -29,7 +28,7 @@ class ClaudeReader:
         self._cut = False
         self._active = False  # something may have been spent since the last result
         self._last_result: object = None
-        self._finishing = threading.RLock()
+        self._finishing = new_lock()
         _lifecycle.track(self)
 
     def open_send(self, *, refusable: bool = True, started_ns: int | None = None) -> Send:

@@ -4,12 +4,12 @@ A send begins at its `user.message` and lasts until the next one or `session.idl
 subagents are done. Idle alone will not do: queued sends share one.
 """
 
-import threading
 from collections.abc import Sequence
 
 from opentelemetry.context import Context
 
 from agent_spend._accounting.record import Outcome
+from agent_spend._locks import new_lock
 from agent_spend._runtimes.copilot import calls, wire
 from agent_spend._runtimes.copilot.turn import Turn, fingerprint
 from agent_spend._send import Send
@@ -39,7 +39,7 @@ EVENTS = frozenset(
 class SessionMeter:
     def __init__(self, session_id: str | None) -> None:
         self._session_id = session_id
-        self._lock = threading.RLock()  # at SIGTERM another thread ends the sends
+        self._lock = new_lock()  # at SIGTERM another thread ends the sends
         self._queued: list[Turn] = []
         self._begun: list[Turn] = []
         self._current: Turn | None = None

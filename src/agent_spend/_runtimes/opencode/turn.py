@@ -1,7 +1,6 @@
 """One call that makes OpenCode's server work, and which of the stored steps are its own."""
 
 import os
-import threading
 import time
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from opentelemetry.context import Context
 
 from agent_spend._accounting.record import Outcome
 from agent_spend._guard import guarded
+from agent_spend._locks import new_lock
 from agent_spend._runtimes.opencode.books import NAME, Mark, book_unprompted
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.server import Reading, read_back
@@ -41,7 +41,7 @@ EXIT = Ending("died", "process_exit", left=True)
 
 class _Sessions:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.open: dict[str, list[Turn]] = {}
         self.left: dict[str, Context] = {}
         """Whose context a session's late steps belong in."""
