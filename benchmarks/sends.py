@@ -14,8 +14,8 @@ from benchmarks import peers
 from harness.sandbox import Sandbox
 
 ROOT = Path(__file__).resolve().parent.parent
-SENDS = {3: 500, 200: 25, 2000: 3}  # in one round, by messages a send
-SLOW_SECONDS = 5  # a contestant that needs more for one round's sends is given fewer
+SENDS = {3: 1000, 200: 60, 2000: 10}  # in one round, by messages a send
+SLOW_SECONDS = 3  # a contestant that needs more for a round gets one send, or one in all
 TOTALS = [0.5, 1.25, 1.5]
 
 Worker = Callable[..., Any]
@@ -43,8 +43,7 @@ def time_sends(workers: dict[str, Worker], messages: int, rounds: int) -> dict[s
     ours, samples = workers["agent_spend"], defaultdict(list)
     first = {name: ask("added", messages, 1)["added"] for name, ask in workers.items()}
     for number in range(rounds):
-        for name, seconds in ours("floor", SENDS[3]).items():
-            samples[name].append(seconds)
+        samples["floor"].append(ours("floor", SENDS[3])["added"])
         for name, ask in workers.items():
             if number and first[name] > SLOW_SECONDS:
                 continue
@@ -71,7 +70,7 @@ def main() -> None:
     print(f"Added CPU a send. Python {sys.version.split()[0]}, median of {args.rounds} rounds")
     heads = "".join(f"{f'{size:,} messages':>26}" for size in times)
     print(f"{'':14}{heads}{'set-up':>10}  cost exported, of ${TOTALS[-1]:.2f}")
-    for name in ("floor", *names, "SDK alone", "floor, looped"):
+    for name in ("floor", *names, "SDK alone"):
         cells = (f"{t[name] * 1e6:,.0f} µs ({t[name] / t['floor']:,.1f}x)" for t in times.values())
         row = f"{name:14}" + "".join(f"{cell:>26}" for cell in cells)
         if name in names:

@@ -84,8 +84,8 @@ def added(messages: int, sends: int) -> dict[str, float]:
 def floor(sends: int) -> dict[str, float]:
     """One bare span with 15 attributes, and four metric records.
 
-    It is timed as the contestants are, between the SDK's sends, and also in a loop of its own,
-    where the processor's caches hold nothing else.
+    It is timed as the contestants are, between 3-message sends. In a loop of its own it would take
+    half as long, since the processor's caches would hold nothing else.
     """
     tracer, meter = tracers.get_tracer("floor"), meters.get_meter("floor")
     counters = [meter.create_counter(name) for name in "ab"]
@@ -100,12 +100,7 @@ def floor(sends: int) -> dict[str, float]:
         for histogram in histograms:
             histogram.record(0.5, labels)
 
-    times = compare(3, sends, lambda: asyncio.run(cpu_per_send(3, sends, work)))
-    started = start_clock()
-    for _ in range(sends):
-        work()
-    flush()
-    return {"floor": times["added"], "floor, looped": (time.process_time() - started) / sends}
+    return compare(3, sends, lambda: asyncio.run(cpu_per_send(3, sends, work)))
 
 
 def set_up() -> dict[str, float]:

@@ -37,6 +37,8 @@ def count(value: object) -> int | None:
 
 def usd(value: object) -> int | None:
     """An amount in dollars, as nanodollars."""
+    if type(value) is float and 0 <= value <= MAX_USD:  # nearly always
+        return round(value * NANOS_PER_USD)
     if isinstance(value, Decimal):
         value = float(value) if value.is_finite() else None
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= MAX_USD:

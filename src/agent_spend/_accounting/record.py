@@ -1,6 +1,7 @@
 """The values that describe a send."""
 
 from collections.abc import Mapping
+from operator import add, sub
 from typing import Literal, NamedTuple
 
 Outcome = Literal["passed", "failed", "died", "cancelled"]
@@ -39,13 +40,15 @@ class Tokens(NamedTuple):
 
     @property
     def consistent(self) -> bool:
-        return min(self) >= 0 and self.uncached >= 0 and self.cache_write_1h <= self.cache_write
+        whole, output, read, write, write_1h, searches = self
+        in_range = 0 <= write_1h <= write and 0 <= read <= whole - write
+        return in_range and output >= 0 and searches >= 0
 
     def plus(self, other: "Tokens") -> "Tokens":
-        return Tokens._make(map(int.__add__, self, other))
+        return tuple.__new__(Tokens, map(add, self, other))
 
     def minus(self, other: "Tokens") -> "Tokens":
-        return Tokens._make(map(int.__sub__, self, other))
+        return tuple.__new__(Tokens, map(sub, self, other))
 
 
 class Record(NamedTuple):

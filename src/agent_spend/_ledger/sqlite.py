@@ -43,6 +43,10 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+_NEW_SESSION = "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_KNOWN_SESSION = """UPDATE sessions SET last_send = ?3, spent = ?4, total = ?5, credit = ?6,
+    credit_estimated = ?7, memo = ?8, total_at_us = ?9, subtracted = ?10
+    WHERE runtime = ?1 AND id = ?2"""
 
 
 class SqliteStore:
@@ -189,10 +193,8 @@ def _book(db: sqlite3.Cursor, entry: Entry) -> tuple[Settlement, int | None]:
     db.execute("INSERT INTO sends VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _encode(row))
     send_id = db.lastrowid
     if row.session_id:
-        db.execute(
-            "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (row.runtime, row.session_id, send_id, *settlement.session),
-        )
+        values = row.runtime, row.session_id, send_id, *settlement.session
+        db.execute(_NEW_SESSION if before is None else _KNOWN_SESSION, values)
     for charge in entry.charges:
         _charge(db, charge, row)
     db.execute("COMMIT")  # `commit()` would compile the statement each time
@@ -243,7 +245,10 @@ def _labels(encoded: str) -> Labels:
 
 
 def _encode(row: Row) -> tuple[object, ...]:
-    return (*row[:4], _to_json(row.labels), _to_json(tuple(row.weights.items())), *row[6:])
+    """Flags go as integers, which `sqlite3` binds without a search for an adapter."""
+    labels, weights = _to_json(row.labels), _to_json(tuple(row.weights.items()))
+    flags = int(row.unprompted), row.reason, int(row.estimated)
+    return (*row[:4], labels, weights, row.outcome, *flags, row.cost)
 
 
 def _decode(found: tuple[Any, ...]) -> Row:

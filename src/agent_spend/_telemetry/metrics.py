@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import Meter
@@ -31,15 +32,16 @@ class Metrics:
         self._lock = new_lock()
         self._thread = _Thread()
         self._waiting: deque[tuple[Record, Context]] = deque()
-        cap = self._cap = ValueCap()
-        self._cost = Sum(meter, cap, "agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
-        self._sends = Sum(meter, cap, "agent_spend.sends", "{send}", "Finished sends")
-        self._tokens = Sum(
-            meter, cap, "agent_spend.tokens", "{token}", "Tokens, by types that do not overlap"
+        self._cap = ValueCap()
+        counter = partial(Sum, meter, self._cap, self._on_collection)
+        self._cost = counter("agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
+        self._sends = counter("agent_spend.sends", "{send}", "Finished sends")
+        self._tokens = counter(
+            "agent_spend.tokens", "{token}", "Tokens, by types that do not overlap"
         )
-        self._phases = Sum(meter, cap, "agent_spend.phases", "{phase}", "Finished phases")
-        self._phase_cost = Sum(
-            meter, cap, "agent_spend.phase.cost", "{USD}", "Spend by phase outcome", NANOS_PER_USD
+        self._phases = counter("agent_spend.phases", "{phase}", "Finished phases")
+        self._phase_cost = counter(
+            "agent_spend.phase.cost", "{USD}", "Spend by phase outcome", NANOS_PER_USD
         )
         self._send_cost = meter.create_histogram(
             "agent_spend.send.cost",
@@ -59,37 +61,33 @@ class Metrics:
     def record_send(self, record: Record, context: Context) -> None:
         """`context` holds the send's span, for exemplars.
 
-        The SDK's histograms are slow, so they are filled at the next collection, or in batches.
+        Nobody sees a metric before a collection, so sends wait for one, or for a full batch.
         """
-        with self._lock:
-            self._add_to_sums(record)
-        if record.session_id and record.session_cost is not None:
-            self._sessions.set(
-                record.runtime, record.session_id, record.session_cost, record.labels
-            )
-        if record.unprompted:
-            return
         self._waiting.append((record, context))
         # A finaliser may be ending this send while a collecting thread holds a histogram's lock.
         if len(self._waiting) >= (_MAX_WAITING if self._thread.collects else _BATCH):
-            self._fill_histograms()
+            self._catch_up()
 
     def _on_collection(self) -> None:
         self._thread.collects = True
-        self._fill_histograms()
+        self._catch_up()
 
-    def _fill_histograms(self) -> None:
-        with suppress(IndexError):
+    def _catch_up(self) -> None:
+        sends: list[tuple[Record, dict[str, str], Context]] = []
+        with self._lock, suppress(IndexError):
             while True:
-                self._add_to_histograms(*self._waiting.popleft())
-
-    def _add_to_histograms(self, record: Record, context: Context) -> None:
-        with self._lock:
-            labels = {names.RUNTIME: self._cap.value(names.RUNTIME, record.runtime)}
-        seconds = max(0, record.ended_ns - record.started_ns) / 1e9
-        self._send_duration.record(seconds, labels, context)
-        if record.cost is not None:
-            self._send_cost.record(dollars(record.cost), labels, context)
+                record, context = self._waiting.popleft()
+                self._add_to_sums(record)
+                if record.session_id and (cost := record.session_cost) is not None:
+                    self._sessions.set(record.runtime, record.session_id, cost, record.labels)
+                if not record.unprompted:
+                    runtime = self._cap.value(names.RUNTIME, record.runtime)
+                    sends.append((record, {names.RUNTIME: runtime}, context))
+        for record, labels, context in sends:
+            seconds = max(0, record.ended_ns - record.started_ns) / 1e9
+            self._send_duration.record(seconds, labels, context)
+            if record.cost is not None:
+                self._send_cost.record(dollars(record.cost), labels, context)
 
     def _add_to_sums(self, record: Record) -> None:
         runtime = names.RUNTIME, record.runtime

@@ -33,17 +33,21 @@ def end(span: Span, record: Record) -> None:
 
 
 def _attributes(record: Record) -> dict[str, str | bool | float]:
-    found: dict[str, str | bool | float | None] = {
+    found: dict[str, str | bool | float] = {
         names.OUTCOME: record.outcome,
         names.UNMETERED: record.reason is not None,
-        names.UNMETERED_REASON: record.reason,
-        names.UNPROMPTED: record.unprompted or None,
-        names.SESSION: record.session_id,
-        names.MODEL: record.model,
-        names.PROVIDER: record.provider,
-        names.PHASE: record.phase,
-        names.ERROR_TYPE: record.error_type,
     }
+    for name, value in (
+        (names.UNMETERED_REASON, record.reason),
+        (names.UNPROMPTED, record.unprompted),
+        (names.SESSION, record.session_id),
+        (names.MODEL, record.model),
+        (names.PROVIDER, record.provider),
+        (names.PHASE, record.phase),
+        (names.ERROR_TYPE, record.error_type),
+    ):
+        if value:
+            found[name] = value
     if record.cost is not None:
         found[names.COST] = dollars(record.cost)
         found[names.COST_SOURCE] = "estimated" if record.estimated else "reported"
@@ -53,4 +57,4 @@ def _attributes(record: Record) -> dict[str, str | bool | float]:
         found[names.SESSION_REPORTED_COST] = dollars(record.reported_total)
     if record.tokens is not None:
         found.update(zip(names.TOKENS, record.tokens, strict=False))
-    return {key: value for key, value in found.items() if value is not None}
+    return found

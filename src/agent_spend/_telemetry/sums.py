@@ -1,6 +1,6 @@
 """Counters whose sums we keep: exact, cheap to add to, bounded, and empty again after a fork."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
@@ -45,17 +45,26 @@ class Sum:
     """A monotonic sum of integers, exported in units of `scale`. The caller serialises `add`."""
 
     def __init__(
-        self, meter: Meter, cap: ValueCap, name: str, unit: str, description: str, scale: int = 1
+        self,
+        meter: Meter,
+        cap: ValueCap,
+        on_collection: Callable[[], None],
+        name: str,
+        unit: str,
+        description: str,
+        scale: int = 1,
     ) -> None:
+        self._on_collection = on_collection
         self._cap = cap
         self._scale = scale
         self._sums: dict[Series, int] = {}
         self.instrument = meter.create_observable_counter(name, [self._observe], unit, description)
 
     def add(self, series: Series, amount: int) -> None:
-        if series not in self._sums:
-            series = self._admit(series)
-        self._sums[series] += amount
+        try:
+            self._sums[series] += amount
+        except KeyError:
+            self._sums[self._admit(series)] += amount
 
     def clear(self) -> None:
         self._sums = {}
@@ -71,6 +80,7 @@ class Sum:
         return series
 
     def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
+        self._on_collection()
         for series, amount in self._sums.copy().items():
             attributes = {key: value for key, value in series if value is not None}
             yield Observation(amount if self._scale == 1 else amount / self._scale, attributes)

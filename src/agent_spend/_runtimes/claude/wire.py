@@ -47,7 +47,7 @@ class Spend(NamedTuple):
         cost = max(0, self.cost - earlier.cost)
         if not self.models or not earlier.models:
             return Spend(cost, {})
-        grown = {}
+        grown, whole = {}, 0
         for model, share in self.models.items():
             if (before := earlier.models.get(model)) is not None:
                 tokens = _repaired(share.tokens.minus(before.tokens))
@@ -56,20 +56,17 @@ class Spend(NamedTuple):
                 share = Share(max(0, share.cost - before.cost), tokens, share.guessed)
             if share.cost or any(share.tokens):
                 grown[model] = share
-        return _spend(cost, grown)
+                whole += share.cost
+        return Spend(cost, grown if abs(whole - cost) <= ROUNDING else {})
 
     def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
         before = self.models.get(model, Share(0, Tokens()))
         share = Share(before.cost + cost, before.tokens.plus(tokens))
-        return _spend(self.cost + cost, self.models | {model: share})
+        adds_up = abs(sum(share.cost for share in self.models.values()) - self.cost) <= ROUNDING
+        return Spend(self.cost + cost, self.models | {model: share} if adds_up else {})
 
 
 NOTHING = Spend(0, {})
-
-
-def _spend(cost: int, models: dict[str, Share]) -> Spend:
-    adds_up = abs(sum([share.cost for share in models.values()]) - cost) <= ROUNDING
-    return Spend(cost, models if adds_up else {})
 
 
 def _repaired(tokens: Tokens) -> Tokens:
@@ -132,7 +129,7 @@ def running_total(total: object, model_usage: object, *, may_lag: bool = False) 
         return breakdown if breakdown and breakdown.models else None
     if breakdown is None:
         return Spend(cost, {})
-    if may_lag and breakdown.cost > cost:
+    if breakdown.cost == cost or (may_lag and breakdown.cost > cost):
         return breakdown
     return Spend(cost, breakdown.models if abs(breakdown.cost - cost) <= ROUNDING else {})
 
