@@ -4,6 +4,7 @@ import os
 import pytest
 
 import agent_spend
+from harness.otlp import OtlpSink
 from harness.toolchain import Missing
 from tests.exported import Exported, restart
 
@@ -36,6 +37,12 @@ def exported():
         tracer_provider=found.tracer_provider, meter_provider=found.meter_provider
     )
     return found
+
+
+@pytest.fixture
+def sink():
+    with OtlpSink() as started:
+        yield started
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,3 +1,3 @@
-from tests.opencode.conftest import bill, box, empty_home, sink
+from tests.opencode.conftest import bill, box, empty_home
 
-__all__ = ["bill", "box", "empty_home", "sink"]
+__all__ = ["bill", "box", "empty_home"]

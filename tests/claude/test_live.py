@@ -1,7 +1,6 @@
 """The real SDK and CLI, under `opentelemetry-instrument` or `agent-spend run`, over OTLP."""
 
 import json
-import os
 import signal
 import sys
 from itertools import pairwise
@@ -9,22 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from harness.otlp import OtlpSink
 from harness.providers.anthropic import wait_until_hung_and_written
 from harness.sandbox import PIPE, Sandbox
 from tests.claude.simulator import GENERATIONS
 from tests.exported import TOLERANCE
+from tests.live import kill_the_cli
 
 pytestmark = pytest.mark.live
 
 APP = Path(__file__).with_name("app.py")
 NEWEST = GENERATIONS[-1]
-
-
-@pytest.fixture
-def sink():
-    with OtlpSink() as started:
-        yield started
 
 
 @pytest.fixture(params=GENERATIONS)
@@ -144,13 +137,6 @@ def command(script, output, *more):
     return ["agent-spend", "run", "--", *claude, *verbose, *more]
 
 
-def kill_the_cli(run, number):
-    for children in Path(f"/proc/{run.pid}/task").glob("*/children"):
-        for pid in children.read_text().split():
-            if "claude" in Path(f"/proc/{pid}/cmdline").read_text().split("\0")[0]:
-                os.kill(int(pid), number)
-
-
 @pytest.mark.parametrize(
     ("box", "output"),
     [(NEWEST, "json"), ("2.1.283", "stream-json"), ("2.1.222", "json")],
@@ -163,7 +149,7 @@ def test_run_is_exact_through_resumes_forks_errors_and_kills(box, sink, output):
         run = box.popen(command(script, output, *more), **sink.env(), **env)
         if kill:
             wait_until_hung_and_written(box.provider, box.home)
-            kill_the_cli(run, kill)
+            kill_the_cli(run, "claude", kill)
         run.communicate()
         totals.append(box.provider.billed_usd())
         return run.returncode

@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from harness.otlp import OtlpSink
 from harness.providers import openai
 from harness.sandbox import Sandbox
 
@@ -43,12 +42,6 @@ def subagent_moves(monkeypatch):
         }
 
     monkeypatch.setattr(openai, "output_item", output_item)
-
-
-@pytest.fixture
-def sink():
-    with OtlpSink() as started:
-        yield started
 
 
 @pytest.fixture

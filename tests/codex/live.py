@@ -1,18 +1,10 @@
 """Holds the exported sends to the provider's bill, one after another."""
 
-import time
-
 import pytest
 
 from tests.codex import bills
 from tests.exported import TOLERANCE
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+from tests.live import wait_until
 
 
 class Audit:

@@ -1,11 +1,12 @@
 """The real CLI through `agent-spend run`."""
 
-import os
 import signal
-from pathlib import Path
+from functools import partial
 from subprocess import DEVNULL
 
 import pytest
+
+from tests.live import kill_the_cli
 
 pytestmark = pytest.mark.live
 
@@ -18,14 +19,6 @@ def run(box, *args, exit_code=0, **env):
     done = box.run([*RUN, *args], **env)
     assert done.returncode == exit_code, done.stderr
     assert "agent-spend" not in done.stderr
-
-
-def kill_the_cli(process):
-    """Not `agent-spend run` itself, which must live to report."""
-    children = Path(f"/proc/{process.pid}/task").glob("*/children")
-    pids = [pid for listing in children for pid in listing.read_text().split()]
-    [pid] = [pid for pid in pids if Path(f"/proc/{pid}/exe").resolve().name == "codex"]
-    os.kill(int(pid), signal.SIGKILL)
 
 
 def test_a_thread_through_resumes_errors_and_a_fork(box, audit):
@@ -60,8 +53,8 @@ def test_a_thread_through_resumes_errors_and_a_fork(box, audit):
 def test_stopped_runs_keep_every_completed_request(box, audit):
     resume = []
     for stop, moves, status, outcome in [
-        (kill_the_cli, "tool hang", -signal.SIGKILL, "died"),
-        (kill_the_cli, "tool slow", -signal.SIGKILL, "died"),
+        (partial(kill_the_cli, name="codex"), "tool hang", -signal.SIGKILL, "died"),
+        (partial(kill_the_cli, name="codex"), "tool slow", -signal.SIGKILL, "died"),
         (lambda process: process.terminate(), "tool hang", -signal.SIGTERM, "died"),
         (lambda process: process.send_signal(signal.SIGINT), "tool hang", 1, "cancelled"),
     ]:

@@ -1,21 +1,19 @@
 """The real CLI through `agent-spend run`, and the real SDK through `opentelemetry-instrument`."""
 
 import json
-import os
 import signal
 import sys
-import time
 from itertools import islice
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from harness.otlp import OtlpSink
 from harness.providers import openai
 from harness.sandbox import Sandbox
 from harness.toolchain import COPILOT, OLD_COPILOT
 from tests.exported import TOLERANCE
+from tests.live import kill_the_cli, wait_until
 
 pytestmark = pytest.mark.live
 both_versions = pytest.mark.parametrize("version", [COPILOT, OLD_COPILOT])
@@ -48,12 +46,6 @@ def _copilot_moves(monkeypatch):
 
 
 @pytest.fixture
-def sink():
-    with OtlpSink() as started:
-        yield started
-
-
-@pytest.fixture
 def box(version, sink):
     with Sandbox("copilot", version) as started:
         started.env |= sink.env()
@@ -79,21 +71,6 @@ def check(sink, box, expected):
     assert "play" not in repr([span.attributes for span in sink.spans])
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def kill_the_cli(process):
-    """Not `agent-spend run` itself, which must live to report."""
-    children = Path(f"/proc/{process.pid}/task").glob("*/children")
-    pids = [pid for listing in children for pid in listing.read_text().split()]
-    [pid] = [pid for pid in pids if Path(f"/proc/{pid}/exe").resolve().name == "copilot"]
-    os.kill(int(pid), signal.SIGKILL)
-
-
 @both_versions
 def test_runs_of_the_cli(box, sink):
     killed = box.popen([*RUN, "play tool hang"], stdout=DEVNULL)
@@ -102,7 +79,7 @@ def test_runs_of_the_cli(box, sink):
     wait_until(
         lambda: any("user.message" in p.read_text() for p in journals.glob("*/events.jsonl"))
     )
-    kill_the_cli(killed)
+    kill_the_cli(killed, "copilot")
     assert killed.wait(120) == -signal.SIGKILL
     [session] = values(sink, "gen_ai.conversation.id")
     resume = f"--resume={session}"
@@ -110,7 +87,7 @@ def test_runs_of_the_cli(box, sink):
     assert box.run([*RUN, "play tool delegate answer", "--continue"]).returncode == 0
     assert box.run([*RUN, "play tool fail", resume], AGENT_SPEND_LEDGER="memory").returncode == 1
     assert box.run([*RUN, "/compact", resume]).returncode == 0
-    for stop in (kill_the_cli, lambda process: process.terminate()):
+    for stop in (lambda run: kill_the_cli(run, "copilot"), lambda run: run.terminate()):
         stopped = box.popen([*RUN, "play tool hang", resume], stdout=DEVNULL)
         box.provider.wait_for_stall()
         stop(stopped)  # at once, while the journal is still buffering

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import pytest
 
 from agent_spend._cli.main import main
-from harness.otlp import OtlpSink
 
 
 class Said(NamedTuple):
@@ -15,12 +14,6 @@ class Said(NamedTuple):
     def of(self, level, subject):
         """The findings of that level and subject, each with its remedy."""
         return "".join(re.findall(rf"^{level} +{subject} +(.*\n(?: +-> .*\n)?)", self.text, re.M))
-
-
-@pytest.fixture
-def sink():
-    with OtlpSink() as running:
-        yield running
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import pytest
 
-from harness.otlp import OtlpSink
 from harness.sandbox import Sandbox
 from harness.toolchain import cache_dir
 from tests.opencode.live import Bill
@@ -13,12 +12,6 @@ def empty_home(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)
     monkeypatch.delenv("OPENCODE_DB", raising=False)
-
-
-@pytest.fixture
-def sink():
-    with OtlpSink() as started:
-        yield started
 
 
 @pytest.fixture

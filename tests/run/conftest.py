@@ -1,6 +1,5 @@
 import pytest
 
-from harness.otlp import OtlpSink
 from harness.sandbox import Sandbox
 from tests.run.runner import Runner
 
@@ -9,9 +8,3 @@ from tests.run.runner import Runner
 def run():
     with Sandbox() as box:
         yield Runner(box)
-
-
-@pytest.fixture
-def sink():
-    with OtlpSink() as found:
-        yield found
