@@ -23,8 +23,10 @@ Worker = Callable[..., Any]
 
 def start(box: Sandbox, name: str) -> Worker:
     python = peers.python(name) if name in peers.PEERS else sys.executable
-    command = [python, "-m", "benchmarks.worker", name]
-    process = box.popen(command, stdin=PIPE, stderr=None, PYTHONPATH=str(ROOT))
+    contestant, _, ledger = name.partition(", ")
+    command = [python, "-m", "benchmarks.worker", contestant]
+    env = {"PYTHONPATH": str(ROOT), "AGENT_SPEND_LEDGER": ledger}
+    process = box.popen(command, stdin=PIPE, stderr=None, **env)
 
     def ask(*request: object) -> Any:
         print(json.dumps(request), file=process.stdin, flush=True)
@@ -60,7 +62,7 @@ def main() -> None:
     parser.add_argument("--messages", type=int, nargs="+", choices=SENDS, default=list(SENDS))
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
     args = parser.parse_args()
-    names = ["agent_spend", *args.peers]
+    names = ["agent_spend", "agent_spend, memory", *args.peers]
     with Sandbox() as box:
         workers = {name: start(box, name) for name in names}
         costs = {name: ask("exported_cost", TOTALS) for name, ask in workers.items()}
@@ -69,10 +71,10 @@ def main() -> None:
 
     print(f"Added CPU a send. Python {sys.version.split()[0]}, median of {args.rounds} rounds")
     heads = "".join(f"{f'{size:,} messages':>26}" for size in times)
-    print(f"{'':14}{heads}{'set-up':>10}  cost exported, of ${TOTALS[-1]:.2f}")
+    print(f"{'':20}{heads}{'set-up':>10}  cost exported, of ${TOTALS[-1]:.2f}")
     for name in ("floor", *names, "SDK alone"):
         cells = (f"{t[name] * 1e6:,.0f} µs ({t[name] / t['floor']:,.1f}x)" for t in times.values())
-        row = f"{name:14}" + "".join(f"{cell:>26}" for cell in cells)
+        row = f"{name:20}" + "".join(f"{cell:>26}" for cell in cells)
         if name in names:
             seconds = statistics.median(round_[name]["seconds"] for round_ in starts)
             cost = "none" if costs[name] is None else f"${costs[name]:.2f}"
