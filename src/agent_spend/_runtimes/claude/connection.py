@@ -59,16 +59,21 @@ class Connection:
             yield prompt
 
     async def read_messages(self) -> AsyncIterator[Any]:
-        received, books = self._reader.received, self._reader.books
+        reader, books = self._reader, self._reader.books
         try:
             async for message in self._read():
-                try:  # not `guarded`, which would double the cost of a line
-                    if type(message) is dict:
-                        if message.get("type") == "result" and books.is_slow(message):
+                try:  # no `guarded`, and no `received` for the common lines: each call counts here
+                    kind = message.get("type") if type(message) is dict else None
+                    if kind == "assistant":
+                        books.requests.reply(message)
+                    elif kind == "user":
+                        reader.on_user(message)
+                    elif kind is not None:
+                        if kind == "result" and books.is_slow(message):
                             await off_loop(partial(books.prepare, message))
-                        received(message)
+                        reader.received(message)
                 except Exception as fault:
-                    log_fault(received, fault)
+                    log_fault(reader.received, fault)
                 yield message
         except Exception as error:
             self._failure = error

@@ -60,7 +60,7 @@ class ClaudeReader:
         if kind == "assistant":
             self.books.requests.reply(message)
         elif kind == "user":
-            self._on_user(message)
+            self.on_user(message)
         elif kind == "stream_event":
             event = obj(message.get("event"))
             if event.get("type") == "message_delta":
@@ -97,7 +97,7 @@ class ClaudeReader:
             self._active |= task in self._agents
             self._agents.discard(task)
 
-    def _on_user(self, message: Json) -> None:
+    def on_user(self, message: Json) -> None:
         """Half of a stream's lines come here, so a malformed one is caught, not looked for."""
         try:
             block = message["message"]["content"][0]
