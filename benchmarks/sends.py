@@ -26,6 +26,7 @@ def start(box: Sandbox, name: str) -> Worker:
     contestant, _, ledger = name.partition(", ")
     command = [python, "-m", "benchmarks.worker", contestant]
     env = {"PYTHONPATH": str(ROOT), "AGENT_SPEND_LEDGER": ledger}
+    env["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # or the SDK's import would load Logfire, untimed
     process = box.popen(command, stdin=PIPE, stderr=None, **env)
 
     def ask(*request: object) -> Any:
