@@ -91,18 +91,17 @@ def _arm() -> None:
     _end_first_at_exit()
     # This private hook runs just before the exit handlers, when the providers have added theirs.
     with suppress(AttributeError, RuntimeError):
-        threading._register_atexit(_end_first_at_exit)  # type: ignore[attr-defined]
-    process = sys.modules.get("multiprocessing.process")
-    if process and process.parent_process() is not None:  # such a child runs no exit handler
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _leave_worker, exitpriority=0)
+        threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
 
 
-def _leave_worker() -> None:
+def _before_exit() -> None:
     global _armed_in
-    _end_and_flush()
-    _armed_in = None  # a pool terminates a worker that is exiting, which has nothing more to flush
+    _end_first_at_exit()
+    process = sys.modules.get("multiprocessing.process")
+    # Such a child may run no exit handler, or none of those that its providers added.
+    if process and process.parent_process() is not None and _armed_in == _pid:
+        _end_and_flush()
+        _armed_in = None  # its pool may yet terminate it, and there is nothing more to flush
 
 
 def _end_first_at_exit() -> None:
