@@ -26,7 +26,7 @@ def usage_since(home: Path, session_id: str, since_ns: int) -> list[Usage]:
     """Nothing if the file is missing, locked or of another layout."""
     try:
         uri = (home / "session-store.db").absolute().as_uri() + "?mode=ro"
-        with closing(sqlite3.connect(uri, _LOCK_SECONDS, uri=True)) as database:
+        with closing(sqlite3.connect(uri, timeout=_LOCK_SECONDS, uri=True)) as database:
             rows = database.execute(_QUERY, (session_id, since_ns / 1e9)).fetchall()
     except (sqlite3.Error, ValueError):
         return []

@@ -43,7 +43,9 @@ def read_stored(
     for path in _databases(env):
         with (
             suppress(sqlite3.Error),
-            closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", seconds, uri=True)) as database,
+            closing(
+                sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=seconds, uri=True)
+            ) as database,
         ):
             database.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
             database.execute("BEGIN")  # one snapshot, though OpenCode may be writing
