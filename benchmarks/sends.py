@@ -1,11 +1,16 @@
-"""The CPU that each instrumentation adds to a Claude send, beside the floor, and its set-up."""
+"""The CPU that each instrumentation adds to a Claude send, beside the floor, and its set-up.
+
+A shared machine's speed changes by a third within a second, which can be more than a contestant
+adds. So each has an uninstrumented twin, and all take turns of a few milliseconds on one core.
+"""
 
 import argparse
 import json
+import os
 import statistics
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -14,74 +19,105 @@ from benchmarks import peers
 from harness.sandbox import Sandbox
 
 ROOT = Path(__file__).resolve().parent.parent
-SENDS = {3: 1000, 200: 60, 2000: 10}  # in one round, by messages a send
-SLOW_SECONDS = 3  # a contestant that needs more for a round gets one send, or one in all
+SENDS_A_TURN = {3: 50, 200: 4, 2000: 1}  # by messages a send
+TURNS = 40  # in one round
+SLOW_SECONDS = 0.2  # a contestant that needs more for a turn gets only one
 TOTALS = [0.5, 1.25, 1.5]
 
-Worker = Callable[..., Any]
+
+class Process:
+    def __init__(self, box: Sandbox, python: Path | str, contestant: str, ledger: str = "") -> None:
+        env = {"PYTHONPATH": str(ROOT), "AGENT_SPEND_LEDGER": ledger}
+        env["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # or the SDK would load Logfire, untimed
+        command = [python, "-m", "benchmarks.worker", contestant]
+        self._process = box.popen(command, stdin=PIPE, stderr=None, **env)
+        self.set_up = self.ask("set_up")
+
+    def ask(self, *request: object) -> Any:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
 
 
-def start(box: Sandbox, name: str) -> Worker:
-    python = peers.python(name) if name in peers.PEERS else sys.executable
-    contestant, _, ledger = name.partition(", ")
-    command = [python, "-m", "benchmarks.worker", contestant]
-    env = {"PYTHONPATH": str(ROOT), "AGENT_SPEND_LEDGER": ledger}
-    env["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # or the SDK's import would load Logfire, untimed
-    process = box.popen(command, stdin=PIPE, stderr=None, **env)
+class Pair:
+    """A contestant and its twin."""
 
-    def ask(*request: object) -> Any:
-        print(json.dumps(request), file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline())
+    def __init__(self, box: Sandbox, name: str) -> None:
+        python = peers.python(name) if name in peers.PEERS else sys.executable
+        self.loaded = Process(box, python, *name.split(", "))
+        self._both = [self.loaded, Process(box, python, "nothing")]
+        self._sends_a_turn = self._turns = self._sent = 0
 
-    return ask
+    def prepare(self, messages: int) -> None:
+        self._ask_both("connect", messages)
+        self._sends_a_turn, self._sent = SENDS_A_TURN[messages], 0
+        started = time.monotonic()
+        self._ask_both("send", self._sends_a_turn)  # warms up
+        self._turns = TURNS if time.monotonic() - started < SLOW_SECONDS else 1
+        self._ask_both("start_clock")
+
+    def take_turn(self, number: int) -> None:
+        if number < self._turns:
+            for process in self._both[:: 1 if number % 2 else -1]:
+                process.ask("send", self._sends_a_turn)
+            self._sent += self._sends_a_turn
+
+    def result(self) -> tuple[float, float]:
+        """Seconds a send: what the contestant added, and the SDK alone."""
+        loaded, alone = self._ask_both("stop_clock")
+        return (loaded - alone) / self._sent, alone / self._sent
+
+    def _ask_both(self, *request: object) -> list[Any]:
+        return [process.ask(*request) for process in self._both]
 
 
-def set_up(name: str) -> dict[str, float]:
-    with Sandbox() as box:
-        return start(box, name)("set_up")
+def time_sends(pairs: dict[str, Pair], messages: int) -> dict[str, float]:
+    for name, pair in pairs.items():
+        pair.prepare(3 if name == "floor" else messages)
+    for number in range(TURNS):
+        for pair in pairs.values():
+            pair.take_turn(number)
+    results = {name: pair.result() for name, pair in pairs.items()}
+    added = {name: seconds for name, (seconds, _) in results.items()}
+    return added | {"SDK alone": results["nothing"][1]}
 
 
-def time_sends(workers: dict[str, Worker], messages: int, rounds: int) -> dict[str, float]:
-    """The medians, in seconds. Every round has each contestant, and the floor."""
-    ours, samples = workers["agent_spend"], defaultdict(list)
-    first = {name: ask("added", messages, 1)["added"] for name, ask in workers.items()}
-    for number in range(rounds):
-        samples["floor"].append(ours("floor", SENDS[3])["added"])
-        for name, ask in workers.items():
-            if number and first[name] > SLOW_SECONDS:
-                continue
-            sends = SENDS[messages] if first[name] * SENDS[messages] < SLOW_SECONDS else 1
-            times = ask("added", messages, sends)
-            samples[name].append(times["added"])
-            samples["SDK alone"].append(times["alone"])
-    return {name: statistics.median(times) for name, times in samples.items()}
+def cell(rounds: list[dict[str, float]], name: str) -> str:
+    """The median time, and the median and quartiles of its ratio to the same round's floor."""
+    low, ratio, high = statistics.quantiles([r[name] / r["floor"] for r in rounds], n=4)
+    micros = statistics.median(r[name] for r in rounds) * 1e6
+    return f"{micros:,.0f} µs, {ratio:,.2f}x ({low:,.1f} to {high:,.1f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--messages", type=int, nargs="+", choices=SENDS, default=list(SENDS))
+    parser.add_argument("--rounds", type=int, default=11, choices=range(3, 100), metavar="3..99")
+    sizes = list(SENDS_A_TURN)
+    parser.add_argument("--messages", type=int, nargs="+", choices=sizes, default=sizes)
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
     args = parser.parse_args()
-    names = ["agent_spend", "agent_spend, memory", *args.peers]
-    with Sandbox() as box:
-        workers = {name: start(box, name) for name in names}
-        costs = {name: ask("exported_cost", TOTALS) for name, ask in workers.items()}
-        times = {size: time_sends(workers, size, args.rounds) for size in args.messages}
-    starts = [{name: set_up(name) for name in names} for _ in range(args.rounds)]
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    contestants = ["agent_spend", "agent_spend, memory", *args.peers]
+    times, starts = defaultdict(list), defaultdict(list)
+    for _ in range(args.rounds):
+        with Sandbox() as box:  # new processes, since where its memory lies shifts each one's speed
+            pairs = {name: Pair(box, name) for name in ("nothing", "floor", *contestants)}
+            costs = {name: pairs[name].loaded.ask("exported_cost", TOTALS) for name in contestants}
+            for name in contestants:
+                starts[name].append(pairs[name].loaded.set_up)
+            for size in args.messages:
+                times[size].append(time_sends(pairs, size))
 
-    print(f"Added CPU a send. Python {sys.version.split()[0]}, median of {args.rounds} rounds")
-    heads = "".join(f"{f'{size:,} messages':>26}" for size in times)
+    print(f"Added CPU a send. Python {sys.version.split()[0]}, {args.rounds} rounds")
+    heads = "".join(f"{f'{size:,} messages':>36}" for size in times)
     print(f"{'':20}{heads}{'set-up':>10}  cost exported, of ${TOTALS[-1]:.2f}")
-    for name in ("floor", *names, "SDK alone"):
-        cells = (f"{t[name] * 1e6:,.0f} µs ({t[name] / t['floor']:,.1f}x)" for t in times.values())
-        row = f"{name:20}" + "".join(f"{cell:>26}" for cell in cells)
-        if name in names:
-            seconds = statistics.median(round_[name]["seconds"] for round_ in starts)
+    for name in ("nothing", "floor", *contestants, "SDK alone"):
+        row = f"{name:20}" + "".join(f" {cell(rounds, name):>35}" for rounds in times.values())
+        if name in contestants:
+            seconds = statistics.median(start["seconds"] for start in starts[name])
             cost = "none" if costs[name] is None else f"${costs[name]:.2f}"
             row += f"{seconds * 1000:7.0f} ms  {cost}"
         print(row)
-    print("Price data loaded by agent_spend's set-up:", starts[0]["agent_spend"]["prices_loaded"])
+    print("Price data loaded by agent_spend's set-up:", starts["agent_spend"][0]["prices_loaded"])
 
 
 if __name__ == "__main__":

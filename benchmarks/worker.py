@@ -1,4 +1,4 @@
-"""Measures one contestant, in its own environment: a JSON line asks, and a JSON line answers."""
+"""One process of a contestant, in its own environment: a JSON line asks, and a JSON line answers."""
 
 import asyncio
 import gc
@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import count
 
 from claude_agent_sdk import ClaudeSDKClient
@@ -29,102 +29,62 @@ class Exporter(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-exporter, reader = Exporter(), InMemoryMetricReader()
-tracers, meters = TracerProvider(), MeterProvider([reader])
-tracers.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=100_000))
+class Worker:
+    """Times are seconds of CPU on all threads, so background work is counted too."""
+
+    def __init__(self, contestant: str) -> None:
+        self._exporter, self._reader = Exporter(), InMemoryMetricReader()
+        self._tracers, meters = TracerProvider(), MeterProvider([self._reader])
+        self._tracers.add_span_processor(BatchSpanProcessor(self._exporter, max_queue_size=100_000))
+        gc.collect()
+        self._started = time.process_time()
+        self._beside = getattr(contestants, contestant)(self._tracers, meters)
+        self._set_up = time.process_time() - self._started
+        self._client = ClaudeSDKClient()
+
+    async def set_up(self) -> dict[str, float]:
+        """The agent's SDK and OpenTelemetry's were imported beforehand."""
+        return {"seconds": self._set_up, "prices_loaded": "genai_prices" in sys.modules}
+
+    async def exported_cost(self, totals: list[float]) -> float | None:
+        """The sum over all spans of a session with these running totals."""
+        self._exporter.kept = spans = []
+        await replay.session(3, totals)
+        self._tracers.force_flush()
+        self._exporter.kept = None
+        costs = [span.attributes[k] for span in spans for k in COST_KEYS if k in span.attributes]
+        return sum(costs) if costs else None
+
+    async def connect(self, messages: int) -> None:
+        await self._client.disconnect()
+        totals = (number / 100 for number in count(1))
+        self._client = ClaudeSDKClient(transport=replay.Replay(messages, totals))
+        await self._client.connect()
+
+    async def start_clock(self) -> None:
+        await self.stop_clock()
+        gc.collect()
+        self._started = time.process_time()
+
+    async def send(self, times: int) -> None:
+        for _ in range(times):
+            await replay.send(self._client)
+            if self._beside:
+                self._beside()
+
+    async def stop_clock(self) -> float:
+        self._tracers.force_flush()
+        self._reader.get_metrics_data()
+        return time.process_time() - self._started
 
 
-def instrument() -> Callable[[], object]:
-    return getattr(contestants, sys.argv[1])(tracers, meters)
-
-
-def flush() -> None:
-    tracers.force_flush()
-    reader.get_metrics_data()
-
-
-def start_clock() -> float:
-    flush()
-    gc.collect()
-    return time.process_time()
-
-
-async def cpu_per_send(messages: int, sends: int, beside: Callable[[], object] = int) -> float:
-    totals = (number / 100 for number in count(1))
-    async with ClaudeSDKClient(transport=replay.Replay(messages, totals)) as client:
-        for _ in range(min(sends - 1, 10)):  # patching a class empties the interpreter's caches
-            await replay.send(client)
-            beside()
-        started = start_clock()
-        for _ in range(sends):
-            await replay.send(client)
-            beside()
-        flush()
-        return (time.process_time() - started) / sends
-
-
-def compare(messages: int, sends: int, loaded: Callable[[], float]) -> dict[str, float]:
-    """Seconds of CPU a send, on all threads. The SDK alone is timed before and after."""
-    before = asyncio.run(cpu_per_send(messages, sends))
-    during = loaded()
-    alone = (before + asyncio.run(cpu_per_send(messages, sends))) / 2
-    return {"alone": alone, "added": during - alone}
-
-
-def added(messages: int, sends: int) -> dict[str, float]:
-    def instrumented() -> float:
-        undo = instrument()
-        seconds = asyncio.run(cpu_per_send(messages, sends))
-        undo()
-        return seconds
-
-    return compare(messages, sends, instrumented)
-
-
-def floor(sends: int) -> dict[str, float]:
-    """One bare span with 15 attributes, and four metric records.
-
-    It is timed as the contestants are, between 3-message sends. In a loop of its own it would take
-    half as long, since the processor's caches would hold nothing else.
-    """
-    tracer, meter = tracers.get_tracer("floor"), meters.get_meter("floor")
-    counters = [meter.create_counter(name) for name in "ab"]
-    histograms = [meter.create_histogram(name) for name in "cd"]
-    attributes = {f"key.{n}": ("text", 0.5, n)[n % 3] for n in range(15)}
-    labels = {"runtime": "claude", "model": replay.MODEL}
-
-    def work() -> None:
-        tracer.start_span("floor", attributes=attributes).end()
-        for counter in counters:
-            counter.add(0.5, labels)
-        for histogram in histograms:
-            histogram.record(0.5, labels)
-
-    return compare(3, sends, lambda: asyncio.run(cpu_per_send(3, sends, work)))
-
-
-def set_up() -> dict[str, float]:
-    """Must be asked first. The agent's SDK and OpenTelemetry's are imported already."""
-    started = start_clock()
-    undo = instrument()
-    seconds = time.process_time() - started
-    undo()
-    return {"seconds": seconds, "prices_loaded": "genai_prices" in sys.modules}
-
-
-def exported_cost(totals: list[float]) -> float | None:
-    """The sum over all spans of a session with these running totals."""
-    undo, exporter.kept = instrument(), []
-    asyncio.run(replay.session(3, totals))
-    flush()
-    undo()
-    spans, exporter.kept = exporter.kept, None
-    costs = [span.attributes[k] for span in spans for k in COST_KEYS if k in span.attributes]
-    return sum(costs) if costs else None
+async def main() -> None:
+    logging.disable(logging.WARNING)  # one peer overflows its span on every long send
+    worker = Worker(sys.argv[1])
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(await getattr(worker, name)(*arguments)), flush=True)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)  # one peer overflows its span on every long send
-    for line in sys.stdin:
-        name, *arguments = json.loads(line)
-        print(json.dumps(globals()[name](*arguments)), flush=True)
+    asyncio.run(main())
