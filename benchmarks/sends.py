@@ -1,7 +1,7 @@
 """The CPU that each instrumentation adds to a Claude send, beside the floor, and its set-up.
 
 A shared machine's speed changes by a third within a second, which can be more than a contestant
-adds. So each has an uninstrumented twin, and all take turns of a few milliseconds on one core.
+adds. So each has an uninstrumented twin, and all take short turns on one core.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from benchmarks import peers
 from harness.sandbox import Sandbox
 
 ROOT = Path(__file__).resolve().parent.parent
-SENDS_A_TURN = {3: 50, 200: 4, 2000: 1}  # by messages a send
-TURNS = 40  # in one round
+SENDS_A_TURN = {3: 100, 200: 8, 2000: 1}  # by messages a send; each is about 25 ms
+TURNS = 30  # in one round
 SLOW_SECONDS = 0.2  # a contestant that needs more for a turn gets only one
 TOTALS = [0.5, 1.25, 1.5]
 
