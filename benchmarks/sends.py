@@ -58,7 +58,7 @@ class Pair:
     def take_turn(self, number: int) -> None:
         if number < self._turns:
             for process in self._both[:: 1 if number % 2 else -1]:
-                process.ask("send", self._sends_a_turn)
+                process.ask("take_turn" if self._turns > 1 else "send", self._sends_a_turn)
             self._sent += self._sends_a_turn
 
     def result(self) -> tuple[float, float]:
