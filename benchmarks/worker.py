@@ -1,4 +1,4 @@
-"""One process of a contestant, in its own environment: a JSON line asks, and a JSON line answers."""
+"""One process of a contestant, in its own environment. It answers each JSON line with another."""
 
 import asyncio
 import gc

@@ -7,13 +7,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVarTuple
 
 from agent_spend import _ledger, _sigterm, _telemetry
-from agent_spend._guard import guarded
+from agent_spend._guard import guarded, log_fault
 from agent_spend._locks import new_lock, when_free
 
 FLUSH_SECONDS = 3.0
+
+Args = TypeVarTuple("Args")
+_Queue = list[tuple[Callable[..., object], tuple[object, ...]]]
 
 
 class Open(Protocol):
@@ -33,28 +36,33 @@ sums_lock = new_lock()
 
 
 class _Busy(threading.local):
-    queue: list[Callable[[], object]] | None = None
+    queue: _Queue | None = None
 
 
 _busy = _Busy()
 
 
-def uninterrupted(work: Callable[[], object]) -> None:
-    """Do `work` now, or, if this thread is in the midst of such work, straight after that.
+def uninterrupted(work: Callable[[*Args], object], *args: *Args) -> None:
+    """Do `work`, guarded: now, or straight after other such work that this thread is in.
 
     Finalisers and signal handlers run between any two lines, also while we hold a lock.
     """
     if _busy.queue is not None:
-        _busy.queue.append(work)
+        _busy.queue.append((work, args))
         return
-    queue = _busy.queue = [work]
+    queue: _Queue = [(work, args)]
+    _busy.queue = queue
     try:
         while queue:
-            queue.pop(0)()
+            job, arguments = queue.pop(0)
+            try:
+                job(*arguments)
+            except Exception as fault:
+                log_fault(job, fault)
     finally:
         _busy.queue = None
-    for late in queue:  # arrived after the loop's last look
-        uninterrupted(late)
+    for job, arguments in queue:  # arrived after the loop's last look
+        uninterrupted(job, *arguments)
 
 
 def track(item: Open) -> None:

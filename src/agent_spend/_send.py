@@ -9,11 +9,11 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from agent_spend import _lifecycle, _telemetry
-from agent_spend._accounting.record import UNKNOWN_MODEL, Outcome, Record, Tokens, split
+from agent_spend._accounting.record import UNKNOWN_MODEL, Outcome, Record, Tokens, build, split
 from agent_spend._accounting.tally import Tally
 from agent_spend._accounting.totals import Claim, Settlement, settle
 from agent_spend._budgets import shared
-from agent_spend._guard import guarded
+from agent_spend._guard import guarded, log_fault
 from agent_spend._ledger import ledger
 from agent_spend._ledger.store import Entry, Row
 from agent_spend._scopes import budget
@@ -30,6 +30,9 @@ class Send(Tally):
     """
 
     ending_order = -sys.maxsize
+    ended = False
+    salvage: Callable[[], object] | None = None
+    """Called if the process exits first: the last chance to add evidence, or to end it."""
 
     def __init__(
         self,
@@ -42,32 +45,32 @@ class Send(Tally):
         unprompted: bool = False,
         started_ns: int | None = None,
     ) -> None:
-        super().__init__()
+        Tally.__init__(self)
         self.runtime = runtime
         self.session_id = session_id
         self.unprompted = unprompted
-        self.salvage: Callable[[], object] | None = None
-        """Called if the process exits first: the last chance to add evidence, or to end it."""
-        self.parent = otel_context.get_current() if parent is None else parent
-        self._scope = scope_of(self.parent)
+        self.parent = parent = otel_context.get_current() if parent is None else parent
+        self._scope = scope = scope_of(parent)
         if not unprompted:
-            budget.admit(self._scope, runtime, session_id, refusable=refusable)
-            for phase in self._scope.phases:
+            if scope.rules or scope.budgets:
+                budget.admit(scope, runtime, session_id, refusable=refusable)
+            for phase in scope.phases:
                 phase.count_send()
-        self._started_ns = started_ns or time.time_ns()
-        self._telemetry = _telemetry.current()
-        self._span = self._start_span(agent_name) or trace.INVALID_SPAN
-        self.context = trace.set_span_in_context(self._span, self.parent)
+        self._started_ns = started_ns = started_ns or time.time_ns()
+        self._telemetry = telemetry = _telemetry.current()
+        try:
+            span = spans.start(
+                telemetry.tracer, parent, runtime, agent_name, scope.labels, started_ns
+            )
+        except Exception as fault:
+            log_fault(spans.start, fault)
+            span = trace.INVALID_SPAN
+        self._span = span
+        self.context = trace.set_span_in_context(span, parent)
         """`parent`, with this send's span."""
-        self.ended = False
-        for enclosure in self._scope.enclosures:
+        for enclosure in scope.enclosures:
             enclosure.enter(self)
         _lifecycle.track(self)
-
-    @guarded
-    def _start_span(self, agent_name: str | None) -> trace.Span:
-        tracer, labels = self._telemetry.tracer, self._scope.labels
-        return spans.start(tracer, self.parent, self.runtime, agent_name, labels, self._started_ns)
 
     def end(
         self, outcome: Outcome, error_type: str | None = None, *, ended_ns: int | None = None
@@ -77,8 +80,7 @@ class Send(Tally):
         A send without evidence is unmetered. The outcome alone does not make it so: call `flag`.
         """
         self.ended = True
-        ended = ended_ns or time.time_ns()
-        _lifecycle.uninterrupted(lambda: self._finish(outcome, error_type, ended))
+        _lifecycle.uninterrupted(self._finish, outcome, error_type, ended_ns or time.time_ns())
 
     def cost_so_far(self) -> int | None:
         """What the send would book if it ended now."""
@@ -95,18 +97,21 @@ class Send(Tally):
         self.flag("no_result")
         self.end("died", "process_exit")
 
-    @guarded
     def _finish(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> None:
         if not _lifecycle.release(self):
             return
         self.salvage = None
-        record = self._book(outcome, error_type, ended_ns)
-        _export_span(self._span, record)
-        for phase in self._scope.phases:
-            phase.add(record, innermost=phase is self._scope.phases[-1])
-        for enclosure in self._scope.enclosures:
+        record, scope = self._book(outcome, error_type, ended_ns), self._scope
+        try:
+            spans.end(self._span, record)
+        except Exception as fault:
+            log_fault(spans.end, fault)
+        for phase in scope.phases:
+            phase.add(record, innermost=phase is scope.phases[-1])
+        for enclosure in scope.enclosures:
             enclosure.leave(self, record)
-        budget.charge(self._scope, record)
+        if scope.rules or scope.budgets:
+            budget.charge(scope, record)
         self._telemetry.metrics.record_send(record, self.context)
 
     def _book(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> Record:
@@ -115,54 +120,46 @@ class Send(Tally):
         claim, reason, estimated = self._close()
         weights = self._weights
         if len(weights) < 2:
-            weights = {next(iter(weights), self.model or UNKNOWN_MODEL): 1}
-        scope = self._scope
-        phase = scope.phases[-1].name if scope.phases else None
-        row = Row(
-            ended_ns,
-            self.runtime,
-            self.session_id,
-            phase,
-            scope.labels,
-            weights,
-            outcome,
-            self.unprompted,
-            reason,
-            estimated,
-        )
-        rules = scope.rules
-        charges = rules and shared.charges(rules, self.runtime, self.session_id, scope.labels)
-        entry = Entry(row, claim, time.time_ns() // 1000, charges or ())
-        settlement = _book(entry) or settle(None, claim._replace(resumed=True))
-        row = row.settled(settlement)
-        spent = settlement.session.spent
-        on_the_books = self.session_id is not None and not settlement.in_doubt
-        session_known = on_the_books and (spent > 0 or row.cost is not None)
+            (model,) = weights or (self.model or UNKNOWN_MODEL,)
+            weights = {model: 1}
+        runtime, session_id, unprompted = self.runtime, self.session_id, self.unprompted
+        labels, phases, _, _, rules = self._scope
+        phase = phases[-1].name if phases else None
+        about = ended_ns, runtime, session_id, phase, labels, weights, outcome, unprompted
+        row = build(Row, (*about, reason, estimated, None))
+        charges = (rules and shared.charges(rules, runtime, session_id, labels)) or ()
+        entry = build(Entry, (row, claim, time.time_ns() // 1000, charges, False, ""))
+        try:
+            settlement = ledger().book(entry, recovered.export)
+        except Exception as fault:
+            log_fault(ledger, fault)
+            settlement = settle(None, claim._replace(resumed=True))
+        cost, spent = settlement.cost, settlement.session.spent
+        on_the_books = session_id is not None and not settlement.in_doubt
+        if settlement.no_baseline:
+            reason, estimated = reason or settlement.reason, estimated or self._covered.estimated
         tokens: Tokens | None = None
         for counted in self._tokens.values():
             tokens = counted if tokens is None else tokens.plus(counted)
-        return Record(
-            self.runtime,
-            self.session_id,
+        fields = (
+            runtime,
+            session_id,
             self.model,
             self.provider,
             outcome,
             error_type or (outcome if outcome in ("failed", "died") else None),
-            row.reason,
-            row.cost,
-            row.estimated or (settlement.no_baseline and self._covered.estimated),
-            {} if row.cost is None else split(row.cost, weights),
+            reason,
+            cost,
+            estimated or settlement.estimated,
+            {} if cost is None else split(cost, weights),
             self._tokens,
             tokens,
-            spent if session_known else None,
+            spent if on_the_books and (spent > 0 or cost is not None) else None,
             self.reported_total,
-            self.unprompted,
+            unprompted,
             phase,
-            scope.labels,
+            labels,
             self._started_ns,
             ended_ns,
         )
-
-
-_export_span = guarded(spans.end)
-_book = guarded(lambda entry: ledger().book(entry, recovered.export))
+        return build(Record, fields)

@@ -1,4 +1,5 @@
 import gc
+import random
 import sys
 import threading
 import types
@@ -57,6 +58,35 @@ def test_the_metrics_of_a_send(exported):
         (amount, RUNTIME | model | {"gen_ai.token.type": kind})
         for kind, amount in [("input", 6), ("output", 3), ("cache_read", 4)]
     ]
+
+
+def test_sends_of_many_kinds_each_reach_their_own_series(exported):
+    chance = random.Random(0)
+    for number in range(200):
+        with (
+            agent_spend.labels(team=chance.choice("ab")),
+            agent_spend.phase(chance.choice(["plan", "work"])),
+        ):
+            cost = chance.choice([None, number])
+            spend(f"s{number % 7}", cost_usd=cost, model=chance.choice("mn"), output_tokens=number)
+    sends = [span.attributes for span in exported.sends]
+
+    def summed(attribute, where):
+        found = [send for send in sends if where.items() <= send.items()]
+        return sum(send.get(attribute, 0) if attribute else 1 for send in found)
+
+    for name, attribute in [
+        ("agent_spend.cost", "agent_spend.cost.usd"),
+        ("agent_spend.session.cost", "agent_spend.cost.usd"),
+        ("agent_spend.sends", None),
+    ]:
+        points = exported.points(name)
+        assert sum(point.value for point in points) == summed(attribute, {}) > 0
+        for point in points:
+            where = dict(point.attributes)
+            if "gen_ai.conversation.id" in where:
+                del where["team"]  # the gauge has the latest send's
+            assert point.value == summed(attribute, where)
 
 
 def test_a_sends_cost_is_split_between_its_models(exported):

@@ -26,15 +26,6 @@ class _Listing(NamedTuple):
     web_search: int | None
 
 
-def is_overridden(model: str | None) -> bool:
-    return model is not None and price_file.configured().rates_for(model) is not None
-
-
-def file_is_broken() -> bool:
-    """The user has prices of their own, and we cannot read them."""
-    return price_file.configured().broken
-
-
 def price(
     model: str | None, tokens: Tokens, provider: str | None = None, tier: str | None = None
 ) -> int | None:

@@ -22,6 +22,9 @@ Labels = tuple[tuple[str, str], ...]
 
 UNKNOWN_MODEL = "unknown"
 
+build = tuple.__new__
+"""Makes a named tuple from all its fields, in half its constructor's time."""
+
 
 class Tokens(NamedTuple):
     """Token counts. `input` includes cache reads and writes; `output` includes reasoning."""
@@ -45,10 +48,10 @@ class Tokens(NamedTuple):
         return in_range and output >= 0 and searches >= 0
 
     def plus(self, other: "Tokens") -> "Tokens":
-        return tuple.__new__(Tokens, map(add, self, other))
+        return build(Tokens, map(add, self, other))
 
     def minus(self, other: "Tokens") -> "Tokens":
-        return tuple.__new__(Tokens, map(sub, self, other))
+        return build(Tokens, map(sub, self, other))
 
 
 class Record(NamedTuple):
@@ -79,7 +82,8 @@ class Record(NamedTuple):
 def split(cost: int, weights: Mapping[str, int]) -> dict[str, int]:
     """Share a cost between models in proportion to their weights, losing nothing to rounding."""
     if len(weights) == 1:
-        return dict.fromkeys(weights, cost)
+        (model,) = weights
+        return {model: cost}
     whole = sum(weights.values())
     shares = {model: cost * weight // (whole or 1) for model, weight in weights.items()}
     shares[max(weights, key=weights.__getitem__)] += cost - sum(shares.values())

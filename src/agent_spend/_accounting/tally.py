@@ -1,15 +1,12 @@
 """Collects the evidence for one send, in constant space however often it is told."""
 
-from dataclasses import dataclass
-
-from agent_spend._accounting import prices
-from agent_spend._accounting.record import UNKNOWN_MODEL, Reason, Tokens
+from agent_spend._accounting import price_file, prices
+from agent_spend._accounting.record import UNKNOWN_MODEL, Reason, Tokens, build
 from agent_spend._accounting.totals import MAX_SEND_COST, Claim
 
 _MAX_MODELS = 64
 
 
-@dataclass(slots=True)
 class _Part:
     """The charges of one stretch of a send."""
 
@@ -29,28 +26,29 @@ class _Part:
 class Tally:
     """Money is in nanodollars. A None where money is expected marks the send as invalid."""
 
+    model: str | None = None
+    """The send's main model; the first one charged, unless set."""
+    provider: str | None = None
+    """A `gen_ai.provider.name`, which also selects the price list."""
+    resumed = False
+    """The session may have spent money before this send."""
+    restarts = True
+    """Whether a running total that falls has restarted; if not, it is a new baseline."""
+    covered_later = True
+    """Whether the session's next running total will include charges made after its last."""
+    memo: str | None = None
+    """A note for whoever meters this session next; see `recall`."""
+    reported_total: int | None = None
+    _reason: Reason | None = None
+    _first: int | None = None
+    _growth = 0
+
     def __init__(self) -> None:
-        self.model: str | None = None
-        """The send's main model; the first one charged, unless set."""
-        self.provider: str | None = None
-        """A `gen_ai.provider.name`, which also selects the price list."""
-        self.resumed = False
-        """The session may have spent money before this send."""
-        self.restarts = True
-        """Whether a running total that falls has restarted; if not, it is a new baseline."""
-        self.covered_later = True
-        """Whether the session's next running total will include charges made after its last."""
-        self.memo: str | None = None
-        """A note for whoever meters this session next; see `recall`."""
-        self.reported_total: int | None = None
-        self._reason: Reason | None = None
         self._weights: dict[str, int] = {}
         self._tokens: dict[str, Tokens] = {}
         self._own = _Part()  # confirmed by `anchor`
         self._covered = _Part()  # superseded by `total`
         self._tail = _Part()  # since the last of either
-        self._first: int | None = None
-        self._growth = 0
 
     def flag(self, reason: Reason) -> None:
         """Mark the send as unmetered: some of its spend may be missing. The first reason stays."""
@@ -65,8 +63,7 @@ class Tally:
         estimated: bool = False,
     ) -> None:
         """Add dollars that belong to this send. Zero says that the send was free so far."""
-        if tokens is not None:
-            self.add_tokens(model, tokens)
+        key = None if tokens is None else self.add_tokens(model, tokens)
         tail = self._tail
         if cost is None or not 0 <= cost <= MAX_SEND_COST - (tail.cost or 0):
             self.flag("invalid")
@@ -77,15 +74,15 @@ class Tally:
         else:
             tail.reported += cost
         if cost:
-            key = self._key(model)
-            self._weights[key] += cost
+            self._weights[key or self._key(model)] += cost
 
     def add_list_price(self, cost: int | None, model: str | None, tokens: Tokens | None) -> None:
         """Add dollars from the runtime's own price list, which the user's price file beats."""
-        if tokens is not None and (cost is None or prices.is_overridden(model)):
+        own = price_file.configured()
+        if tokens is not None and (cost is None or (own.models and model and own.rates_for(model))):
             self.add_request(model, tokens)
         else:
-            self.add_cost(cost, model, tokens, estimated=prices.file_is_broken())
+            self.add_cost(cost, model, tokens, estimated=own.broken)
 
     def add_request(self, model: str | None, tokens: Tokens, *, tier: str | None = None) -> None:
         """Add one model request, priced from its tokens."""
@@ -110,12 +107,13 @@ class Tally:
         finally:
             self._tail = tail
 
-    def add_tokens(self, model: str | None, tokens: Tokens) -> None:
-        """Count tokens whose dollars arrive another way."""
-        if tokens.consistent:
-            key = self._key(model)
-            before = self._tokens.get(key)
-            self._tokens[key] = tokens if before is None else before.plus(tokens)
+    def add_tokens(self, model: str | None, tokens: Tokens) -> str | None:
+        """Count tokens whose dollars arrive another way. Returns the model that they went to."""
+        if not tokens.consistent:
+            return None
+        key, counted = self._key(model), self._tokens
+        counted[key] = counted[key].plus(tokens) if key in counted else tokens
+        return key
 
     def total(self, total: int | None) -> None:
         """Give the session's running total. Its growth replaces the charges added so far."""
@@ -176,7 +174,7 @@ class Tally:
         own, tail = self._own, self._tail
         reason = self._reason or ("unpriced" if own.unpriced or tail.unpriced else None)
         credited = self.covered_later and bool(tail.cost)
-        claim = Claim(
+        claim = (
             own.cost if tail.cost is None else (own.cost or 0) + tail.cost,
             self._first,
             self._growth,
@@ -189,4 +187,4 @@ class Tally:
             self.restarts,
             self.memo,
         )
-        return claim, reason, own.estimated or tail.estimated
+        return build(Claim, claim), reason, own.estimated or tail.estimated

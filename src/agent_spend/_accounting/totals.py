@@ -5,6 +5,7 @@ Redis applies it in `_ledger/book.lua`; change the two together.
 
 from typing import NamedTuple
 
+from agent_spend._accounting.record import Reason, build
 from agent_spend._wire import NANOS_PER_USD
 
 MAX_SEND_COST = 100_000 * NANOS_PER_USD
@@ -63,6 +64,13 @@ class Settlement(NamedTuple):
     in_doubt: bool = False
     """The ledger could not say what it knows of the session."""
 
+    @property
+    def reason(self) -> Reason | None:
+        """Why the send is unmetered, if its own evidence gave no reason."""
+        if not self.no_baseline:
+            return None
+        return "ledger_unavailable" if self.in_doubt else "no_baseline"
+
 
 def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = False) -> Settlement:
     """Book a claim against what is known of its session.
@@ -74,23 +82,25 @@ def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = F
     spent, total, credit, credit_estimated, memo, total_at_us, subtracted = session
     if at_us < total_at_us and (late or _falls(total, claim)):
         return _settle_overtaken(session, claim)
-    cost, no_baseline, estimated = claim.own, False, False
+    cost, first, last = claim.own, claim.first, claim.last
+    no_baseline = estimated = False
 
-    increase = _increase(total, claim)
+    increase = None if first is None else _increase(total, first, claim)
     if increase is not None:
-        if claim.first is not None and total is not None and claim.first < total:
+        if first is not None and total is not None and first < total:
             credit = 0  # the total that would have covered it is gone
         derived = max(claim.floor, increase - credit)
         estimated = credit_estimated and credit > 0
         credit += derived - increase
         cost = (cost or 0) + derived
-    elif claim.last is not None:
+    elif last is not None:
         credit = 0
-        cost, no_baseline = known_cost(claim), claim.first is not None
-    if claim.last is not None:
-        total, total_at_us, subtracted = claim.last, at_us, increase is not None
+        if first is not None:
+            cost, no_baseline = known_cost(claim), True
+    if last is not None:
+        total, total_at_us, subtracted = last, at_us, increase is not None
 
-    session = Session(
+    after = (
         spent + (cost or 0),
         total,
         credit + claim.credit,
@@ -99,7 +109,7 @@ def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = F
         total_at_us,
         subtracted,
     )
-    return Settlement(session, cost, no_baseline, estimated)
+    return build(Settlement, (build(Session, after), cost, no_baseline, estimated, False))
 
 
 def known_cost(claim: Claim) -> int | None:
@@ -127,13 +137,13 @@ def _settle_overtaken(session: Session, claim: Claim) -> Settlement:
     return Settlement(session, cost, claim.first is not None)
 
 
-def _increase(baseline: int | None, claim: Claim) -> int | None:
+def _increase(baseline: int | None, first: int, claim: Claim) -> int | None:
     """How far the running total moved, or None if that is unknown."""
-    if claim.first is None or baseline is None:
+    if baseline is None:
         return None
-    if claim.first < baseline:
+    if first < baseline:
         if not claim.restarts:
             return None
         baseline = 0
-    increase = claim.first - baseline + claim.growth
+    increase = first - baseline + claim.growth
     return increase if increase <= MAX_SEND_COST else None

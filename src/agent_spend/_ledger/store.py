@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from agent_spend._accounting.record import Labels, Outcome, Reason
+from agent_spend._accounting.record import Labels, Outcome, Reason, build
 from agent_spend._accounting.totals import Claim, Session, Settlement
 
 RETENTION_DAYS = 90
@@ -35,10 +35,8 @@ class Row(NamedTuple):
     cost: int | None = None
 
     def settled(self, settlement: Settlement) -> "Row":
-        reason = self.reason
-        if settlement.no_baseline and reason is None:
-            reason = "ledger_unavailable" if settlement.in_doubt else "no_baseline"
-        return Row(*self[:8], reason, self.estimated or settlement.estimated, settlement.cost)
+        reason, estimated = self.reason or settlement.reason, self.estimated or settlement.estimated
+        return build(Row, (*self[:8], reason, estimated, settlement.cost))
 
 
 class Charge(NamedTuple):

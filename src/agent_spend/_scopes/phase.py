@@ -105,7 +105,7 @@ class Phase(Activity):
                     self._record_metrics(record.cost, count=0)
 
     def finish(self, error: BaseException | None) -> None:
-        _lifecycle.uninterrupted(lambda: self._export(error))
+        _lifecycle.uninterrupted(self._export, error)
 
     def abandon(self) -> None:
         self._outcome = self._outcome or "died"

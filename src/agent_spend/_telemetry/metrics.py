@@ -1,26 +1,31 @@
 """Declares every metric, and records sends and phases in them."""
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import Meter
 
-from agent_spend._accounting.record import Labels, Record
+from agent_spend._accounting.record import Labels, Record, Tokens
 from agent_spend._locks import new_lock
 from agent_spend._telemetry import names, sdk_state
 from agent_spend._telemetry.budget_gauge import BudgetGauge
 from agent_spend._telemetry.session_gauge import SessionGauge
 from agent_spend._telemetry.sums import Sum, ValueCap
-from agent_spend._wire import NANOS_PER_USD, dollars
+from agent_spend._wire import NANOS_PER_USD
 
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 _TOKEN_TYPES = [(names.TOKEN_TYPE, k) for k in ("input", "output", "cache_read", "cache_write")]
 _BATCH = 32
 _MAX_WAITING = 1000
+
+_Kind = tuple[object, ...]
+_kind_of = attrgetter("runtime", "phase", "labels", "estimated", "outcome", "reason", "unprompted")
+"""All that picks a send's series, but for its models."""
 
 
 class _Thread(threading.local):
@@ -64,8 +69,9 @@ class Metrics:
         Nobody sees a metric before a collection, so sends wait for one, or for a full batch.
         """
         self._waiting.append((record, context))
+        waiting = len(self._waiting)
         # A finaliser may be ending this send while a collecting thread holds a histogram's lock.
-        if len(self._waiting) >= (_MAX_WAITING if self._thread.collects else _BATCH):
+        if waiting >= _BATCH and (waiting >= _MAX_WAITING or not self._thread.collects):
             self._catch_up()
 
     def _on_collection(self) -> None:
@@ -73,29 +79,46 @@ class Metrics:
         self._catch_up()
 
     def _catch_up(self) -> None:
-        sends: list[tuple[Record, dict[str, str], Context]] = []
-        with self._lock, suppress(IndexError):
-            while True:
-                record, context = self._waiting.popleft()
-                self._add_to_sums(record)
-                if record.session_id and (cost := record.session_cost) is not None:
-                    self._sessions.set(record.runtime, record.session_id, cost, record.labels)
-                if not record.unprompted:
-                    runtime = self._cap.value(names.RUNTIME, record.runtime)
-                    sends.append((record, {names.RUNTIME: runtime}, context))
-        for record, labels, context in sends:
-            seconds = max(0, record.ended_ns - record.started_ns) / 1e9
-            self._send_duration.record(seconds, labels, context)
-            if record.cost is not None:
-                self._send_cost.record(dollars(record.cost), labels, context)
+        """Most of a batch shares its series, so each is looked up once."""
+        batch: defaultdict[_Kind, list[tuple[Record, Context]]] = defaultdict(list)
+        in_order, timed = [], []
+        with self._lock:
+            with suppress(IndexError):
+                while True:
+                    send = self._waiting.popleft()
+                    batch[_kind_of(send[0])].append(send)
+                    in_order.append(send[0])
+            self._sessions.update(in_order)
+            for sends in batch.values():
+                records = [record for record, _ in sends]
+                self._add_to_sums(records)
+                if not records[0].unprompted:
+                    runtime = self._cap.value(names.RUNTIME, records[0].runtime)
+                    timed.append(({names.RUNTIME: runtime}, sends))
+        for labels, sends in timed:
+            for record, context in sends:
+                nanos = record.ended_ns - record.started_ns
+                self._send_duration.record(nanos / 1e9 if nanos > 0 else 0.0, labels, context)
+                if record.cost is not None:
+                    self._send_cost.record(record.cost / NANOS_PER_USD, labels, context)
 
-    def _add_to_sums(self, record: Record) -> None:
+    def _add_to_sums(self, records: list[Record]) -> None:
+        """The records are of one kind."""
+        costs: defaultdict[str, int] = defaultdict(int)
+        counted: defaultdict[str, list[Tokens]] = defaultdict(list)
+        for record in records:
+            for model, cost in record.cost_by_model.items():
+                costs[model] += cost
+            for model, tokens in record.tokens_by_model.items():
+                counted[model].append(tokens)
+        record = records[0]
         runtime = names.RUNTIME, record.runtime
         scope = (names.PHASE, record.phase), *record.labels
         source = names.COST_SOURCE, "estimated" if record.estimated else "reported"
-        for model, cost in record.cost_by_model.items():
+        for model, cost in costs.items():
             self._cost.add((runtime, (names.MODEL, model), source, *scope), cost)
-        for model, tokens in record.tokens_by_model.items():
+        for model, several in counted.items():
+            tokens = Tokens._make(map(sum, zip(*several, strict=True)))
             counts = tokens.uncached, tokens.output, tokens.cache_read, tokens.cache_write
             for kind, amount in zip(_TOKEN_TYPES, counts, strict=True):
                 if amount:
@@ -104,7 +127,7 @@ class Metrics:
             outcome = names.OUTCOME, record.outcome
             unmetered = names.UNMETERED, record.reason is not None
             reason = names.UNMETERED_REASON, record.reason
-            self._sends.add((runtime, outcome, unmetered, reason, *scope), 1)
+            self._sends.add((runtime, outcome, unmetered, reason, *scope), len(records))
 
     def record_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
         series = (names.PHASE, name), (names.PHASE_OUTCOME, outcome)

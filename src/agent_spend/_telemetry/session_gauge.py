@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
-from agent_spend._accounting.record import Labels
+from agent_spend._accounting.record import Labels, Record, build
 from agent_spend._guard import warn_once
 from agent_spend._locks import new_lock
 from agent_spend._telemetry import names, sdk_state
@@ -43,13 +43,17 @@ class SessionGauge:
         self._changed: dict[_Key, _Reading] = {}
         self._exported: dict[_Key, _Reading] = {}
 
-    def set(self, runtime: str, session_id: str, cost: int, labels: Labels) -> None:
-        key = runtime, session_id
+    def update(self, records: Iterable[Record]) -> None:
+        now = time.monotonic()
         with self._lock:
-            # Sends of one session can finish on two threads and arrive here out of order.
-            if before := self._changed.get(key) or self._exported.get(key):
-                cost = max(cost, before.cost)
-            self._changed[key] = _Reading(cost, time.monotonic(), labels)
+            for record in records:
+                if record.session_id and (cost := record.session_cost) is not None:
+                    key = record.runtime, record.session_id
+                    # Sends of one session can finish on two threads and arrive out of order.
+                    before = self._changed.get(key) or self._exported.get(key)
+                    if before and before.cost > cost:
+                        cost = before.cost
+                    self._changed[key] = build(_Reading, (cost, now, record.labels))
             if len(self._changed) > MAX_WAITING + MAX_NEW:
                 self._changed = _dearest(self._changed, MAX_WAITING)
 

@@ -5,7 +5,10 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from agent_spend._accounting.record import Labels, Record
 from agent_spend._telemetry import names
-from agent_spend._wire import dollars
+from agent_spend._wire import NANOS_PER_USD
+
+_INPUT, _OUTPUT, _CACHE_READ, _CACHE_WRITE = names.TOKENS
+_CLIENT = SpanKind.CLIENT
 
 
 def start(
@@ -17,11 +20,12 @@ def start(
     started_ns: int,
 ) -> Span:
     attributes = {names.OPERATION: "invoke_agent", names.RUNTIME: runtime}
-    attributes.update(labels)
+    if labels:
+        attributes.update(labels)
     if agent_name:
         attributes[names.AGENT_NAME] = agent_name
     name = f"invoke_agent {agent_name or runtime}"
-    return tracer.start_span(name, parent, SpanKind.CLIENT, attributes, start_time=started_ns)
+    return tracer.start_span(name, parent, _CLIENT, attributes, start_time=started_ns)
 
 
 def end(span: Span, record: Record) -> None:
@@ -37,24 +41,27 @@ def _attributes(record: Record) -> dict[str, str | bool | float]:
         names.OUTCOME: record.outcome,
         names.UNMETERED: record.reason is not None,
     }
-    for name, value in (
-        (names.UNMETERED_REASON, record.reason),
-        (names.UNPROMPTED, record.unprompted),
-        (names.SESSION, record.session_id),
-        (names.MODEL, record.model),
-        (names.PROVIDER, record.provider),
-        (names.PHASE, record.phase),
-        (names.ERROR_TYPE, record.error_type),
-    ):
-        if value:
-            found[name] = value
-    if record.cost is not None:
-        found[names.COST] = dollars(record.cost)
+    if record.reason:
+        found[names.UNMETERED_REASON] = record.reason
+    if record.unprompted:
+        found[names.UNPROMPTED] = True
+    if record.session_id:
+        found[names.SESSION] = record.session_id
+    if record.model:
+        found[names.MODEL] = record.model
+    if record.provider:
+        found[names.PROVIDER] = record.provider
+    if record.phase:
+        found[names.PHASE] = record.phase
+    if record.error_type:
+        found[names.ERROR_TYPE] = record.error_type
+    if (cost := record.cost) is not None:
+        found[names.COST] = cost / NANOS_PER_USD
         found[names.COST_SOURCE] = "estimated" if record.estimated else "reported"
-    if record.session_cost is not None:
-        found[names.SESSION_COST] = dollars(record.session_cost)
-    if record.reported_total is not None:
-        found[names.SESSION_REPORTED_COST] = dollars(record.reported_total)
-    if record.tokens is not None:
-        found.update(zip(names.TOKENS, record.tokens, strict=False))
+    if (cost := record.session_cost) is not None:
+        found[names.SESSION_COST] = cost / NANOS_PER_USD
+    if (cost := record.reported_total) is not None:
+        found[names.SESSION_REPORTED_COST] = cost / NANOS_PER_USD
+    if (tokens := record.tokens) is not None:
+        found[_INPUT], found[_OUTPUT], found[_CACHE_READ], found[_CACHE_WRITE] = tokens[:4]
     return found

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from agent_spend._accounting import prices
-from agent_spend._accounting.record import Tokens
+from agent_spend._accounting.record import Tokens, build
 from agent_spend._runtimes.claude import baseline, charges, transcript, wire
 from agent_spend._runtimes.claude.baseline import Baseline
 from agent_spend._runtimes.claude.requests import Request, Requests, checked
@@ -63,8 +63,12 @@ class Books:
 
     def init(self, message: Json) -> None:
         self.saw_output = True
-        self.session_id = text(message.get("session_id")) or self.session_id
-        self.model = text(message.get("model")) or self.model
+        if (session_id := message.get("session_id")) != self.session_id:
+            self.session_id = text(session_id) or self.session_id
+        if (named := message.get("model")) != self.model and (model := text(named)):
+            self.model = model
+            if wire.is_foreign(model):
+                prices.preload()
         if (version := message.get("claude_code_version", self._version)) != self._version:
             self._version, self._saves_totals = version, not wire.restarts_totals(version)
 
@@ -91,11 +95,12 @@ class Books:
 
     def read(self, result: Json, at_ns: int | None) -> Bill:
         self.saw_output = True
-        self.session_id = text(result.get("session_id")) or self.session_id
+        if (session_id := result.get("session_id")) != self.session_id:
+            self.session_id = text(session_id) or self.session_id
         self._provider = wire.provider(result)
         total = self._running_total(result)
         spend, certain = self._growth(result, total)
-        bill = Bill(spend, certain, result, total, self.requests)
+        bill = build(Bill, (spend, certain, result, total, self.requests))
         self._total, self._cleared = total, False
         self._results += 1
         self._covered = self.requests.last_reply or self._covered[0], at_ns or time.time_ns()
@@ -138,7 +143,7 @@ class Books:
         if send.model is None and bill.total is not None and bill.total.models:
             models = (spend or bill.total).models or bill.total.models
             send.model = max(models, key=lambda model: models[model].cost)
-        if spend is not None and not _hides_a_guess(spend, bill.total):
+        if spend is not None and (spend.models or not _hides_a_guess(spend, bill.total)):
             turn = _turn(result) if _lacks_detail(spend, result) else None
             charges.add_spend(send, spend, turn, bill.requests, certain=bill.certain)
         else:
@@ -204,13 +209,14 @@ def _turn(result: Json) -> Tokens | None:
 
 def _hides_a_guess(spend: Spend, total: Spend | None) -> bool:
     """Without a breakdown, a made-up price cannot be told from the rest."""
-    if spend.models or not spend.cost or total is None:
+    if not spend.cost or total is None:
         return False
     return any(share.guessed for share in total.models.values())
 
 
 def _lacks_detail(spend: Spend, result: Json) -> bool:
     """Whether there is no breakdown by model, or one that hides the turn's one-hour writes."""
-    if not obj(obj(result.get("usage")).get("cache_creation")).get("ephemeral_1h_input_tokens"):
+    writes = obj(result.get("usage")).get("cache_creation")
+    if not writes or not obj(writes).get("ephemeral_1h_input_tokens"):
         return not spend.models
     return not any(share.tokens.cache_write_1h for share in spend.models.values())

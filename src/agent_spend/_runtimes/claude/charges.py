@@ -15,13 +15,14 @@ def add_spend(
     if not spend.models:
         send.add_cost(spend.cost, None, turn if spend.cost else None, estimated=not certain)
         return
-    for model, (cost, tokens, guessed) in spend.models.items():
+    for model, share in spend.models.items():
+        tokens = share.tokens
         if turn is not None and not tokens.cache_write_1h and model == send.model:
             tokens = tokens._replace(cache_write_1h=min(turn.cache_write_1h, tokens.cache_write))
-        if guessed and any(tokens):
+        if share.guessed and any(tokens):
             add_sum(send, model, tokens, requests)
         else:
-            send.add_list_price(cost, model, tokens)
+            send.add_list_price(share.cost, model, tokens)
     if not certain:
         send.add_cost(0, estimated=True)
 

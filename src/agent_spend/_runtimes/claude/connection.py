@@ -11,13 +11,11 @@ import anyio
 from agent_spend._accounting.record import Outcome
 from agent_spend._calls import is_cancellation
 from agent_spend._guard import guarded, log_fault
+from agent_spend._runtimes.claude.prompts import prompt_fields
 from agent_spend._runtimes.claude.reader import ClaudeReader
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.session_files import parse
 from agent_spend._scopes.budget import BudgetExceeded
 from agent_spend._send import Send
-
-_expect = guarded(ClaudeReader.expect)
 
 
 class Connection:
@@ -36,11 +34,11 @@ class Connection:
         self._slots.update(shadows)
 
     async def write(self, data: str) -> Any:
-        line = parse(data) if isinstance(data, str) and '"user"' in data else None
-        if line is None or line.get("type") != "user":
+        line = prompt_fields(data)
+        if line is None:
             return await self._write(data)
         send = self._admitted.popleft() if self._admitted else self._reader.open_send()
-        _expect(self._reader, send, line, time.time_ns())
+        self._reader.expect(send, line, time.time_ns())
         try:
             return await self._write(data)
         except Exception as error:
@@ -63,17 +61,20 @@ class Connection:
         try:
             async for message in self._read():
                 try:  # no `guarded`, and no `received` for the common lines: each call counts here
-                    kind = message.get("type") if type(message) is dict else None
+                    kind = message.get("type")
                     if kind == "assistant":
                         books.requests.reply(message)
                     elif kind == "user":
                         reader.on_user(message)
-                    elif kind is not None:
-                        if kind == "result" and books.is_slow(message):
+                    elif kind == "result":
+                        if books.is_slow(message):
                             await off_loop(partial(books.prepare, message))
+                        reader.on_result(message, None)
+                    else:
                         reader.received(message)
                 except Exception as fault:
-                    log_fault(reader.received, fault)
+                    if isinstance(message, dict):
+                        log_fault(reader.received, fault)
                 yield message
         except Exception as error:
             self._failure = error

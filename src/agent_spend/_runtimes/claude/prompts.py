@@ -5,12 +5,29 @@ prompt starts a turn if there is none, joins the running turn at its next tool r
 otherwise waits, to be merged with all that waited. Slash commands always run alone.
 """
 
+import re
 from dataclasses import dataclass
-from itertools import takewhile
 
 from agent_spend._runtimes.claude.transcript import time_ns
+from agent_spend._runtimes.session_files import parse
 from agent_spend._send import Send
 from agent_spend._wire import Json, items, obj, text
+
+_SDK_PROMPT = '{"type": "user"'
+_TELLING = re.compile('"(?:uuid"|origin"|/)')
+
+
+def prompt_fields(data: object) -> Json | None:
+    """What `Prompt.of` needs of a line for the CLI; None if it is no prompt.
+
+    A prompt can hold megabytes of images, so one that has none of that is not parsed.
+    """
+    if not isinstance(data, str):
+        return None
+    if data.startswith(_SDK_PROMPT) and not _TELLING.search(data):
+        return {}
+    line = parse(data) if '"user"' in data else None
+    return line if line and line.get("type") == "user" else None
 
 
 @dataclass(slots=True)
@@ -69,23 +86,27 @@ class Prompts:
 
     def _unnamed_before(self, timestamp: object, *, past_first: bool = False) -> list[Prompt]:
         """We can read a line long after the CLI wrote it, so its own time counts where given."""
-        limit = time_ns(timestamp)
-        queue = [p for p in self.open if not p.named]
-        first = queue[:1] if past_first else []  # a command that runs tools is joined like any turn
-        joinable = first + list(takewhile(lambda p: not p.is_command, queue[len(first) :]))
-        return [p for p in joinable if limit is None or p.sent_ns < limit + 10**6]
+        limit, found = time_ns(timestamp), []
+        for prompt in self.open:
+            if prompt.named:
+                continue
+            if prompt.is_command and not past_first:
+                break
+            past_first = False  # a command that runs tools is joined like any turn
+            if limit is None or prompt.sent_ns < limit + 10**6:
+                found.append(prompt)
+        return found
 
     def answered_by(self, result: Json) -> list[Send]:
         """Takes the sends out, oldest first. None are answered if the CLI began the turn itself."""
         if not self.open:
             return []
-        first, origin = self.open[0], _origin(result)
-        prompted = origin is None or origin == first.origin
-        listed = items(result.get("user_message_uuids"))
+        first = self.open[0]
+        prompted = "origin" not in result or _origin(result) in (None, first.origin)
         answered: list[Send] = []
         left: list[Prompt] = []
         for prompt in self.open:
-            if prompt.uuid is not None and listed:
+            if prompt.uuid is not None and (listed := items(result.get("user_message_uuids"))):
                 mine = prompt.uuid in listed
             else:
                 mine = prompt.running or (prompted and (prompt.merged or prompt is first))

@@ -3,10 +3,9 @@
 from opentelemetry.context import Context
 
 from agent_spend import _lifecycle
-from agent_spend._accounting import prices
 from agent_spend._accounting.record import Outcome
 from agent_spend._locks import new_lock
-from agent_spend._runtimes.claude import transcript, wire
+from agent_spend._runtimes.claude import transcript
 from agent_spend._runtimes.claude.books import Books
 from agent_spend._runtimes.claude.prompts import Prompt, Prompts
 from agent_spend._runtimes.claude.start import Start
@@ -43,7 +42,7 @@ class ClaudeReader:
     def expect(self, send: Send, line: Json | None = None, at_ns: int = 0) -> None:
         """The send's prompt is on its way to the CLI."""
         self._parent = send.parent
-        self._prompts.open.append(Prompt(send) if line is None else Prompt.of(send, line, at_ns))
+        self._prompts.open.append(Prompt.of(send, line, at_ns) if line else Prompt(send, at_ns))
 
     def withdraw(self, send: Send, error_type: str) -> None:
         """The send's prompt could not be written."""
@@ -57,7 +56,9 @@ class ClaudeReader:
 
     def received(self, message: Json, at_ns: int | None = None) -> None:
         kind = message.get("type")
-        if kind == "assistant":
+        if kind == "system":
+            self._on_system(message)
+        elif kind == "assistant":
             self.books.requests.reply(message)
         elif kind == "user":
             self.on_user(message)
@@ -67,9 +68,7 @@ class ClaudeReader:
                 agent = text(message.get("parent_tool_use_id"))
                 self.books.requests.final_usage(agent, obj(event.get("usage")))
         elif kind == "result":
-            self._on_result(message, at_ns)
-        elif kind == "system":
-            self._on_system(message)
+            self.on_result(message, at_ns)
         elif kind == "command_lifecycle":
             if (dropped := self._prompts.lifecycle(message)) is not None:
                 self._end_free(dropped.send, "cancelled", None, at_ns)
@@ -88,8 +87,6 @@ class ClaudeReader:
             self._active = True
             self.books.init(message)
             self._prompts.turn_started(message)
-            if self.books.model and wire.is_foreign(self.books.model):
-                prices.preload()
         elif subtype == "task_started" and message.get("task_type") == "local_agent":
             self._agents.add(text(message.get("task_id")) or "")
         elif subtype == "task_notification" and (task := text(message.get("task_id"))):
@@ -107,13 +104,13 @@ class ClaudeReader:
                 )
                 return
             agent = message.get("parent_tool_use_id")
-            self.books.requests.streaming.pop(agent, None)
+            self.books.requests.streaming[agent] = None
         except (LookupError, TypeError):
             return
         if agent is None and (waiting := self._prompts.open) and not waiting[-1].running:
             self._prompts.tool_result(message)
 
-    def _on_result(self, result: Json, at_ns: int | None) -> None:
+    def on_result(self, result: Json, at_ns: int | None) -> None:
         uuid = result.get("uuid")
         if uuid is not None and uuid == self._last_result:
             return
@@ -123,9 +120,9 @@ class ClaudeReader:
         cut, self._cut, self._active = self._cut, False, False
         if not sends and bill.is_free:
             return
-        outcome, error_type = _ending(result)
         send = sends[0] if sends else self._open_unprompted()
-        if cut or result.get("terminal_reason") == "aborted_streaming":
+        outcome, error_type = _ending(result)
+        if cut or (outcome == "cancelled" and result["terminal_reason"] == "aborted_streaming"):
             send.flag("cut_request")
         self.books.charge(send, bill)
         send.end(outcome, error_type, ended_ns=at_ns)
@@ -198,10 +195,10 @@ class ClaudeReader:
 
 
 def _ending(result: Json) -> tuple[Outcome, str | None]:
-    reason = text(result.get("terminal_reason"))
+    reason = result.get("terminal_reason")
     if reason in ("aborted_streaming", "aborted_tools"):
         return "cancelled", None
     if result.get("is_error"):
         subtype = text(result.get("subtype"))
-        return "failed", reason if subtype == "success" else subtype
+        return "failed", text(reason) if subtype == "success" else subtype
     return "passed", None

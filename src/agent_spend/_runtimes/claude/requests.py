@@ -30,7 +30,7 @@ class Requests:
 
     def __init__(self) -> None:
         self.seen: dict[str, tuple[object, object]] = {}
-        self.streaming: dict[object, str] = {}
+        self.streaming: dict[object, str | None] = {}
         """The request that may still be under way, by subagent; None is the main loop."""
         self.last_reply: object = None
         """The CLI's timestamp on its latest `assistant` line."""
@@ -49,7 +49,7 @@ class Requests:
 
     def final_usage(self, agent: str | None, usage: Json) -> None:
         """From a `message_delta`, which only `--include-partial-messages` prints."""
-        if (name := self.streaming.pop(agent, None)) in self.seen:
+        if (name := self.streaming.pop(agent, None)) is not None and name in self.seen:
             model, first = self.seen[name]
             self.seen[name] = model, obj(first) | {k: v for k, v in usage.items() if v is not None}
 

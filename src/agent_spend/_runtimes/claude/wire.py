@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from agent_spend._accounting.record import Tokens
+from agent_spend._accounting.record import Tokens, build
 from agent_spend._runtimes.session_files import parse
 from agent_spend._wire import MAX_TOKENS, Json, obj, text, usd
 
@@ -42,22 +42,27 @@ class Spend(NamedTuple):
         """The growth over an earlier total; None if this one cannot have grown from it."""
         if not earlier.cost:
             return self
-        if self.cost < earlier.cost - ROUNDING:
-            return None
-        cost = max(0, self.cost - earlier.cost)
+        if (cost := self.cost - earlier.cost) < 0:
+            if cost < -ROUNDING:
+                return None
+            cost = 0
         if not self.models or not earlier.models:
             return Spend(cost, {})
         grown, whole = {}, 0
         for model, share in self.models.items():
+            part, tokens = share.cost, share.tokens
             if (before := earlier.models.get(model)) is not None:
-                tokens = _repaired(share.tokens.minus(before.tokens))
+                part, tokens = part - before.cost, tokens.minus(before.tokens)
                 if not tokens.consistent:
-                    return None
-                share = Share(max(0, share.cost - before.cost), tokens, share.guessed)
-            if share.cost or any(share.tokens):
-                grown[model] = share
-                whole += share.cost
-        return Spend(cost, grown if abs(whole - cost) <= ROUNDING else {})
+                    # Only some versions count one-hour writes apart, so they can be out of range.
+                    tokens = tokens._replace(cache_write_1h=0)
+                    if not tokens.consistent:
+                        return None
+            if part > 0 or any(tokens):
+                part = part if part > 0 else 0
+                grown[model] = build(Share, (part, tokens, share.guessed))
+                whole += part
+        return build(Spend, (cost, grown if -ROUNDING <= whole - cost <= ROUNDING else {}))
 
     def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
         before = self.models.get(model, Share(0, Tokens()))
@@ -69,20 +74,14 @@ class Spend(NamedTuple):
 NOTHING = Spend(0, {})
 
 
-def _repaired(tokens: Tokens) -> Tokens:
-    """Only some versions count one-hour writes apart, so their differences can be out of range."""
-    if 0 <= tokens.cache_write_1h <= tokens.cache_write:
-        return tokens
-    return tokens._replace(cache_write_1h=0)
-
-
 def _tokens(*counts: Any) -> Tokens | None:
     """From Anthropic's counts, whose input leaves the cache out."""
     for value in counts:
-        if type(value) is not int or not 0 <= value <= MAX_TOKENS:
+        if type(value) is not int or value < 0 or value > MAX_TOKENS:
             return None
     fresh, output, read, write, write_1h, searches = counts
-    return Tokens(fresh + read + write, output, read, write, min(write, write_1h), searches)
+    write_1h = write_1h if write_1h < write else write
+    return build(Tokens, (fresh + read + write, output, read, write, write_1h, searches))
 
 
 def api_tokens(usage: object) -> Tokens | None:
@@ -104,22 +103,23 @@ def by_model(model_usage: object) -> Spend | None:
         return None
     models, whole = {}, 0
     for model, entry in model_usage.items():
-        get = obj(entry).get
-        cost = usd(get("costUSD"))
+        if not isinstance(entry, dict):
+            return None
+        cost = usd(entry.get("costUSD"))
         tokens = _tokens(
-            get("inputTokens", 0),
-            get("outputTokens") or 0,
-            get("cacheReadInputTokens") or 0,
-            get("cacheCreationInputTokens") or 0,
-            get("cacheCreationEphemeral1hInputTokens") or 0,
-            get("webSearchRequests") or 0,
+            entry.get("inputTokens", 0),
+            entry.get("outputTokens") or 0,
+            entry.get("cacheReadInputTokens") or 0,
+            entry.get("cacheCreationInputTokens") or 0,
+            entry.get("cacheCreationEphemeral1hInputTokens") or 0,
+            entry.get("webSearchRequests") or 0,
         )
         if cost is None or tokens is None or text(model) is None:
             return None
-        basis = get("costBasis")
-        models[model] = Share(cost, tokens, basis == "unknown" if basis else is_foreign(model))
+        guessed = basis == "unknown" if (basis := entry.get("costBasis")) else is_foreign(model)
+        models[model] = build(Share, (cost, tokens, guessed))
         whole += cost
-    return Spend(whole, models)
+    return build(Spend, (whole, models))
 
 
 def running_total(total: object, model_usage: object, *, may_lag: bool = False) -> Spend | None:
@@ -140,7 +140,9 @@ def is_foreign(model: str) -> bool:
 
 def provider(result: Json) -> str:
     for entry in obj(result.get("modelUsage")).values():
-        return _PROVIDERS.get(str(obj(entry).get("provider")), "anthropic")
+        if name := obj(entry).get("provider"):
+            return _PROVIDERS.get(str(name), "anthropic")
+        break
     return "anthropic"
 
 
@@ -153,12 +155,13 @@ def restarts_totals(version: object) -> bool:
 
 def to_memo(total: Spend) -> str:
     """JSON. Every send writes one, and this is four times as quick as the encoder."""
-    rows = [
-        f"{_quoted(name)}:{[cost, *tokens]}" for name, (cost, tokens, _) in total.models.items()
-    ]
+    rows = []
+    for name, share in total.models.items():
+        rows.append(_MEMO_ROW % (_quoted(name), share.cost, *share.tokens))
     return f'{{"cost":{total.cost},"models":{{{",".join(rows)}}}}}'
 
 
+_MEMO_ROW = "%s:[%d,%d,%d,%d,%d,%d,%d]"
 _quoted = lru_cache(_MAX_MODELS)(json.dumps)
 
 
