@@ -259,13 +259,13 @@ def test_a_send_that_a_finaliser_ends_during_a_late_write(exported, monkeypatch,
     async def main():
         spend("late", cost_usd=2)
 
-    def encode(sent, real=sqlite._encode):
+    def encode(sent, settlement, real=sqlite.encode):
         if sent.session_id == "late":
             spend("collected", cost_usd=3)
-        return real(sent)
+        return real(sent, settlement)
 
     spend("s", cost_usd=1)
-    monkeypatch.setattr(sqlite, "_encode", encode)
+    monkeypatch.setattr(sqlite, "encode", encode)
     with locked():
         asyncio.run(main())
     until(lambda: len(booked()) == 3)

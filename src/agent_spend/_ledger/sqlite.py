@@ -3,18 +3,16 @@
 A send is one transaction on the write-ahead log, which survives SIGKILL and needs no disk flush.
 """
 
-import json
 import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
-from agent_spend._accounting.record import Labels
 from agent_spend._accounting.totals import Session, Settlement, settle
+from agent_spend._ledger.sqlite_rows import SEND_VALUES, decode, encode
+from agent_spend._ledger.sqlite_shortcut import Shortcut
 from agent_spend._ledger.sqlite_upkeep import LOG_BYTES, SENDS_PER_UPKEEP, Upkeep
 from agent_spend._ledger.store import Charge, Entry, Row, StoreBusyError, StoreError
 
@@ -43,6 +41,7 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+_NEW_SEND = f"INSERT INTO sends VALUES (NULL, {SEND_VALUES})"
 _NEW_SESSION = "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _KNOWN_SESSION = """UPDATE sessions SET last_send = ?3, spent = ?4, total = ?5, credit = ?6,
     credit_estimated = ?7, memo = ?8, total_at_us = ?9, subtracted = ?10
@@ -61,6 +60,7 @@ class SqliteStore:
         self.path = path
         self._db: sqlite3.Connection | None = None
         self._checked: sqlite3.Connection | None = None  # `_db`, once it is known to be a ledger
+        self._shortcut: Shortcut | None = None
         self._upkeep = Upkeep(path)
 
     def book(self, entry: Entry) -> Settlement:
@@ -68,6 +68,9 @@ class SqliteStore:
             db = self._checked or self._open_or_create()
             if db.in_transaction:  # a finaliser has ended a send in the midst of this method
                 raise StoreBusyError(f"{self.path}: database is locked")
+            self._shortcut = shortcut = self._shortcut or Shortcut(db)
+            if settlement := shortcut.book(entry):
+                return settlement
             try:
                 settlement, send_id = _book(db.cursor(), entry)
             except BaseException:
@@ -75,6 +78,7 @@ class SqliteStore:
                 raise
         except _FAULTS as error:
             raise self._failure(error) from error
+        shortcut.remember(entry.row, settlement.session)
         if send_id and send_id % SENDS_PER_UPKEEP == 0:
             self._upkeep.start()
         return settlement
@@ -91,11 +95,11 @@ class SqliteStore:
         query = f"SELECT {', '.join(Row._fields)} FROM sends WHERE ended_ns >= ? AND ended_ns < ?"
         with self._reading(briefly=False) as db:
             if db:
-                yield from map(_decode, db.execute(query, (since_ns, until_ns)))
+                yield from map(decode, db.execute(query, (since_ns, until_ns)))
 
     def close(self) -> None:
         self._upkeep.wait()
-        db, self._db, self._checked = self._db, None, None
+        db, self._db, self._checked, self._shortcut = self._db, None, None, None
         if db is not None:
             db.close()
 
@@ -189,14 +193,13 @@ def _book(db: sqlite3.Cursor, entry: Entry) -> tuple[Settlement, int | None]:
     db.execute("BEGIN IMMEDIATE")
     before = _session(db, row.runtime, row.session_id) if row.session_id else None
     settlement = settle(before, entry.claim, entry.at_us, entry.late)
-    row = row.settled(settlement)
-    db.execute("INSERT INTO sends VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _encode(row))
+    db.execute(_NEW_SEND, encode(row, settlement))
     send_id = db.lastrowid
     if row.session_id:
         values = row.runtime, row.session_id, send_id, *settlement.session
         db.execute(_NEW_SESSION if before is None else _KNOWN_SESSION, values)
     for charge in entry.charges:
-        _charge(db, charge, row)
+        _charge(db, charge, row.settled(settlement))
     db.execute("COMMIT")  # `commit()` would compile the statement each time
     return settlement, send_id
 
@@ -227,32 +230,3 @@ def _session(db: sqlite3.Cursor, runtime: str, session_id: str) -> Session | Non
         if type(number) is not int or number < 0:
             return Session()  # damaged: the session is known, but its baseline is not
     return Session._make(found) if isinstance(memo, str | None) else Session()
-
-
-@lru_cache(maxsize=1024)
-def _to_json(pairs: tuple[tuple[str, str | int], ...]) -> str:
-    return json.dumps(dict(pairs), separators=(",", ":"))
-
-
-@lru_cache(maxsize=4096)
-def _from_json(encoded: str) -> Any:
-    return json.loads(encoded)
-
-
-@lru_cache(maxsize=4096)
-def _labels(encoded: str) -> Labels:
-    return tuple(json.loads(encoded).items())
-
-
-def _encode(row: Row) -> tuple[object, ...]:
-    """Flags go as integers, which `sqlite3` binds without a search for an adapter."""
-    labels, weights = _to_json(row.labels), _to_json(tuple(row.weights.items()))
-    flags = int(row.unprompted), row.reason, int(row.estimated)
-    return (*row[:4], labels, weights, row.outcome, *flags, row.cost)
-
-
-def _decode(found: tuple[Any, ...]) -> Row:
-    fields = list(found)
-    fields[4], fields[5] = _labels(found[4]), _from_json(found[5])
-    fields[7], fields[9] = bool(found[7]), bool(found[9])
-    return Row._make(fields)
