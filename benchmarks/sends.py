@@ -21,7 +21,7 @@ from harness.sandbox import Sandbox
 ROOT = Path(__file__).resolve().parent.parent
 SENDS_A_TURN = {3: 100, 200: 8, 2000: 1}  # by messages a send; each is about 25 ms
 TURNS = 30  # in one round
-SLOW_SECONDS = 0.2  # a contestant that needs more for a turn gets only one
+SLOW_SECONDS = 1.0  # a contestant that needs more to warm up is timed by that alone
 TOTALS = [0.5, 1.25, 1.5]
 
 
@@ -45,20 +45,24 @@ class Pair:
         python = peers.python(name) if name in peers.PEERS else sys.executable
         self.loaded = Process(box, python, *name.split(", "))
         self._both = [self.loaded, Process(box, python, "nothing")]
-        self._sends_a_turn = self._turns = self._sent = 0
+        self._sends_a_turn = self._sent = 0
+        self._slow = False
 
     def prepare(self, messages: int) -> None:
         self._ask_both("connect", messages)
-        self._sends_a_turn, self._sent = SENDS_A_TURN[messages], 0
-        started = time.monotonic()
-        self._ask_both("send", self._sends_a_turn)  # warms up
-        self._turns = TURNS if time.monotonic() - started < SLOW_SECONDS else 1
+        self._sends_a_turn = self._sent = SENDS_A_TURN[messages]
         self._ask_both("start_clock")
+        started = time.monotonic()
+        self._ask_both("send", self._sends_a_turn)
+        self._slow = time.monotonic() - started > SLOW_SECONDS
+        if not self._slow:
+            self._ask_both("start_clock")
+            self._sent = 0
 
     def take_turn(self, number: int) -> None:
-        if number < self._turns:
+        if not self._slow:
             for process in self._both[:: 1 if number % 2 else -1]:
-                process.ask("take_turn" if self._turns > 1 else "send", self._sends_a_turn)
+                process.ask("take_turn", self._sends_a_turn)
             self._sent += self._sends_a_turn
 
     def result(self) -> tuple[float, float]:
@@ -90,7 +94,7 @@ def cell(rounds: list[dict[str, float]], name: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11, choices=range(3, 100), metavar="3..99")
+    parser.add_argument("--rounds", type=int, default=7, choices=range(3, 100), metavar="3..99")
     sizes = list(SENDS_A_TURN)
     parser.add_argument("--messages", type=int, nargs="+", choices=sizes, default=sizes)
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
