@@ -52,8 +52,7 @@ class Send(Tally):
         self.parent = parent = otel_context.get_current() if parent is None else parent
         self._scope = scope = scope_of(parent)
         if not unprompted:
-            if scope.rules or scope.budgets:
-                budget.admit(scope, runtime, session_id, refusable=refusable)
+            budget.admit(scope, runtime, session_id, refusable=refusable)
             for phase in scope.phases:
                 phase.count_send()
         self._started_ns = started_ns = started_ns or time.time_ns()
@@ -110,8 +109,7 @@ class Send(Tally):
             phase.add(record, innermost=phase is scope.phases[-1])
         for enclosure in scope.enclosures:
             enclosure.leave(self, record)
-        if scope.rules or scope.budgets:
-            budget.charge(scope, record)
+        budget.charge(scope, record)
         self._telemetry.metrics.record_send(record, self.context)
 
     def _book(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> Record:
@@ -134,10 +132,9 @@ class Send(Tally):
         except Exception as fault:
             log_fault(ledger, fault)
             settlement = settle(None, claim._replace(resumed=True))
-        cost, spent = settlement.cost, settlement.session.spent
+        row = row.settled(settlement)
+        cost, spent = row.cost, settlement.session.spent
         on_the_books = session_id is not None and not settlement.in_doubt
-        if settlement.no_baseline:
-            reason, estimated = reason or settlement.reason, estimated or self._covered.estimated
         tokens: Tokens | None = None
         for counted in self._tokens.values():
             tokens = counted if tokens is None else tokens.plus(counted)
@@ -148,9 +145,9 @@ class Send(Tally):
             self.provider,
             outcome,
             error_type or (outcome if outcome in ("failed", "died") else None),
-            reason,
+            row.reason,
             cost,
-            estimated or settlement.estimated,
+            row.estimated or (settlement.no_baseline and self._covered.estimated),
             {} if cost is None else split(cost, weights),
             self._tokens,
             tokens,

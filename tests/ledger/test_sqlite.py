@@ -259,10 +259,10 @@ def test_a_send_that_a_finaliser_ends_during_a_late_write(exported, monkeypatch,
     async def main():
         spend("late", cost_usd=2)
 
-    def encode(sent, settlement, real=sqlite.encode):
+    def encode(sent, real=sqlite.encode):
         if sent.session_id == "late":
             spend("collected", cost_usd=3)
-        return real(sent, settlement)
+        return real(sent)
 
     spend("s", cost_usd=1)
     monkeypatch.setattr(sqlite, "encode", encode)

@@ -79,7 +79,7 @@ class Tally:
     def add_list_price(self, cost: int | None, model: str | None, tokens: Tokens | None) -> None:
         """Add dollars from the runtime's own price list, which the user's price file beats."""
         own = price_file.configured()
-        if tokens is not None and (cost is None or (own.models and model and own.rates_for(model))):
+        if tokens is not None and (cost is None or (model and own.rates_for(model))):
             self.add_request(model, tokens)
         else:
             self.add_cost(cost, model, tokens, estimated=own.broken)

@@ -5,7 +5,7 @@ Redis applies it in `_ledger/book.lua`; change the two together.
 
 from typing import NamedTuple
 
-from agent_spend._accounting.record import Reason, build
+from agent_spend._accounting.record import build
 from agent_spend._wire import NANOS_PER_USD
 
 MAX_SEND_COST = 100_000 * NANOS_PER_USD
@@ -63,13 +63,6 @@ class Settlement(NamedTuple):
     """An earlier estimate was taken off the cost."""
     in_doubt: bool = False
     """The ledger could not say what it knows of the session."""
-
-    @property
-    def reason(self) -> Reason | None:
-        """Why the send is unmetered, if its own evidence gave no reason."""
-        if not self.no_baseline:
-            return None
-        return "ledger_unavailable" if self.in_doubt else "no_baseline"
 
 
 def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = False) -> Settlement:

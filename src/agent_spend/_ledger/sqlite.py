@@ -193,13 +193,14 @@ def _book(db: sqlite3.Cursor, entry: Entry) -> tuple[Settlement, int | None]:
     db.execute("BEGIN IMMEDIATE")
     before = _session(db, row.runtime, row.session_id) if row.session_id else None
     settlement = settle(before, entry.claim, entry.at_us, entry.late)
-    db.execute(_NEW_SEND, encode(row, settlement))
+    row = row.settled(settlement)
+    db.execute(_NEW_SEND, encode(row))
     send_id = db.lastrowid
     if row.session_id:
         values = row.runtime, row.session_id, send_id, *settlement.session
         db.execute(_NEW_SESSION if before is None else _KNOWN_SESSION, values)
     for charge in entry.charges:
-        _charge(db, charge, row.settled(settlement))
+        _charge(db, charge, row)
     db.execute("COMMIT")  # `commit()` would compile the statement each time
     return settlement, send_id
 

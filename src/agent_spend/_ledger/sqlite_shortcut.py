@@ -7,6 +7,7 @@ only while Python's is released, so another thread's time slice cannot prolong i
 import sqlite3
 
 from agent_spend._accounting.totals import Session, Settlement, settle
+from agent_spend._ledger.recent import Recent
 from agent_spend._ledger.sqlite_rows import SEND_VALUES, encode
 from agent_spend._ledger.sqlite_upkeep import SENDS_PER_UPKEEP
 from agent_spend._ledger.store import Entry, Row
@@ -48,7 +49,7 @@ class Shortcut:
         for statement in _SET_UP:
             db.execute(statement)
         self._cursor = db.cursor()
-        self._left: dict[tuple[str, str | None], Session] = {}
+        self._left: Recent[tuple[str, str | None], Session] = Recent(_REMEMBERED)
 
     def book(self, entry: Entry) -> Settlement | None:
         """None if nothing was written: the session is new or has moved on, or upkeep is due."""
@@ -59,7 +60,7 @@ class Shortcut:
         settlement = settle(before, claim, at_us, late)
         spent, total, credit, credit_estimated, memo, total_at_us, subtracted = settlement.session
         values = (
-            *encode(row, settlement),
+            *encode(row.settled(settlement)),
             spent,
             total,
             credit,
@@ -78,11 +79,9 @@ class Shortcut:
             self._cursor.execute(_BOOK, values)
         except sqlite3.IntegrityError:
             return None
-        self._left[key] = settlement.session
+        self._left.put(key, settlement.session)
         return settlement
 
     def remember(self, row: Row, session: Session) -> None:
-        if len(self._left) >= _REMEMBERED:
-            self._left.clear()
         if row.session_id:
-            self._left[row.runtime, row.session_id] = session
+            self._left.put((row.runtime, row.session_id), session)

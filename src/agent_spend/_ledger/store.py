@@ -35,7 +35,9 @@ class Row(NamedTuple):
     cost: int | None = None
 
     def settled(self, settlement: Settlement) -> "Row":
-        reason, estimated = self.reason or settlement.reason, self.estimated or settlement.estimated
+        reason, estimated = self.reason, self.estimated or settlement.estimated
+        if settlement.no_baseline and reason is None:
+            reason = "ledger_unavailable" if settlement.in_doubt else "no_baseline"
         return build(Row, (*self[:8], reason, estimated, settlement.cost))
 
 

@@ -125,7 +125,6 @@ class Phase(Activity):
             return "aborted"
         return "died" if self._last_send_died else "failed"
 
-    @guarded
     def _export(self, error: BaseException | None) -> None:
         if not _lifecycle.release(self):
             return

@@ -15,7 +15,7 @@ from agent_spend._telemetry import names, sdk_state
 from agent_spend._telemetry.budget_gauge import BudgetGauge
 from agent_spend._telemetry.session_gauge import SessionGauge
 from agent_spend._telemetry.sums import Sum, ValueCap
-from agent_spend._wire import NANOS_PER_USD
+from agent_spend._wire import NANOS_PER_USD, dollars
 
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -100,7 +100,7 @@ class Metrics:
                 nanos = record.ended_ns - record.started_ns
                 self._send_duration.record(nanos / 1e9 if nanos > 0 else 0.0, labels, context)
                 if record.cost is not None:
-                    self._send_cost.record(record.cost / NANOS_PER_USD, labels, context)
+                    self._send_cost.record(dollars(record.cost), labels, context)
 
     def _add_to_sums(self, records: list[Record]) -> None:
         """The records are of one kind."""

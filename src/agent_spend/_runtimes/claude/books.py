@@ -143,7 +143,7 @@ class Books:
         if send.model is None and bill.total is not None and bill.total.models:
             models = (spend or bill.total).models or bill.total.models
             send.model = max(models, key=lambda model: models[model].cost)
-        if spend is not None and (spend.models or not _hides_a_guess(spend, bill.total)):
+        if spend is not None and not _hides_a_guess(spend, bill.total):
             turn = _turn(result) if _lacks_detail(spend, result) else None
             charges.add_spend(send, spend, turn, bill.requests, certain=bill.certain)
         else:
@@ -209,7 +209,7 @@ def _turn(result: Json) -> Tokens | None:
 
 def _hides_a_guess(spend: Spend, total: Spend | None) -> bool:
     """Without a breakdown, a made-up price cannot be told from the rest."""
-    if not spend.cost or total is None:
+    if spend.models or not spend.cost or total is None:
         return False
     return any(share.guessed for share in total.models.values())
 

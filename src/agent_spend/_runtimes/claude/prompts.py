@@ -20,7 +20,7 @@ _TELLING = re.compile('"(?:uuid"|origin"|/)')
 def prompt_fields(data: object) -> Json | None:
     """What `Prompt.of` needs of a line for the CLI; None if it is no prompt.
 
-    A prompt can hold megabytes of images, so one that has none of that is not parsed.
+    A prompt with no sign of a uuid, an origin or a slash command is not parsed.
     """
     if not isinstance(data, str):
         return None

@@ -52,12 +52,9 @@ class Spend(NamedTuple):
         for model, share in self.models.items():
             part, tokens = share.cost, share.tokens
             if (before := earlier.models.get(model)) is not None:
-                part, tokens = part - before.cost, tokens.minus(before.tokens)
+                part, tokens = part - before.cost, _repaired(tokens.minus(before.tokens))
                 if not tokens.consistent:
-                    # Only some versions count one-hour writes apart, so they can be out of range.
-                    tokens = tokens._replace(cache_write_1h=0)
-                    if not tokens.consistent:
-                        return None
+                    return None
             if part > 0 or any(tokens):
                 part = part if part > 0 else 0
                 grown[model] = build(Share, (part, tokens, share.guessed))
@@ -72,6 +69,13 @@ class Spend(NamedTuple):
 
 
 NOTHING = Spend(0, {})
+
+
+def _repaired(tokens: Tokens) -> Tokens:
+    """Only some versions count one-hour writes apart, so their differences can be out of range."""
+    if 0 <= tokens.cache_write_1h <= tokens.cache_write:
+        return tokens
+    return tokens._replace(cache_write_1h=0)
 
 
 def _tokens(*counts: Any) -> Tokens | None:
