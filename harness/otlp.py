@@ -19,6 +19,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from harness.otlp_data import Point, Span, decode_points, decode_spans
+from harness.ports import reserved_port
 
 T = TypeVar("T")
 
@@ -27,20 +28,22 @@ class OtlpSink:
     """``stop()`` and ``start()`` make an outage: the ports and what was received stay."""
 
     def __init__(self) -> None:
-        self._http_port = self._grpc_port = 0
         self.requests: dict[str, list[bytes]] = {"traces": [], "metrics": []}
         """Each export as it was encoded."""
         self._spans: list[Span] = []
         self._series: dict[tuple[str, str, str], Point] = {}
         self._changed = threading.Condition()
-        self._servers = ExitStack()
+        self._ports, self._servers = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
+        self._http_port = self._ports.enter_context(reserved_port())
+        self._grpc_port = self._ports.enter_context(reserved_port())
         self.start()
         return self
 
     def __exit__(self, *exc: object) -> None:
         self.stop()
+        self._ports.close()
 
     def start(self) -> None:
         self._start_http()
@@ -114,7 +117,6 @@ class OtlpSink:
     def _start_http(self) -> None:
         server = _HttpServer(("127.0.0.1", self._http_port), _HttpHandler)
         server.routes = {"/v1/traces": self._take_spans, "/v1/metrics": self._take_points}
-        self._http_port = server.server_port
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         self._servers.enter_context(server)
         self._servers.callback(server.shutdown)
@@ -126,7 +128,7 @@ class OtlpSink:
         ]
         pool = self._servers.enter_context(ThreadPoolExecutor(2))
         server = grpc.server(pool, services, options=[("grpc.so_reuseport", 0)])
-        self._grpc_port = server.add_insecure_port(f"127.0.0.1:{self._grpc_port}")
+        server.add_insecure_port(f"127.0.0.1:{self._grpc_port}")
         server.start()
         self._servers.callback(lambda: server.stop(None).wait())
 

@@ -24,6 +24,7 @@ from typing import IO, Any, Self
 
 from harness import toolchain
 from harness.offline import RUNTIMES
+from harness.ports import reserved_port
 from harness.providers.base import Provider
 
 Argv = Sequence[str | Path]
@@ -97,6 +98,10 @@ class Sandbox:
         )
         self._cleanup.callback(_kill_group, process)
         return process
+
+    def reserve_port(self) -> int:
+        """A port for a server in this sandbox, which stays its own after the server has died."""
+        return self._cleanup.enter_context(reserved_port())
 
     def _base_env(self) -> dict[str, str]:
         return {

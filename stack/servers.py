@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import socket
 import subprocess
 import tempfile
 import threading
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from harness.ports import reserved_port
 from stack import CONFIG, build
 from stack.web import Webhook, get, get_data, wait_for
 
@@ -127,14 +127,7 @@ class Stack:
         wait_for("the rules to run", lambda: self.query(made_up))
 
     def _address(self) -> str:
-        """A free port, held so that nothing else is handed it while its server is down.
-
-        A server may bind loopback beside a wildcard socket that never listens.
-        """
-        holder = self._cleanup.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        return f"127.0.0.1:{holder.getsockname()[1]}"
+        return f"127.0.0.1:{self._cleanup.enter_context(reserved_port())}"
 
     def _start_webhook(self) -> Webhook:
         webhook = self._cleanup.enter_context(Webhook())

@@ -46,6 +46,8 @@ def test_the_sink_keeps_what_the_real_exporters_send_across_an_outage(protocol):
         sink.stop()
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", urlsplit(endpoint).port))
+        with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+            stranger.bind(("127.0.0.1", urlsplit(endpoint).port))
         sink.start()
         assert sink.endpoint(protocol) == endpoint
 

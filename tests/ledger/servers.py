@@ -1,7 +1,6 @@
 """Real Redis servers on loopback."""
 
 import signal
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -10,6 +9,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from harness import toolchain
+from harness.ports import reserved_port
 from tests.run.runner import state, until
 
 HOST = "127.0.0.1"
@@ -37,10 +37,7 @@ class Redis:
         self._cleanup.callback(self.client.close)
 
     def reserve_port(self):
-        held = self._cleanup.enter_context(socket.socket())
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        held.bind((HOST, 0))
-        return held.getsockname()[1]
+        return self._cleanup.enter_context(reserved_port())
 
     def configure(self, *options):
         self._options += map(str, options)

@@ -27,7 +27,9 @@ class Server:
 
     def __init__(self, box):
         self._box = box
-        self.process = box.popen(["opencode", "serve", "--hostname=127.0.0.1"], stderr=DEVNULL)
+        # Left to choose, every server takes 4096 when it is free, and gets a dead one's retries.
+        address = ["--hostname=127.0.0.1", f"--port={box.reserve_port()}"]
+        self.process = box.popen(["opencode", "serve", *address], stderr=DEVNULL)
         self.url = next(line for line in self.process.stdout if "listening" in line).split()[-1]
 
     def ask(self, method, path, **body):
@@ -159,11 +161,13 @@ def test_kills_and_resumes_of_the_sdk(box, bill, way):
     program.start(session, "play tool tool hang")
     box.provider.wait_for_stall()
     server.process.kill()
+    successor = Server(box)
+    assert successor.url != server.url
     assert program.answer() == "APIConnectionError"
     bill.expect("died", "no_result")
     program.finish()
 
-    program = Server(box).program(way, AGENT_SPEND_LEDGER="memory")
+    program = successor.program(way, AGENT_SPEND_LEDGER="memory")
     program(session, "play tool answer")
     bill.expect()
     program.finish()

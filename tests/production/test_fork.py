@@ -1,4 +1,3 @@
-import socket
 import urllib.request
 
 import pytest
@@ -118,8 +117,7 @@ def test_gunicorn_with_a_preloaded_application(service, protocol):
             start_response("200 OK", [])
             return [b"ok"]
     """)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{service.box.reserve_port()}"
     options = ["--preload", "--workers=2", "--max-requests=4", f"--bind={address}"]
     server = service.box.popen(
         ["opentelemetry-instrument", "gunicorn", *options, "app:app"], **service.sink.env(protocol)
