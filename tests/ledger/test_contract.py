@@ -94,6 +94,8 @@ def test_a_row_comes_back_as_it_went_in(store):
     for one in wanted:
         store.book(Entry(one._replace(cost=None), Claim(own=one.cost)))
     assert list(store.history(*EVER)) == wanted
+    some = [(row.weights, row.cost, row.labels) for row in wanted]
+    assert list(store.columns(("weights", "cost", "labels"), *EVER)) == some
 
 
 def test_history_includes_its_start_and_not_its_end(store):

@@ -71,7 +71,7 @@ def test_a_damaged_ledger_is_named_and_left_alone(ledger, capsys, damage, messag
     book(*(entry(1) for _ in range(300)))
     damage(ledger)
     before = ledger.read_bytes()
-    assert main(["report"]) == 1
+    assert main(["report", "--by", "label"]) == 1
     printed = capsys.readouterr()
     assert printed.out == ""
     assert str(ledger) in printed.err

@@ -31,15 +31,15 @@ def patiently(action: Callable[[], T]) -> T:
             time.sleep(0.02)
 
 
-def read(
-    store: Store,
-    use: Callable[[Iterator[Row]], T],
-    since_ns: int = 0,
-    until_ns: int = END_OF_TIME_NS,
-) -> T:
+def read(store: Store, use: Callable[[Iterator[Row]], T], since_ns: int = 0) -> T:
     """Hands the rows to `use`, perhaps more than once. Raises `StoreError`."""
+    return checked(store, lambda: use(store.history(since_ns, END_OF_TIME_NS)))
+
+
+def checked(store: Store, reading: Callable[[], T]) -> T:
+    """Reads patiently. A value of the wrong kind raises `StoreError` too."""
     try:
-        return patiently(lambda: use(store.history(since_ns, until_ns)))
+        return patiently(reading)
     except (ValueError, TypeError, AttributeError) as error:
         raise StoreError(f"{file_of(store) or 'the ledger'}: a row is damaged") from error
 

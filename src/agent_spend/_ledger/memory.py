@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from agent_spend._accounting.totals import Session, Settlement, settle
 from agent_spend._ledger.recent import Recent
-from agent_spend._ledger.store import Entry, Row
+from agent_spend._ledger.store import Entry, Row, Values
 
 _MAX_SESSIONS = 100_000
 _MAX_SENDS = 10_000
@@ -42,6 +43,9 @@ class MemoryStore:
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
         return (row for row in tuple(self._rows) if since_ns <= row.ended_ns < until_ns)
+
+    def columns(self, names: Sequence[str], since_ns: int, until_ns: int) -> Iterator[Values]:
+        return map(attrgetter(*names), self.history(since_ns, until_ns))
 
     def close(self) -> None:
         """There is nothing to let go of."""

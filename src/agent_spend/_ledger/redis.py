@@ -8,11 +8,12 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
+from operator import attrgetter
 from typing import Any
 
 from agent_spend._accounting.totals import MAX_SEND_COST, Session, Settlement
 from agent_spend._ledger.redis_server import RedisServer
-from agent_spend._ledger.store import RETENTION_DAYS, RETENTION_SENDS, Entry, Row
+from agent_spend._ledger.store import RETENTION_DAYS, RETENTION_SENDS, Entry, Row, Values
 
 _PREFIX = "{agent-spend}:1:"  # the number is the format
 _HISTORY = f"{_PREFIX}sends"
@@ -77,6 +78,9 @@ class RedisStore:
                         Settlement(_ANY_SESSION, cost, bool(no_baseline), bool(estimated))
                     )
             start = f"({last}"
+
+    def columns(self, names: Sequence[str], since_ns: int, until_ns: int) -> Iterator[Values]:
+        return map(attrgetter(*names), self.history(since_ns, until_ns))
 
     def close(self) -> None:
         self._server.close()

@@ -14,7 +14,7 @@ from agent_spend._accounting.totals import Session, Settlement, settle
 from agent_spend._ledger.sqlite_rows import SEND_VALUES, decode, encode
 from agent_spend._ledger.sqlite_shortcut import Shortcut
 from agent_spend._ledger.sqlite_upkeep import LOG_BYTES, SENDS_PER_UPKEEP, Upkeep
-from agent_spend._ledger.store import Charge, Entry, Row, StoreBusyError, StoreError
+from agent_spend._ledger.store import Charge, Entry, Row, StoreBusyError, StoreError, Values
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x41535044  # "ASPD"
@@ -92,10 +92,13 @@ class SqliteStore:
             return [_spent(db, account) if db else 0 for account in accounts]
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
-        query = f"SELECT {', '.join(Row._fields)} FROM sends WHERE ended_ns >= ? AND ended_ns < ?"
+        return map(Row._make, self.columns(Row._fields, since_ns, until_ns))
+
+    def columns(self, names: Sequence[str], since_ns: int, until_ns: int) -> Iterator[Values]:
+        query = f"SELECT {', '.join(names)} FROM sends WHERE ended_ns >= ? AND ended_ns < ?"
         with self._reading(briefly=False) as db:
             if db:
-                yield from map(decode, db.execute(query, (since_ns, until_ns)))
+                yield from decode(names, db.execute(query, (since_ns, until_ns)))
 
     def close(self) -> None:
         self._upkeep.wait()

@@ -1,11 +1,11 @@
 """A send as a row of the SQLite ledger."""
 
 import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
-from agent_spend._accounting.record import Labels, build
-from agent_spend._ledger.store import Row
+from agent_spend._accounting.record import Labels
+from agent_spend._ledger.store import Row, Values
 
 SEND_VALUES = ", ".join("?" * len(Row._fields))
 """The placeholders for what `encode` returns."""
@@ -20,12 +20,20 @@ def encode(row: Row) -> tuple[object, ...]:
     return (*row[:4], labels, weights, row.outcome, *flags, row.cost)
 
 
-def decode(found: tuple[Any, ...]) -> Row:
-    at, runtime, session, phase, labels, weights, outcome, unasked, reason, estimated, cost = found
-    labels, weights = _labels(labels), _from_json(weights)
-    unasked, estimated = bool(unasked), bool(estimated)
-    fields = at, runtime, session, phase, labels, weights, outcome, unasked, reason, estimated, cost
-    return build(Row, fields)
+def decode(names: Sequence[str], rows: Iterable[Values]) -> Iterable[Values]:
+    """The rows have the columns named. Flags stay integers."""
+    for name, decoder in ("labels", _labels), ("weights", _from_json):
+        if name in names:
+            rows = _decode_column(rows, names.index(name), decoder)
+    return rows
+
+
+def _decode_column(
+    rows: Iterable[Values], index: int, decoder: Callable[[str], object]
+) -> Iterator[Values]:
+    for row in map(list, rows):
+        row[index] = decoder(row[index])
+        yield tuple(row)
 
 
 @lru_cache(maxsize=1024)

@@ -1,13 +1,15 @@
 """What every kind of ledger storage does."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from agent_spend._accounting.record import Labels, Outcome, Reason, build
 from agent_spend._accounting.totals import Claim, Session, Settlement
 
 RETENTION_DAYS = 90
 RETENTION_SENDS = 500_000
+
+Values = tuple[Any, ...]
 
 
 class StoreError(Exception):
@@ -88,6 +90,9 @@ class Store(Protocol):
 
     def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
         """The sends that ended from `since_ns` up to, but not at, `until_ns`."""
+
+    def columns(self, names: Sequence[str], since_ns: int, until_ns: int) -> Iterator[Values]:
+        """Two or more of the fields of `history`, which a store may read much faster."""
 
     def close(self) -> None:
         """Let go of files and connections. A later call opens them again."""

@@ -107,7 +107,7 @@ def _report(store: Store, by: Grouping, since: datetime | None, until: datetime 
         _nanos(since) if since else 0,
         _nanos(until) if until else ledger_reading.END_OF_TIME_NS,
     )
-    groups, total = ledger_reading.read(store, lambda rows: add_up(rows, by), *bounds)
+    groups, total = ledger_reading.checked(store, lambda: add_up(store, by, *bounds))
     return Report(by, since, until, groups, total)
 
 

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from agent_spend._accounting.record import Labels, split
-from agent_spend._ledger.store import Row
+from agent_spend._ledger.store import Store, Values
 
 Key = tuple[str | None, ...]
 
 _QUARTER_HOUR_NS = 900 * 10**9
+_FIGURES = ("cost", "estimated", "unprompted", "reason")
 
 
 @dataclass(slots=True)
@@ -31,16 +32,16 @@ class Total:
         """None if nothing is known of spend that there may have been."""
         return None if self.lower_bound and not self.known else self.known
 
-    def add(self, row: Row, cost: int | None) -> None:
+    def add(self, cost: int | None, estimated: bool, unprompted: bool, reason: str | None) -> None:
         if cost:
             self.known += cost
-            if row.estimated:
+            if estimated:
                 self.estimated += cost
-        if not row.unprompted:
+        if not unprompted:
             self.sends += 1
-        if row.reason or cost is None:
+        if reason or cost is None:
             self.lower_bound = True
-            self.unmetered += not row.unprompted
+            self.unmetered += not unprompted
 
 
 class Grouping(NamedTuple):
@@ -48,7 +49,9 @@ class Grouping(NamedTuple):
     """As given to `--by`."""
     fields: tuple[str, ...]
     """A name for each part of a key."""
-    key: Callable[[Row], Key] | None
+    columns: tuple[str, ...]
+    """The fields of a ledger's row that a key is made from."""
+    key: Callable[[Values], Key] | None
     """None for models, between which a row is shared."""
 
     @property
@@ -71,20 +74,21 @@ def grouping(name: str) -> Grouping:
     match kind.lower().removesuffix("s"), label:
         case "day", "":
             day = cache(_day)
-            return Grouping("day", ("day",), lambda row: day(row.ended_ns // _QUARTER_HOUR_NS))
+            return Grouping(
+                "day", ("day",), ("ended_ns",), lambda at: day(at[0] // _QUARTER_HOUR_NS)
+            )
         case "session", "":
-            fields = ("session", "runtime")
-            return Grouping("session", fields, lambda row: (row.session_id, row.runtime))
+            return Grouping("session", ("session", "runtime"), ("session_id", "runtime"), tuple)
         case "runtime", "":
-            return Grouping("runtime", ("runtime",), lambda row: (row.runtime,))
+            return Grouping("runtime", ("runtime",), ("runtime",), tuple)
         case "model", "":
-            return Grouping("model", ("model",), None)
+            return Grouping("model", ("model",), ("weights",), None)
         case "phase", "":
-            return Grouping("phase", ("phase",), lambda row: (row.phase,))
+            return Grouping("phase", ("phase",), ("phase",), tuple)
         case "label", "":
-            return Grouping("label", ("label",), lambda row: _all_labels(row.labels))
+            return Grouping("label", ("label",), ("labels",), _all_labels)
         case "label", _:
-            return Grouping(f"label:{label}", ("label",), lambda r: (dict(r.labels).get(label),))
+            return Grouping(f"label:{label}", ("label",), ("labels",), partial(_one_label, label))
     raise ValueError(
         f"cannot group by {name!r:.60}; use day, session, runtime, model, phase, label,"
         " or one label as in label:team"
@@ -96,32 +100,38 @@ def _day(quarter_hour: int) -> Key:
     return (date.fromtimestamp(quarter_hour * 900).isoformat(),)
 
 
-def _all_labels(labels: Labels) -> Key:
-    return (",".join(map("=".join, labels)) or None,)
+def _all_labels(values: tuple[Labels, ...]) -> Key:
+    return (",".join(map("=".join, values[0])) or None,)
 
 
-def add_up(rows: Iterable[Row], by: Grouping) -> tuple[list[tuple[Key, Total]], Total]:
+def _one_label(name: str, values: tuple[Labels, ...]) -> Key:
+    return (dict(values[0]).get(name),)
+
+
+def add_up(
+    store: Store, by: Grouping, since_ns: int, until_ns: int
+) -> tuple[list[tuple[Key, Total]], Total]:
+    rows = store.columns(_FIGURES + by.columns, since_ns, until_ns)
     groups: defaultdict[Key, Total] = defaultdict(Total)
     if (key := by.key) is None:
         total = _share_between_models(rows, groups)
     else:
         for row in rows:
-            groups[key(row)].add(row, row.cost)
+            groups[key(row[4:])].add(row[0], row[1], row[2], row[3])
         total = combine(groups.values())
     if by.name == "day":
         return sorted(groups.items()), total
     return sorted(groups.items(), key=lambda group: -group[1].known), total
 
 
-def _share_between_models(rows: Iterable[Row], groups: defaultdict[Key, Total]) -> Total:
+def _share_between_models(rows: Iterable[Values], groups: defaultdict[Key, Total]) -> Total:
     """Returns the total, in which a send counts once however many models it used."""
     total = Total()
-    for row in rows:
-        cost, weights = row.cost, row.weights
-        total.add(row, cost)
+    for cost, estimated, unprompted, reason, weights in rows:
+        total.add(cost, estimated, unprompted, reason)
         shares = split(cost, weights) if cost and len(weights) > 1 else None
         for model in weights:
-            groups[model,].add(row, shares[model] if shares else cost)
+            groups[model,].add(shares[model] if shares else cost, estimated, unprompted, reason)
     return total
 
 
