@@ -36,7 +36,8 @@ sums_lock = new_lock()
 
 
 class _Busy(threading.local):
-    queue: _Queue | None = None
+    def __init__(self) -> None:
+        self.queue: _Queue = []  # the first is the work in hand
 
 
 _busy = _Busy()
@@ -47,22 +48,22 @@ def uninterrupted(work: Callable[[*Args], object], *args: *Args) -> None:
 
     Finalisers and signal handlers run between any two lines, also while we hold a lock.
     """
-    if _busy.queue is not None:
-        _busy.queue.append((work, args))
+    queue = _busy.queue
+    if queue:
+        queue.append((work, args))
         return
-    queue: _Queue = [(work, args)]
-    _busy.queue = queue
     try:
+        queue.append((work, args))
         while queue:
-            job, arguments = queue.pop(0)
+            job, arguments = queue[0]
             try:
                 job(*arguments)
             except Exception as fault:
                 log_fault(job, fault)
-    finally:
-        _busy.queue = None
-    for job, arguments in queue:  # arrived after the loop's last look
-        uninterrupted(job, *arguments)
+            del queue[0]
+    except BaseException:
+        queue.clear()
+        raise
 
 
 def track(item: Open) -> None:

@@ -30,9 +30,6 @@ class Send(Tally):
     """
 
     ending_order = -sys.maxsize
-    ended = False
-    salvage: Callable[[], object] | None = None
-    """Called if the process exits first: the last chance to add evidence, or to end it."""
 
     def __init__(
         self,
@@ -46,13 +43,17 @@ class Send(Tally):
         started_ns: int | None = None,
     ) -> None:
         Tally.__init__(self)
+        self.ended = False
+        self.salvage: Callable[[], object] | None = None
+        """Called if the process exits first: the last chance to add evidence, or to end it."""
         self.runtime = runtime
         self.session_id = session_id
         self.unprompted = unprompted
         self.parent = parent = otel_context.get_current() if parent is None else parent
         self._scope = scope = scope_of(parent)
         if not unprompted:
-            budget.admit(scope, runtime, session_id, refusable=refusable)
+            if scope.rules or scope.budgets:
+                budget.admit(scope, runtime, session_id, refusable=refusable)
             for phase in scope.phases:
                 phase.count_send()
         self._started_ns = started_ns = started_ns or time.time_ns()
@@ -65,11 +66,14 @@ class Send(Tally):
             log_fault(spans.start, fault)
             span = trace.INVALID_SPAN
         self._span = span
-        self.context = trace.set_span_in_context(span, parent)
-        """`parent`, with this send's span."""
         for enclosure in scope.enclosures:
             enclosure.enter(self)
         _lifecycle.track(self)
+
+    @property
+    def context(self) -> Context:
+        """`parent`, with this send's span."""
+        return trace.set_span_in_context(self._span, self.parent)
 
     def end(
         self, outcome: Outcome, error_type: str | None = None, *, ended_ns: int | None = None
@@ -109,8 +113,9 @@ class Send(Tally):
             phase.add(record, innermost=phase is scope.phases[-1])
         for enclosure in scope.enclosures:
             enclosure.leave(self, record)
-        budget.charge(scope, record)
-        self._telemetry.metrics.record_send(record, self.context)
+        if scope.rules or scope.budgets:
+            budget.charge(scope, record)
+        self._telemetry.metrics.record_send(record, self._span)
 
     def _book(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> Record:
         if not self.has_evidence:
@@ -120,43 +125,55 @@ class Send(Tally):
         if len(weights) < 2:
             (model,) = weights or (self.model or UNKNOWN_MODEL,)
             weights = {model: 1}
-        runtime, session_id, unprompted = self.runtime, self.session_id, self.unprompted
-        labels, phases, _, _, rules = self._scope
-        phase = phases[-1].name if phases else None
-        about = ended_ns, runtime, session_id, phase, labels, weights, outcome, unprompted
-        row = build(Row, (*about, reason, estimated, None))
-        charges = (rules and shared.charges(rules, runtime, session_id, labels)) or ()
+        runtime, session_id, scope = self.runtime, self.session_id, self._scope
+        labels, phase = scope.labels, scope.phases[-1].name if scope.phases else None
+        fields = (
+            ended_ns,
+            runtime,
+            session_id,
+            phase,
+            labels,
+            weights,
+            outcome,
+            self.unprompted,
+            reason,
+            estimated,
+            claim.own,
+        )
+        row = build(Row, fields)
+        charges = (scope.rules and shared.charges(scope.rules, runtime, session_id, labels)) or ()
         entry = build(Entry, (row, claim, time.time_ns() // 1000, charges, False, ""))
         try:
             settlement = ledger().book(entry, recovered.export)
         except Exception as fault:
             log_fault(ledger, fault)
             settlement = settle(None, claim._replace(resumed=True))
-        row = row.settled(settlement)
-        cost, spent = row.cost, settlement.session.spent
-        on_the_books = session_id is not None and not settlement.in_doubt
+        session, cost, no_baseline, _, in_doubt = settlement
+        if (settled := row.settled(settlement)) is not row:
+            reason = settled.reason
+            estimated = settled.estimated or (no_baseline and self._fallback_is_estimated)
+        spent = None if session_id is None or in_doubt else session.spent
         tokens: Tokens | None = None
         for counted in self._tokens.values():
             tokens = counted if tokens is None else tokens.plus(counted)
-        fields = (
+        return Record(
             runtime,
             session_id,
             self.model,
             self.provider,
             outcome,
             error_type or (outcome if outcome in ("failed", "died") else None),
-            row.reason,
+            reason,
             cost,
-            row.estimated or (settlement.no_baseline and self._covered.estimated),
+            estimated,
             {} if cost is None else split(cost, weights),
             self._tokens,
             tokens,
-            spent if on_the_books and (spent > 0 or cost is not None) else None,
+            spent if spent or cost is not None else None,
             self.reported_total,
-            unprompted,
+            self.unprompted,
             phase,
             labels,
             self._started_ns,
             ended_ns,
         )
-        return build(Record, fields)

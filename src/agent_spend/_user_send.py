@@ -3,10 +3,10 @@
 import os
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from opentelemetry.context import get_current
+from opentelemetry.context import Context, get_current
 
 from agent_spend._accounting.record import Outcome, Reason, Record
 from agent_spend._accounting.totals import Claim
@@ -50,11 +50,14 @@ class UserSend(Send):
         scope = scope_of(parent)
         around = [enclosure for enclosure in scope.enclosures if not enclosure.closed]
         self.ending_order = Send.ending_order // 2 - len(around)
-        self.inner_scope = scope._replace(enclosures=(*around, self._enclosure))
+        self.inner_scope = replace(scope, enclosures=(*around, self._enclosure))
         super().__init__(
             runtime, session_id=session_id, parent=parent, agent_name=agent_name, refusable=True
         )
-        self.context = with_scope(self.context, self.inner_scope)
+
+    @property
+    def context(self) -> Context:
+        return with_scope(super().context, self.inner_scope)
 
     def _book(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> Record:
         if self._includes_nested is not False and self._enclosure.costs().total():

@@ -14,7 +14,13 @@ from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMet
 from opentelemetry.sdk.metrics.view import View
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
-from opentelemetry.trace import NoOpTracerProvider
+from opentelemetry.trace import (
+    NonRecordingSpan,
+    NoOpTracerProvider,
+    SpanContext,
+    TraceFlags,
+    use_span,
+)
 
 import agent_spend
 from agent_spend import Usage
@@ -108,6 +114,21 @@ def test_histograms_have_exemplars_that_lead_to_the_send(exported, name):
         assert (point.count, point.attributes) == (count, RUNTIME)
         assert [e.span_id for e in point.exemplars] == [exported.sends[-1].context.span_id]
         assert point.explicit_bounds[0] < 1
+
+
+def test_each_buckets_exemplar_is_its_last_sampled_send(exported):
+    chance, wanted = random.Random(1), {}
+    with exported.tracer_provider.get_tracer("app").start_as_current_span("no send"):
+        for _ in range(100):
+            cost, sampled = chance.choice([0.002, 0.03, 1, 7]), chance.random() < 0.5
+            flags = TraceFlags(TraceFlags.SAMPLED if sampled else TraceFlags.DEFAULT)
+            with use_span(NonRecordingSpan(SpanContext(1, 1, False, flags))):
+                spend(cost_usd=cost)
+            if sampled:
+                wanted[cost] = exported.sends[-1].context.span_id
+        (point,) = exported.points("agent_spend.send.cost")
+    assert point.count == 100
+    assert {exemplar.value: exemplar.span_id for exemplar in point.exemplars} == wanted
 
 
 def test_metrics_do_not_depend_on_sampling(exported):

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 from opentelemetry import trace
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import Sampler
 
 import agent_spend
@@ -266,3 +266,18 @@ def test_a_sampler_that_raises_does_not_reach_the_program(exported, caplog):
     assert exported.total("agent_spend.cost") == phase.summary.cost_usd == 1
     assert "internal error" in caplog.text
     caplog.clear()
+
+
+def test_an_interrupt_while_a_send_ends_does_not_hold_up_later_sends(exported):
+    interrupts = [KeyboardInterrupt()]
+
+    class Interrupting(SpanProcessor):
+        def on_end(self, span):
+            if interrupts:
+                raise interrupts.pop()
+
+    exported.tracer_provider.add_span_processor(Interrupting())
+    with pytest.raises(KeyboardInterrupt):
+        spend(cost_usd=1)
+    spend(cost_usd=2)
+    assert exported.costs == [1, 2]

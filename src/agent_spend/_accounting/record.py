@@ -1,6 +1,7 @@
 """The values that describe a send."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from operator import add, sub
 from typing import Literal, NamedTuple
 
@@ -54,7 +55,8 @@ class Tokens(NamedTuple):
         return build(Tokens, map(sub, self, other))
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
     """A finished send. Money is in nanodollars."""
 
     runtime: str

@@ -7,48 +7,47 @@ from agent_spend._accounting.totals import MAX_SEND_COST, Claim
 _MAX_MODELS = 64
 
 
-class _Part:
-    """The charges of one stretch of a send."""
+_Part = tuple[int | None, int, bool, bool]
+"""The charges of a stretch of a send: cost, its reported part, any estimated, any unpriced."""
 
-    cost: int | None = None
-    reported: int = 0
-    estimated: bool = False
-    unpriced: bool = False
+_NO_CHARGES: _Part = None, 0, False, False
+_UNPRICED: _Part = None, 0, False, True
 
-    def absorb(self, other: "_Part") -> None:
-        if other.cost is not None:
-            self.cost = (self.cost or 0) + other.cost
-        self.reported += other.reported
-        self.estimated |= other.estimated
-        self.unpriced |= other.unpriced
+
+def _joined(one: _Part, other: _Part) -> _Part:
+    if one is _NO_CHARGES:
+        return other
+    if other is _NO_CHARGES:
+        return one
+    cost = one[0] if other[0] is None else (one[0] or 0) + other[0]
+    return cost, one[1] + other[1], one[2] or other[2], one[3] or other[3]
 
 
 class Tally:
     """Money is in nanodollars. A None where money is expected marks the send as invalid."""
 
-    model: str | None = None
-    """The send's main model; the first one charged, unless set."""
-    provider: str | None = None
-    """A `gen_ai.provider.name`, which also selects the price list."""
-    resumed = False
-    """The session may have spent money before this send."""
-    restarts = True
-    """Whether a running total that falls has restarted; if not, it is a new baseline."""
-    covered_later = True
-    """Whether the session's next running total will include charges made after its last."""
-    memo: str | None = None
-    """A note for whoever meters this session next; see `recall`."""
-    reported_total: int | None = None
-    _reason: Reason | None = None
-    _first: int | None = None
-    _growth = 0
-
     def __init__(self) -> None:
+        self.model: str | None = None
+        """The send's main model; the first one charged, unless set."""
+        self.provider: str | None = None
+        """A `gen_ai.provider.name`, which also selects the price list."""
+        self.resumed = False
+        """The session may have spent money before this send."""
+        self.restarts = True
+        """Whether a running total that falls has restarted; if not, it is a new baseline."""
+        self.covered_later = True
+        """Whether the session's next running total will include charges made after its last."""
+        self.memo: str | None = None
+        """A note for whoever meters this session next; see `recall`."""
+        self.reported_total: int | None = None
+        self._reason: Reason | None = None
+        self._first: int | None = None
+        self._growth = 0
         self._weights: dict[str, int] = {}
         self._tokens: dict[str, Tokens] = {}
-        self._own = _Part()  # confirmed by `anchor`
-        self._covered = _Part()  # superseded by `total`
-        self._tail = _Part()  # since the last of either
+        self._own = _NO_CHARGES  # confirmed by `anchor`
+        self._covered = _NO_CHARGES  # superseded by `total`
+        self._tail = _NO_CHARGES  # since the last of either
 
     def flag(self, reason: Reason) -> None:
         """Mark the send as unmetered: some of its spend may be missing. The first reason stays."""
@@ -64,22 +63,18 @@ class Tally:
     ) -> None:
         """Add dollars that belong to this send. Zero says that the send was free so far."""
         key = None if tokens is None else self.add_tokens(model, tokens)
-        tail = self._tail
-        if cost is None or not 0 <= cost <= MAX_SEND_COST - (tail.cost or 0):
+        so_far, reported, guessed, unpriced = self._tail
+        if cost is None or cost < 0 or (so_far := (so_far or 0) + cost) > MAX_SEND_COST:
             self.flag("invalid")
             return
-        tail.cost = (tail.cost or 0) + cost
-        if estimated:
-            tail.estimated = True
-        else:
-            tail.reported += cost
+        self._tail = so_far, reported + (0 if estimated else cost), guessed or estimated, unpriced
         if cost:
             self._weights[key or self._key(model)] += cost
 
     def add_list_price(self, cost: int | None, model: str | None, tokens: Tokens | None) -> None:
         """Add dollars from the runtime's own price list, which the user's price file beats."""
         own = price_file.configured()
-        if tokens is not None and (cost is None or (model and own.rates_for(model))):
+        if tokens is not None and (cost is None or (own.models and model and own.rates_for(model))):
             self.add_request(model, tokens)
         else:
             self.add_cost(cost, model, tokens, estimated=own.broken)
@@ -93,11 +88,11 @@ class Tally:
         cost = prices.price(name, tokens, self.provider, tier)
         if cost is None:
             self.add_tokens(model, tokens)
-            self._tail.unpriced = True
+            self._tail = _joined(self._tail, _UNPRICED)
         else:
             self.add_cost(cost, model, tokens, estimated=True)
             if tokens.web_searches and not prices.knows_searches(name, self.provider):
-                self._tail.unpriced = True
+                self._tail = _joined(self._tail, _UNPRICED)
 
     def add_uncovered_request(self, model: str | None, tokens: Tokens) -> None:
         """Add a request that no running total will include, such as one to the user's own key."""
@@ -105,7 +100,7 @@ class Tally:
         try:
             self.add_request(model, tokens)
         finally:
-            self._tail = tail
+            self._own, self._tail = self._tail, tail
 
     def add_tokens(self, model: str | None, tokens: Tokens) -> str | None:
         """Count tokens whose dollars arrive another way. Returns the model that they went to."""
@@ -132,8 +127,7 @@ class Tally:
         else:
             self._growth += growth
         self.reported_total = total
-        self._covered.absorb(self._tail)
-        self._tail = _Part()
+        self._covered, self._tail = _joined(self._covered, self._tail), _NO_CHARGES
 
     def anchor(self, total: int | None) -> None:
         """Give the session's running total, when the charges added so far are already right.
@@ -143,11 +137,10 @@ class Tally:
         if total is None:
             return
         self.reported_total = total
-        self._own.absorb(self._tail)
-        self._tail = _Part()
+        self._own, self._tail = _joined(self._own, self._tail), _NO_CHARGES
 
     def _grow_from_anchor(self, growth: int) -> None:
-        floor, self._tail = self._tail.reported, _Part()
+        (_, floor, _, _), self._tail = self._tail, _NO_CHARGES
         weights = self._weights.copy()
         self.add_cost(max(floor, growth))
         if any(weights.values()):  # the charges that it replaces say how the models share it
@@ -165,26 +158,28 @@ class Tally:
     @property
     def has_evidence(self) -> bool:
         """Whether anything was said of the send's cost."""
-        own, tail = self._own, self._tail
-        priced = own.cost is not None or tail.cost is not None or self._first is not None
-        return priced or own.unpriced or tail.unpriced
+        return self._first is not None or not self._own is self._tail is _NO_CHARGES
 
     def _close(self) -> tuple[Claim, Reason | None, bool]:
         """The claim for the ledger, why the send is unmetered, and whether it is an estimate."""
-        own, tail = self._own, self._tail
-        reason = self._reason or ("unpriced" if own.unpriced or tail.unpriced else None)
-        credited = self.covered_later and bool(tail.cost)
+        cost, _, estimated, unpriced = _joined(self._own, self._tail)
+        fallback, floor, _, _ = self._covered
+        credit, _, credit_estimated, _ = self._tail if self.covered_later else _NO_CHARGES
         claim = (
-            own.cost if tail.cost is None else (own.cost or 0) + tail.cost,
+            cost,
             self._first,
             self._growth,
-            self._covered.reported,
-            self._covered.cost,
+            floor,
+            fallback,
             self.reported_total,
-            (tail.cost or 0) if credited else 0,
-            credited and tail.estimated,
+            credit or 0,
+            credit_estimated if credit else False,
             self.resumed,
             self.restarts,
             self.memo,
         )
-        return build(Claim, claim), reason, own.estimated or tail.estimated
+        return build(Claim, claim), self._reason or ("unpriced" if unpriced else None), estimated
+
+    @property
+    def _fallback_is_estimated(self) -> bool:
+        return self._covered[2]

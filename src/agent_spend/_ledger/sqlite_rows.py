@@ -15,9 +15,10 @@ _from_json = lru_cache(maxsize=4096)(json.JSONDecoder().decode)
 
 def encode(row: Row) -> tuple[object, ...]:
     """Flags go as integers, which `sqlite3` binds without a search for an adapter."""
-    labels, weights = _to_json(row.labels, *row.weights.items())
-    flags = int(row.unprompted), row.reason, int(row.estimated)
-    return (*row[:4], labels, weights, row.outcome, *flags, row.cost)
+    at, runtime, session, phase, labels, weights, outcome, unasked, reason, guessed, cost = row
+    named, shares = _to_json(labels, *weights.items())
+    unprompted, estimated = 1 if unasked else 0, 1 if guessed else 0
+    return at, runtime, session, phase, named, shares, outcome, unprompted, reason, estimated, cost
 
 
 def decode(names: Sequence[str], rows: Iterable[Values]) -> Iterable[Values]:

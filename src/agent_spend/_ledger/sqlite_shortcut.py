@@ -5,17 +5,18 @@ only while Python's is released, so another thread's time slice cannot prolong i
 """
 
 import sqlite3
+from dataclasses import dataclass
 
 from agent_spend._accounting.totals import Session, Settlement, settle
 from agent_spend._ledger.recent import Recent
 from agent_spend._ledger.sqlite_rows import SEND_VALUES, encode
 from agent_spend._ledger.sqlite_upkeep import SENDS_PER_UPKEEP
-from agent_spend._ledger.store import Entry, Row
+from agent_spend._ledger.store import Entry, Row, Values
 
 _REMEMBERED = 10_000
 
 _COLUMNS = """ended_ns, runtime, session_id, phase, labels, weights, outcome, unprompted, reason,
-    estimated, cost, spent, total, credit, credit_estimated, memo, total_at_us, subtracted,
+    estimated, cost, memo, spent, total, credit, credit_estimated, total_at_us, subtracted,
     old_spent, old_total, old_credit, old_credit_estimated, old_total_at_us, old_subtracted"""
 _FIELDS = _COLUMNS.count(",") + 1
 
@@ -44,44 +45,43 @@ _SET_UP = (
 _BOOK = f"INSERT INTO booking VALUES ({SEND_VALUES}, {', '.join('?' * 13)})"
 
 
+@dataclass(slots=True)
+class _Left:
+    """A session as this process left it, and the values by which the statement knows it."""
+
+    session: Session
+    state: Values
+
+
 class Shortcut:
     def __init__(self, db: sqlite3.Connection) -> None:
         for statement in _SET_UP:
             db.execute(statement)
         self._cursor = db.cursor()
-        self._left: Recent[tuple[str, str | None], Session] = Recent(_REMEMBERED)
+        self._left: Recent[tuple[str, str | None], _Left] = Recent(_REMEMBERED)
 
     def book(self, entry: Entry) -> Settlement | None:
         """None if nothing was written: the session is new or has moved on, or upkeep is due."""
         row, claim, at_us, charges, late, _ = entry
-        key = row.runtime, row.session_id
-        if charges or (before := self._left.get(key)) is None:
+        key = row[1:3]
+        if charges or (left := self._left.get(key)) is None:
             return None
-        settlement = settle(before, claim, at_us, late)
-        spent, total, credit, credit_estimated, memo, total_at_us, subtracted = settlement.session
-        values = (
-            *encode(row.settled(settlement)),
-            spent,
-            total,
-            credit,
-            1 if credit_estimated else 0,
-            memo if memo is claim.memo else None,  # else the file's stays, which may be newer
-            total_at_us,
-            1 if subtracted else 0,
-            before.spent,
-            before.total,
-            before.credit,
-            1 if before.credit_estimated else 0,
-            before.total_at_us,
-            1 if before.subtracted else 0,
-        )
+        settlement = settle(left.session, claim, at_us, late)
+        after = settlement.session
+        new = _state(after)
+        memo = claim.memo if after.memo is claim.memo else None  # else the file's stays
         try:
-            self._cursor.execute(_BOOK, values)
+            self._cursor.execute(_BOOK, (*encode(row.settled(settlement)), memo, *new, *left.state))
         except sqlite3.IntegrityError:
             return None
-        self._left.put(key, settlement.session)
+        left.session, left.state = after, new
         return settlement
 
     def remember(self, row: Row, session: Session) -> None:
         if row.session_id:
-            self._left.put((row.runtime, row.session_id), session)
+            self._left.put((row.runtime, row.session_id), _Left(session, _state(session)))
+
+
+def _state(session: Session) -> Values:
+    spent, total, credit, estimated, _, total_at_us, subtracted = session
+    return spent, total, credit, 1 if estimated else 0, total_at_us, 1 if subtracted else 0

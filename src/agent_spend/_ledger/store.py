@@ -37,10 +37,13 @@ class Row(NamedTuple):
     cost: int | None = None
 
     def settled(self, settlement: Settlement) -> "Row":
-        reason, estimated = self.reason, self.estimated or settlement.estimated
-        if settlement.no_baseline and reason is None:
-            reason = "ledger_unavailable" if settlement.in_doubt else "no_baseline"
-        return build(Row, (*self[:8], reason, estimated, settlement.cost))
+        _, cost, no_baseline, estimated, in_doubt = settlement
+        if cost == self.cost and not (no_baseline or estimated):
+            return self
+        reason = self.reason
+        if no_baseline and reason is None:
+            reason = "ledger_unavailable" if in_doubt else "no_baseline"
+        return build(Row, (*self[:8], reason, self.estimated or estimated, cost))
 
 
 class Charge(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from typing import Literal, NamedTuple, get_args
 
 from opentelemetry.context import get_current
@@ -43,9 +44,9 @@ class Budget(Activity):
         context = get_current()
         scope = scope_of(context)
         if isinstance(limits, Rule):
-            scope = scope._replace(rules=(*scope.rules, limits))
+            scope = replace(scope, rules=(*scope.rules, limits))
         else:
-            scope = scope._replace(budgets=(*scope.budgets, Allowance(limits)))
+            scope = replace(scope, budgets=(*scope.budgets, Allowance(limits)))
         super().__init__(with_scope(context, scope))
 
 

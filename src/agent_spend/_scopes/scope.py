@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context, create_key, set_value
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 _KEY = create_key("agent_spend.scope")
 
 
-class Scope(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Scope:
     labels: Labels = ()
     phases: tuple["Phase", ...] = ()
     """Outermost first, as are the budgets."""
@@ -31,7 +33,7 @@ class Scope(NamedTuple):
     """The budgets that are shared through the ledger."""
 
     def with_labels(self, labels: Mapping[str, str]) -> "Scope":
-        return self._replace(labels=tuple(sorted({**dict(self.labels), **labels}.items())))
+        return replace(self, labels=tuple(sorted({**dict(self.labels), **labels}.items())))
 
 
 def scope_of(context: Context) -> Scope:

@@ -6,16 +6,17 @@ from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 
-from opentelemetry.context import Context
 from opentelemetry.metrics import Meter
+from opentelemetry.trace import Span
 
 from agent_spend._accounting.record import Labels, Record, Tokens
 from agent_spend._locks import new_lock
 from agent_spend._telemetry import names, sdk_state
 from agent_spend._telemetry.budget_gauge import BudgetGauge
+from agent_spend._telemetry.histograms import Histogram
 from agent_spend._telemetry.session_gauge import SessionGauge
 from agent_spend._telemetry.sums import Sum, ValueCap
-from agent_spend._wire import NANOS_PER_USD, dollars
+from agent_spend._wire import NANOS_PER_USD
 
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -36,7 +37,7 @@ class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._lock = new_lock()
         self._thread = _Thread()
-        self._waiting: deque[tuple[Record, Context]] = deque()
+        self._waiting: deque[tuple[Record, Span]] = deque()
         self._cap = ValueCap()
         counter = partial(Sum, meter, self._cap, self._on_collection)
         self._cost = counter("agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
@@ -48,27 +49,18 @@ class Metrics:
         self._phase_cost = counter(
             "agent_spend.phase.cost", "{USD}", "Spend by phase outcome", NANOS_PER_USD
         )
-        self._send_cost = meter.create_histogram(
-            "agent_spend.send.cost",
-            "{USD}",
-            "The cost of one send",
-            explicit_bucket_boundaries_advisory=_COST_BUCKETS,
+        self._send_cost = Histogram(
+            meter, "agent_spend.send.cost", "{USD}", "The cost of one send", _COST_BUCKETS
         )
-        self._send_duration = meter.create_histogram(
-            "agent_spend.send.duration",
-            "s",
-            "The duration of one send",
-            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        self._send_duration = Histogram(
+            meter, "agent_spend.send.duration", "s", "The duration of one send", _DURATION_BUCKETS
         )
         self._sessions = SessionGauge(meter, self._on_collection)
         self.budgets = BudgetGauge(meter)
 
-    def record_send(self, record: Record, context: Context) -> None:
-        """`context` holds the send's span, for exemplars.
-
-        Nobody sees a metric before a collection, so sends wait for one, or for a full batch.
-        """
-        self._waiting.append((record, context))
+    def record_send(self, record: Record, span: Span) -> None:
+        """Nobody sees a metric before a collection, so sends wait for one, or for a full batch."""
+        self._waiting.append((record, span))
         waiting = len(self._waiting)
         # A finaliser may be ending this send while a collecting thread holds a histogram's lock.
         if waiting >= _BATCH and (waiting >= _MAX_WAITING or not self._thread.collects):
@@ -80,7 +72,7 @@ class Metrics:
 
     def _catch_up(self) -> None:
         """Most of a batch shares its series, so each is looked up once."""
-        batch: defaultdict[_Kind, list[tuple[Record, Context]]] = defaultdict(list)
+        batch: defaultdict[_Kind, list[tuple[Record, Span]]] = defaultdict(list)
         in_order, timed = [], []
         with self._lock:
             with suppress(IndexError):
@@ -96,11 +88,10 @@ class Metrics:
                     runtime = self._cap.value(names.RUNTIME, records[0].runtime)
                     timed.append(({names.RUNTIME: runtime}, sends))
         for labels, sends in timed:
-            for record, context in sends:
-                nanos = record.ended_ns - record.started_ns
-                self._send_duration.record(nanos / 1e9 if nanos > 0 else 0.0, labels, context)
-                if record.cost is not None:
-                    self._send_cost.record(dollars(record.cost), labels, context)
+            seconds = [(max(0, it.ended_ns - it.started_ns) / 1e9, span) for it, span in sends]
+            self._send_duration.record(seconds, labels)
+            costs = [(it.cost / NANOS_PER_USD, span) for it, span in sends if it.cost is not None]
+            self._send_cost.record(costs, labels)
 
     def _add_to_sums(self, records: list[Record]) -> None:
         """The records are of one kind."""
@@ -143,5 +134,5 @@ class Metrics:
         for kept in (*sums, self._sessions, self.budgets):
             kept.clear()
             sdk_state.forget(kept.instrument)
-        sdk_state.forget(self._send_cost)
-        sdk_state.forget(self._send_duration)
+        sdk_state.forget(self._send_cost.instrument)
+        sdk_state.forget(self._send_duration.instrument)

@@ -3,7 +3,6 @@
 import time
 
 from opentelemetry.context import Context
-from opentelemetry.trace import set_span_in_context
 
 from agent_spend import _telemetry
 from agent_spend._accounting.record import Record, split
@@ -39,4 +38,4 @@ def export(send: Row, cost: int, session_cost: int) -> None:
     )
     span = spans.start(telemetry.tracer, Context(), send.runtime, None, send.labels, now)
     spans.end(span, record)
-    telemetry.metrics.record_send(record, set_span_in_context(span, Context()))
+    telemetry.metrics.record_send(record, span)

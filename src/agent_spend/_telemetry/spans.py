@@ -5,7 +5,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from agent_spend._accounting.record import Labels, Record
 from agent_spend._telemetry import names
-from agent_spend._wire import dollars
+from agent_spend._wire import NANOS_PER_USD
 
 _INPUT, _OUTPUT, _CACHE_READ, _CACHE_WRITE = names.TOKENS
 _CLIENT = SpanKind.CLIENT
@@ -56,12 +56,12 @@ def _attributes(record: Record) -> dict[str, str | bool | float]:
     if record.error_type:
         found[names.ERROR_TYPE] = record.error_type
     if (cost := record.cost) is not None:
-        found[names.COST] = dollars(cost)
+        found[names.COST] = cost / NANOS_PER_USD
         found[names.COST_SOURCE] = "estimated" if record.estimated else "reported"
     if (cost := record.session_cost) is not None:
-        found[names.SESSION_COST] = dollars(cost)
+        found[names.SESSION_COST] = cost / NANOS_PER_USD
     if (cost := record.reported_total) is not None:
-        found[names.SESSION_REPORTED_COST] = dollars(cost)
+        found[names.SESSION_REPORTED_COST] = cost / NANOS_PER_USD
     if (tokens := record.tokens) is not None:
         found[_INPUT], found[_OUTPUT], found[_CACHE_READ], found[_CACHE_WRITE] = tokens[:4]
     return found
