@@ -1,11 +1,17 @@
 """Damaged output and session files."""
 
 import random
+from functools import partial
 
+import anyio
 import pytest
 
+from agent_spend._runtimes.claude.connection import Connection
+from agent_spend._runtimes.claude.reader import ClaudeReader
+from agent_spend._runtimes.claude.start import Start
 from harness.recordings import cases
 from tests.claude.replay import PROJECT, output_of, replay
+from tests.exported import restart
 from tests.fuzz import damaged_file, mutate
 
 SESSION = "11111111-1111-4111-8111-111111111111"
@@ -36,3 +42,57 @@ def test_damage_raises_nothing_and_books_nothing_absurd(seed, exported, tmp_path
             replay(run, mutate(output, rng, changes=4 * seed + 2), prompts, tmp_path)
     assert exported.total("agent_spend.sends") == prompted
     assert all(0 <= cost < 1 for cost in exported.costs if cost is not None)
+
+
+class Recorded:
+    """A transport that plays lines back."""
+
+    def __init__(self, lines):
+        self._lines = lines
+
+    async def write(self, data):
+        """The recording has its answers already."""
+
+    async def read_messages(self):
+        for line in self._lines:
+            yield line
+
+    async def close(self):
+        """There is no process."""
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_transport_and_the_reader_book_a_cut_stream_alike(seed, exported, tmp_path):
+    """The transport notes the commonest lines itself. Only a cut stream needs those notes."""
+    rng, start = random.Random(seed), Start({"CLAUDE_CONFIG_DIR": str(tmp_path)}, "/workspace", 0)
+
+    async def through_a_transport(lines):
+        connection = Connection(start, Recorded(lines), None)
+        await connection.write('{"type": "user"}')
+        assert [line async for line in connection.read_messages()] == lines
+
+    def through_the_reader(lines):
+        reader = ClaudeReader(start)
+        reader.sent({"type": "user"}, 0)
+        for line in lines:
+            reader.received(line)
+        reader.finish("died", None)
+
+    def booked(play):
+        before = len(exported.spans)
+        play()
+        restart()
+        return [
+            {key: value for key, value in span.attributes.items() if ".session." not in key}
+            for span in exported.spans[before:]
+        ]
+
+    priced = 0
+    for recorded in cases("claude"):
+        output = output_of(recorded, recorded.meta["invocations"][0])
+        talk = [line for line in output if line["type"] != "result"]
+        lines = mutate(talk[: rng.randint(len(talk) // 2, len(talk))], rng, changes=3 * seed)
+        wanted = booked(partial(through_the_reader, lines))
+        assert booked(partial(anyio.run, through_a_transport, lines)) == wanted, recorded.name
+        priced += "agent_spend.cost.usd" in wanted[0]
+    assert priced > 5

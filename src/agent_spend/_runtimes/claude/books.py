@@ -1,13 +1,21 @@
 """Keeps one process's running total, and says what was spent since its last result."""
 
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent_spend._accounting import prices
-from agent_spend._accounting.record import Tokens, build
+from agent_spend._accounting.record import Tokens
 from agent_spend._runtimes.claude import baseline, charges, transcript, wire
 from agent_spend._runtimes.claude.baseline import Baseline
-from agent_spend._runtimes.claude.requests import Request, Requests, checked
+from agent_spend._runtimes.claude.requests import (
+    Notes,
+    Request,
+    checked,
+    last_timestamp,
+    new_notes,
+    noted,
+)
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.wire import NOTHING, Spend
 from agent_spend._send import Send
@@ -17,14 +25,15 @@ _OWN_COST = "model_usage_since_last_result"
 _SIGKILL = (-9, 137)
 
 
-class Bill(NamedTuple):
+@dataclass(slots=True)
+class Bill:
     """What a result says was spent."""
 
     spend: Spend | None
     certain: bool
     result: Json
     total: Spend | None
-    requests: Requests
+    notes: Notes
 
     @property
     def is_free(self) -> bool:
@@ -49,7 +58,7 @@ class Books:
     def __init__(self, start: Start) -> None:
         self.session_id = start.session_id
         self.model: str | None = None
-        self.requests = Requests()
+        self.notes = new_notes()
         self.saw_output = False
         self._start = start
         self._provider = "anthropic"
@@ -97,25 +106,28 @@ class Books:
         self.saw_output = True
         if (session_id := result.get("session_id")) != self.session_id:
             self.session_id = text(session_id) or self.session_id
-        self._provider = wire.provider(result)
-        total = self._running_total(result)
-        spend, certain = self._growth(result, total)
-        bill = build(Bill, (spend, certain, result, total, self.requests))
+        if self._total is None or not self._total.models:  # else an earlier result has named it
+            self._provider = wire.provider(result)
+        total, last = self._running_total(result), self._total
+        # Within a process the totals say the same as the result's own figure, and cannot repeat.
+        spend, certain = total.since(last) if total and last else None, True
+        if spend is None or self._cleared:
+            spend, certain = self._growth(result, total, spend)
+        bill = Bill(spend, certain, result, total, self.notes)
         self._total, self._cleared = total, False
         self._results += 1
-        self._covered = self.requests.last_reply or self._covered[0], at_ns or time.time_ns()
-        self.requests = Requests()
+        self._covered = last_timestamp(self.notes) or self._covered[0], at_ns or time.time_ns()
+        self.notes = new_notes()
         return bill
 
     def _running_total(self, result: Json) -> Spend | None:
         total, models = result.get("total_cost_usd"), result.get("modelUsage")
         return wire.running_total(total, models, may_lag=not self._saves_totals)
 
-    def _growth(self, result: Json, total: Spend | None) -> tuple[Spend | None, bool]:
-        # Within a process the totals say the same as the result's own figure, and cannot repeat.
-        grown = total.since(self._total) if total and self._total else None
-        if grown is not None and not self._cleared:
-            return grown, True
+    def _growth(
+        self, result: Json, total: Spend | None, grown: Spend | None
+    ) -> tuple[Spend | None, bool]:
+        """For a result that does not simply follow another."""
         own = wire.by_model(result.get(_OWN_COST))
         if own is not None or self._cleared or self._results or total is None:
             return own or grown, True
@@ -143,13 +155,13 @@ class Books:
         if send.model is None and bill.total is not None and bill.total.models:
             models = (spend or bill.total).models or bill.total.models
             send.model = max(models, key=lambda model: models[model].cost)
-        if spend is not None and not _hides_a_guess(spend, bill.total):
+        if spend is not None and (spend.models or not _hides_a_guess(spend, bill.total)):
             turn = _turn(result) if _lacks_detail(spend, result) else None
-            charges.add_spend(send, spend, turn, bill.requests, certain=bill.certain)
+            charges.add_spend(send, spend, turn, bill.notes, certain=bill.certain)
         else:
             send.flag("invalid" if bill.total is None else "unpriced" if spend else "no_baseline")
             if turn := _turn(result):
-                charges.add_sum(send, send.model, turn, bill.requests)
+                charges.add_sum(send, send.model, turn, bill.notes)
         send.anchor(usd(result.get("total_cost_usd")))
         # An older CLI saves no total, so the next resume will not start from this one.
         if bill.total is not None and bill.total.cost and self._saves_totals:
@@ -157,13 +169,13 @@ class Books:
 
     def remains(self, exit_code: int | None) -> Remains:
         """Reads the session files. Call once the process has ended."""
-        requests, self.requests = self.requests.completed(), Requests()
+        requests, self.notes = noted(self.notes, completed_only=True), new_notes()
         session_id, before = self.session_id or "", self._total_so_far()
         saved = exit_code not in _SIGKILL and self._saves_totals
         if (path := self._start.transcript(session_id)) is not None:
             timestamp, seen_ns = self._covered
             after_ns = transcript.time_ns(timestamp) or seen_ns
-            requests |= transcript.completed_requests(path, after_ns)
+            requests.update(transcript.completed_requests(path, after_ns).items())
             total = transcript.total_at_exit(self._start, session_id, path) if saved else None
             spend = total.since(before) if total and before else None
             if spend is not None and (spend.cost or not requests):
@@ -185,7 +197,7 @@ class Books:
         restorable = remains.restorable
         if remains.spend is not None:
             if remains.spend.cost:
-                charges.add_spend(send, remains.spend, None, Requests())
+                charges.add_spend(send, remains.spend, None, new_notes())
             send.anchor(restorable.cost if restorable else None)
         else:
             charges.add_requests(send, remains.requests)
@@ -209,7 +221,7 @@ def _turn(result: Json) -> Tokens | None:
 
 def _hides_a_guess(spend: Spend, total: Spend | None) -> bool:
     """Without a breakdown, a made-up price cannot be told from the rest."""
-    if spend.models or not spend.cost or total is None:
+    if not spend.cost or total is None:
         return False
     return any(share.guessed for share in total.models.values())
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from agent_spend._accounting.record import Tokens
-from agent_spend._runtimes.claude.requests import Request, Requests, checked
+from agent_spend._runtimes.claude.requests import Notes, Request, checked, noted
 from agent_spend._runtimes.claude.wire import Spend
 from agent_spend._send import Send
 
 
 def add_spend(
-    send: Send, spend: Spend, turn: Tokens | None, requests: Requests, *, certain: bool = True
+    send: Send, spend: Spend, turn: Tokens | None, notes: Notes, *, certain: bool = True
 ) -> None:
     """`turn` holds the main loop's tokens, for what the breakdown lacks."""
     if not spend.models:
@@ -20,16 +20,16 @@ def add_spend(
         if turn is not None and not tokens.cache_write_1h and model == send.model:
             tokens = tokens._replace(cache_write_1h=min(turn.cache_write_1h, tokens.cache_write))
         if share.guessed and any(tokens):
-            add_sum(send, model, tokens, requests)
+            add_sum(send, model, tokens, notes)
         else:
             send.add_list_price(share.cost, model, tokens)
     if not certain:
         send.add_cost(0, estimated=True)
 
 
-def add_sum(send: Send, model: str | None, tokens: Tokens, requests: Requests) -> None:
+def add_sum(send: Send, model: str | None, tokens: Tokens, notes: Notes) -> None:
     """Price the tokens of several requests, one by one as far as the stream showed them."""
-    for seen_model, seen, tier in checked(requests.all()):
+    for seen_model, seen, tier in checked(noted(notes, completed_only=False).values()):
         rest = tokens.minus(seen)
         if seen_model == model and rest.consistent:
             send.add_request(model, seen, tier=tier)

@@ -57,25 +57,40 @@ class Connection:
             yield prompt
 
     async def read_messages(self) -> AsyncIterator[Any]:
-        reader, books = self._reader, self._reader.books
+        """Nearly every line is a reply or a tool's result, and a call for each is dear.
+
+        So when they have their usual shape they are noted here, as `received` would note them.
+        """
+        reader, books, prompts = self._reader, self._reader.books, self._reader.prompts
         try:
-            async for message in self._read():
-                try:  # no `guarded`, and no `received` for the common lines: each call counts here
-                    kind = message.get("type")
+            async for line in self._read():
+                try:
+                    kind = line["type"]
                     if kind == "assistant":
-                        books.requests.reply(message)
-                    elif kind == "user":
-                        reader.on_user(message)
-                    elif kind == "result":
-                        if books.is_slow(message):
-                            await off_loop(partial(books.prepare, message))
-                        reader.on_result(message, None)
-                    else:
-                        reader.received(message)
-                except Exception as fault:
-                    if isinstance(message, dict):
+                        reply, agent = line["message"], line["parent_tool_use_id"]
+                        at = line.get("timestamp")
+                        books.notes.append((agent, reply["id"], reply["model"], reply["usage"], at))
+                        kind = None
+                    elif (
+                        kind == "user"
+                        and line["message"]["content"][0]["type"] == "tool_result"
+                        and prompts.open[-1].running
+                    ):
+                        books.notes.append(line["parent_tool_use_id"])
+                        kind = None
+                except Exception:  # any other shape
+                    kind = line.get("type") if isinstance(line, dict) else None
+                if kind is not None:
+                    try:
+                        if kind != "result":
+                            reader.received(line)
+                        else:
+                            if books.is_slow(line):
+                                await off_loop(partial(books.prepare, line))
+                            reader.on_result(line, None)
+                    except Exception as fault:
                         log_fault(reader.received, fault)
-                yield message
+                yield line
         except Exception as error:
             self._failure = error
             if hasattr(error, "exit_code"):  # after any other error the process is still at work

@@ -5,7 +5,6 @@ prompt starts a turn if there is none, joins the running turn at its next tool r
 otherwise waits, to be merged with all that waited. Slash commands always run alone.
 """
 
-import re
 from dataclasses import dataclass
 
 from agent_spend._runtimes.claude.transcript import time_ns
@@ -14,7 +13,6 @@ from agent_spend._send import Send
 from agent_spend._wire import Json, items, obj, text
 
 _SDK_PROMPT = '{"type": "user"'
-_TELLING = re.compile('"(?:uuid"|origin"|/)')
 
 
 def prompt_fields(data: object) -> Json | None:
@@ -24,7 +22,8 @@ def prompt_fields(data: object) -> Json | None:
     """
     if not isinstance(data, str):
         return None
-    if data.startswith(_SDK_PROMPT) and not _TELLING.search(data):
+    telling = '"uuid"' in data or '"origin"' in data or '"/' in data
+    if not telling and data.startswith(_SDK_PROMPT):
         return {}
     line = parse(data) if '"user"' in data else None
     return line if line and line.get("type") == "user" else None
@@ -102,6 +101,9 @@ class Prompts:
         if not self.open:
             return []
         first = self.open[0]
+        if len(self.open) == 1 and first.uuid is None and "origin" not in result:  # as a rule
+            self.open, self._some_waited = [], False
+            return [first.send]
         prompted = "origin" not in result or _origin(result) in (None, first.origin)
         answered: list[Send] = []
         left: list[Prompt] = []

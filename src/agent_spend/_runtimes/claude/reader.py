@@ -1,5 +1,7 @@
 """Meters one Claude Code process from the lines that go in and come out."""
 
+from contextlib import suppress
+
 from opentelemetry.context import Context
 
 from agent_spend import _lifecycle
@@ -21,7 +23,7 @@ class ClaudeReader:
     def __init__(self, start: Start) -> None:
         self.books = Books(start)
         self._start = start
-        self._prompts = Prompts()
+        self.prompts = Prompts()
         self._parent: Context | None = None  # the latest prompt's, for spend that follows it
         self._agents: set[str] = set()  # subagents at work
         self._cut = False
@@ -42,11 +44,11 @@ class ClaudeReader:
     def expect(self, send: Send, line: Json | None = None, at_ns: int = 0) -> None:
         """The send's prompt is on its way to the CLI."""
         self._parent = send.parent
-        self._prompts.open.append(Prompt.of(send, line, at_ns) if line else Prompt(send, at_ns))
+        self.prompts.open.append(Prompt.of(send, line, at_ns) if line else Prompt(send, at_ns))
 
     def withdraw(self, send: Send, error_type: str) -> None:
         """The send's prompt could not be written."""
-        self._prompts.open = [p for p in self._prompts.open if p.send is not send]
+        self.prompts.open = [p for p in self.prompts.open if p.send is not send]
         send.session_id = self.books.session_id
         send.end("died", error_type)
 
@@ -59,18 +61,17 @@ class ClaudeReader:
         if kind == "system":
             self._on_system(message)
         elif kind == "assistant":
-            self.books.requests.reply(message)
+            self._on_reply(message)
         elif kind == "user":
-            self.on_user(message)
+            self._on_user(message)
         elif kind == "stream_event":
             event = obj(message.get("event"))
             if event.get("type") == "message_delta":
-                agent = text(message.get("parent_tool_use_id"))
-                self.books.requests.final_usage(agent, obj(event.get("usage")))
+                self.books.notes.append((message.get("parent_tool_use_id"), event.get("usage")))
         elif kind == "result":
             self.on_result(message, at_ns)
         elif kind == "command_lifecycle":
-            if (dropped := self._prompts.lifecycle(message)) is not None:
+            if (dropped := self.prompts.lifecycle(message)) is not None:
                 self._end_free(dropped.send, "cancelled", None, at_ns)
         elif kind == "conversation_reset":
             self.books.reset()
@@ -86,7 +87,7 @@ class ClaudeReader:
         if subtype == "init":
             self._active = True
             self.books.init(message)
-            self._prompts.turn_started(message)
+            self.prompts.turn_started(message)
         elif subtype == "task_started" and message.get("task_type") == "local_agent":
             self._agents.add(text(message.get("task_id")) or "")
         elif subtype == "task_notification" and (task := text(message.get("task_id"))):
@@ -94,8 +95,13 @@ class ClaudeReader:
             self._active |= task in self._agents
             self._agents.discard(task)
 
-    def on_user(self, message: Json) -> None:
-        """Half of a stream's lines come here, so a malformed one is caught, not looked for."""
+    def _on_reply(self, message: Json) -> None:
+        with suppress(KeyError, TypeError):
+            reply, agent = message["message"], message.get("parent_tool_use_id")
+            note = agent, reply["id"], reply["model"], reply["usage"], message.get("timestamp")
+            self.books.notes.append(note)
+
+    def _on_user(self, message: Json) -> None:
         try:
             block = message["message"]["content"][0]
             if block["type"] != "tool_result":
@@ -104,18 +110,18 @@ class ClaudeReader:
                 )
                 return
             agent = message.get("parent_tool_use_id")
-            self.books.requests.streaming[agent] = None
+            self.books.notes.append(agent)
         except (LookupError, TypeError):
             return
-        if agent is None and (waiting := self._prompts.open) and not waiting[-1].running:
-            self._prompts.tool_result(message)
+        if agent is None and (waiting := self.prompts.open) and not waiting[-1].running:
+            self.prompts.tool_result(message)
 
     def on_result(self, result: Json, at_ns: int | None) -> None:
         uuid = result.get("uuid")
         if uuid is not None and uuid == self._last_result:
             return
         self._last_result = uuid
-        sends = self._prompts.answered_by(result)
+        sends = self.prompts.answered_by(result)
         bill = self.books.read(result, at_ns)
         cut, self._cut, self._active = self._cut, False, False
         if not sends and bill.is_free:
@@ -144,8 +150,8 @@ class ClaudeReader:
     @property
     def settled(self) -> bool:
         """The results have accounted for everything, so closing reads no file."""
-        spending = self._active or self._agents or self.books.requests.seen
-        return not self._prompts.open and not (spending and self.books.session_id)
+        spending = self._active or self._agents or self.books.notes
+        return not self.prompts.open and not (spending and self.books.session_id)
 
     def close(self, exit_code: int | None, at_ns: int | None = None) -> None:
         if exit_code == 0 and not self.books.saw_output:  # plain text, which has no result line
@@ -169,11 +175,11 @@ class ClaudeReader:
             _lifecycle.release(self)
             if self.settled:
                 return
-            sends = [prompt.send for prompt in self._prompts.open]
+            sends = [prompt.send for prompt in self.prompts.open]
             try:
                 self._charge_remains(sends, exit_code, at_ns)
             finally:
-                self._prompts.open, self._agents, self._active = [], set(), False
+                self.prompts.open, self._agents, self._active = [], set(), False
                 for send in sends:
                     self.books.describe(send)
                     send.flag("no_usage" if outcome == "passed" else "no_result")

@@ -1,13 +1,26 @@
 """The model requests that the stream has shown since the last result."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from agent_spend._accounting.record import Tokens
 from agent_spend._runtimes.claude import wire
-from agent_spend._wire import Json, obj, text
+from agent_spend._wire import obj, text
 
-MAX_REQUESTS = 20_000
+Notes = deque[object]
+"""What the stream has said of its requests, which is worked out only if no result covers them.
+
+`agent` is a line's `parent_tool_use_id`, None in the main loop. A note is one of:
+
+- `(agent, id, model, usage, timestamp)` of an `assistant` line, whose output is a placeholder;
+- `(agent, usage)` of a `message_delta`, which only `--include-partial-messages` prints;
+- `agent` alone for a tool's result, which shows that the request before it is complete.
+"""
+
+new_notes: Callable[[], Notes] = partial(deque, (), 30_000)
 
 
 class Request(NamedTuple):
@@ -25,37 +38,29 @@ def checked(requests: Iterable[Request]) -> Iterator[tuple[str, Tokens, str | No
             yield model, tokens, "fast" if obj(request.usage).get("speed") == "fast" else None
 
 
-class Requests:
-    """An `assistant` line has its request's exact input, but a placeholder for its output."""
+def last_timestamp(notes: Notes) -> object:
+    """The CLI's time on its latest `assistant` line."""
+    for note in reversed(notes):
+        if type(note) is tuple and len(note) == 5:
+            return note[4]
+    return None
 
-    def __init__(self) -> None:
-        self.seen: dict[str, tuple[object, object]] = {}
-        self.streaming: dict[object, str | None] = {}
-        """The request that may still be under way, by subagent; None is the main loop."""
-        self.last_reply: object = None
-        """The CLI's timestamp on its latest `assistant` line."""
 
-    def reply(self, line: Json) -> None:
-        """This runs for most lines of a stream, so it does as little as it can."""
-        self.last_reply = line.get("timestamp")
-        try:
-            message = line["message"]
-            name = message["id"]
-            if name not in self.seen and len(self.seen) < MAX_REQUESTS:
-                self.streaming[line.get("parent_tool_use_id")] = name
-                self.seen[name] = message["model"], message["usage"]
-        except (KeyError, TypeError):
-            pass
-
-    def final_usage(self, agent: str | None, usage: Json) -> None:
-        """From a `message_delta`, which only `--include-partial-messages` prints."""
-        if (name := self.streaming.pop(agent, None)) is not None and name in self.seen:
-            model, first = self.seen[name]
-            self.seen[name] = model, obj(first) | {k: v for k, v in usage.items() if v is not None}
-
-    def completed(self) -> dict[str, Request]:
-        cut = set(self.streaming.values())
-        return {name: Request(*seen) for name, seen in self.seen.items() if name not in cut}
-
-    def all(self) -> list[Request]:
-        return [Request(*seen) for seen in self.seen.values()]
+def noted(notes: Notes, *, completed_only: bool) -> dict[object, Request]:
+    """The requests, by their ids."""
+    seen: dict[object, Request] = {}
+    streaming: dict[object, object] = {}  # each agent's request that may still be under way
+    for note in notes.copy():  # the program's exit can bring us here on another thread
+        with suppress(TypeError):  # an id that is a list or an object
+            match note:
+                case tuple((agent, name, model, usage, _)):
+                    if name not in seen:
+                        streaming[agent], seen[name] = name, Request(model, usage)
+                case tuple((agent, final)):
+                    if (name := streaming.pop(agent, None)) in seen:
+                        given = {key: n for key, n in obj(final).items() if n is not None}
+                        seen[name] = Request(seen[name].model, obj(seen[name].usage) | given)
+                case agent:
+                    streaming.pop(agent, None)
+    cut = set(streaming.values()) if completed_only else ()
+    return {name: request for name, request in seen.items() if name not in cut}

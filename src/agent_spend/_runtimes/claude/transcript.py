@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from agent_spend._runtimes.claude import wire
-from agent_spend._runtimes.claude.requests import MAX_REQUESTS, Request
+from agent_spend._runtimes.claude.requests import Request
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.wire import Spend
 from agent_spend._runtimes.session_files import MAX_SCAN, Tail, read_backwards, size
@@ -14,6 +14,7 @@ from agent_spend._wire import Json, obj, text
 
 _TOTAL = b'"cost-state"'
 _REPLY = b'"assistant"'
+_MAX_REQUESTS = 20_000
 
 
 def time_ns(timestamp: object) -> int | None:
@@ -65,7 +66,7 @@ def completed_requests(path: Path, after_ns: int) -> dict[str, Request]:
         for line in _accounting_lines(file):
             if (written_ns := time_ns(line.get("timestamp"))) is None:
                 continue
-            if written_ns <= after_ns or len(found) >= MAX_REQUESTS:
+            if written_ns <= after_ns or len(found) >= _MAX_REQUESTS:
                 break
             message = obj(line.get("message"))
             if (name := text(message.get("id"))) and message.get("stop_reason"):

@@ -1,8 +1,8 @@
 """The accounting fields of Claude's messages."""
 
-import json
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii as _quoted
+from typing import Any
 
 from agent_spend._accounting.record import Tokens, build
 from agent_spend._runtimes.session_files import parse
@@ -16,7 +16,8 @@ _PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "foundry": "a
 _MAX_MODELS = 64
 
 
-class Share(NamedTuple):
+@dataclass(slots=True)
+class Share:
     """One model's part of some spend."""
 
     cost: int
@@ -25,7 +26,8 @@ class Share(NamedTuple):
     """The CLI does not know the model, and made up a price."""
 
 
-class Spend(NamedTuple):
+@dataclass(slots=True)
+class Spend:
     """A running total, or the difference of two. `models` is empty if no breakdown adds up."""
 
     cost: int
@@ -52,14 +54,14 @@ class Spend(NamedTuple):
         for model, share in self.models.items():
             part, tokens = share.cost, share.tokens
             if (before := earlier.models.get(model)) is not None:
-                part, tokens = part - before.cost, _repaired(tokens.minus(before.tokens))
-                if not tokens.consistent:
+                if (grown_tokens := _growth(tokens, before.tokens)) is None:
                     return None
+                part, tokens = part - before.cost, grown_tokens
             if part > 0 or any(tokens):
                 part = part if part > 0 else 0
-                grown[model] = build(Share, (part, tokens, share.guessed))
+                grown[model] = Share(part, tokens, share.guessed)
                 whole += part
-        return build(Spend, (cost, grown if -ROUNDING <= whole - cost <= ROUNDING else {}))
+        return Spend(cost, grown if -ROUNDING <= whole - cost <= ROUNDING else {})
 
     def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
         before = self.models.get(model, Share(0, Tokens()))
@@ -71,19 +73,26 @@ class Spend(NamedTuple):
 NOTHING = Spend(0, {})
 
 
-def _repaired(tokens: Tokens) -> Tokens:
-    """Only some versions count one-hour writes apart, so their differences can be out of range."""
-    if 0 <= tokens.cache_write_1h <= tokens.cache_write:
-        return tokens
-    return tokens._replace(cache_write_1h=0)
+def _growth(now: Tokens, before: Tokens) -> Tokens | None:
+    """None if a count fell."""
+    whole, output, read = now[0] - before[0], now[1] - before[1], now[2] - before[2]
+    write, write_1h, searches = now[3] - before[3], now[4] - before[4], now[5] - before[5]
+    if output | read | write | searches < 0 or whole < read + write:
+        return None
+    # Only some versions count one-hour writes apart, so their difference can be out of range.
+    write_1h = write_1h if 0 <= write_1h <= write else 0
+    return build(Tokens, (whole, output, read, write, write_1h, searches))
 
 
-def _tokens(*counts: Any) -> Tokens | None:
+def _tokens(
+    fresh: Any, output: Any, read: Any, write: Any, write_1h: Any, searches: Any
+) -> Tokens | None:
     """From Anthropic's counts, whose input leaves the cache out."""
-    for value in counts:
-        if type(value) is not int or value < 0 or value > MAX_TOKENS:
-            return None
-    fresh, output, read, write, write_1h, searches = counts
+    whole = int is type(fresh) is type(output) is type(read) is type(write)
+    if not (whole and int is type(write_1h) is type(searches)):
+        return None
+    if not 0 <= fresh | output | read | write | write_1h | searches <= MAX_TOKENS:  # all at once
+        return None
     write_1h = write_1h if write_1h < write else write
     return build(Tokens, (fresh + read + write, output, read, write, write_1h, searches))
 
@@ -121,9 +130,9 @@ def by_model(model_usage: object) -> Spend | None:
         if cost is None or tokens is None or text(model) is None:
             return None
         guessed = basis == "unknown" if (basis := entry.get("costBasis")) else is_foreign(model)
-        models[model] = build(Share, (cost, tokens, guessed))
+        models[model] = Share(cost, tokens, guessed)
         whole += cost
-    return build(Spend, (whole, models))
+    return Spend(whole, models)
 
 
 def running_total(total: object, model_usage: object, *, may_lag: bool = False) -> Spend | None:
@@ -161,12 +170,11 @@ def to_memo(total: Spend) -> str:
     """JSON. Every send writes one, and this is four times as quick as the encoder."""
     rows = []
     for name, share in total.models.items():
-        rows.append(_MEMO_ROW % (_quoted(name), share.cost, *share.tokens))
+        whole, output, read, write, write_1h, searches = share.tokens
+        rows.append(
+            f"{_quoted(name)}:[{share.cost},{whole},{output},{read},{write},{write_1h},{searches}]"
+        )
     return f'{{"cost":{total.cost},"models":{{{",".join(rows)}}}}}'
-
-
-_MEMO_ROW = "%s:[%d,%d,%d,%d,%d,%d,%d]"
-_quoted = lru_cache(_MAX_MODELS)(json.dumps)
 
 
 def from_memo(memo: str | None) -> Spend | None:
