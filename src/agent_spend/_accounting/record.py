@@ -87,6 +87,8 @@ def split(cost: int, weights: Mapping[str, int]) -> dict[str, int]:
         (model,) = weights
         return {model: cost}
     whole = sum(weights.values())
+    if whole == cost:  # the weights are the models' own costs, as a rule
+        return dict(weights)
     shares = {model: cost * weight // (whole or 1) for model, weight in weights.items()}
     shares[max(weights, key=weights.__getitem__)] += cost - sum(shares.values())
     return shares
