@@ -125,9 +125,10 @@ class Send(Tally):
         if len(weights) < 2:
             (model,) = weights or (self.model or UNKNOWN_MODEL,)
             weights = {model: 1}
-        runtime, session_id, scope = self.runtime, self.session_id, self._scope
-        labels, phase = scope.labels, scope.phases[-1].name if scope.phases else None
-        fields = (
+        runtime, session_id = self.runtime, self.session_id
+        labels, phases, _, _, rules = self._scope
+        phase = phases[-1].name if phases else None
+        about = (
             ended_ns,
             runtime,
             session_id,
@@ -140,8 +141,8 @@ class Send(Tally):
             estimated,
             claim.own,
         )
-        row = build(Row, fields)
-        charges = (scope.rules and shared.charges(scope.rules, runtime, session_id, labels)) or ()
+        row = build(Row, about)
+        charges = (rules and shared.charges(rules, runtime, session_id, labels)) or ()
         entry = build(Entry, (row, claim, time.time_ns() // 1000, charges, False, ""))
         try:
             settlement = ledger().book(entry, recovered.export)
@@ -156,7 +157,7 @@ class Send(Tally):
         tokens: Tokens | None = None
         for counted in self._tokens.values():
             tokens = counted if tokens is None else tokens.plus(counted)
-        return Record(
+        fields = (
             runtime,
             session_id,
             self.model,
@@ -177,3 +178,4 @@ class Send(Tally):
             self._started_ns,
             ended_ns,
         )
+        return build(Record, fields)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from opentelemetry.context import Context, get_current
@@ -50,7 +50,7 @@ class UserSend(Send):
         scope = scope_of(parent)
         around = [enclosure for enclosure in scope.enclosures if not enclosure.closed]
         self.ending_order = Send.ending_order // 2 - len(around)
-        self.inner_scope = replace(scope, enclosures=(*around, self._enclosure))
+        self.inner_scope = scope._replace(enclosures=(*around, self._enclosure))
         super().__init__(
             runtime, session_id=session_id, parent=parent, agent_name=agent_name, refusable=True
         )

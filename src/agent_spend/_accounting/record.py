@@ -1,7 +1,6 @@
 """The values that describe a send."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from operator import add, sub
 from typing import Literal, NamedTuple
 
@@ -55,8 +54,7 @@ class Tokens(NamedTuple):
         return build(Tokens, map(sub, self, other))
 
 
-@dataclass(slots=True)
-class Record:
+class Record(NamedTuple):
     """A finished send. Money is in nanodollars."""
 
     runtime: str

@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 from typing import Literal, NamedTuple, get_args
 
 from opentelemetry.context import get_current
@@ -44,9 +43,9 @@ class Budget(Activity):
         context = get_current()
         scope = scope_of(context)
         if isinstance(limits, Rule):
-            scope = replace(scope, rules=(*scope.rules, limits))
+            scope = scope._replace(rules=(*scope.rules, limits))
         else:
-            scope = replace(scope, budgets=(*scope.budgets, Allowance(limits)))
+            scope = scope._replace(budgets=(*scope.budgets, Allowance(limits)))
         super().__init__(with_scope(context, scope))
 
 

@@ -1,6 +1,6 @@
 """`phase`: a named stretch of work, whose span is the parent of its sends and sums them up."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from opentelemetry import trace
@@ -54,7 +54,7 @@ class Phase(Activity):
         self._telemetry = _telemetry.current()
         self._span = self._start_span(started_ns) or trace.INVALID_SPAN
         context = trace.set_span_in_context(self._span)
-        super().__init__(with_scope(context, replace(scope, phases=(*scope.phases, self))))
+        super().__init__(with_scope(context, scope._replace(phases=(*scope.phases, self))))
         _lifecycle.track(self)
 
     @guarded

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from opentelemetry.context import Context, create_key, set_value
 
@@ -22,8 +21,7 @@ if TYPE_CHECKING:
 _KEY = create_key("agent_spend.scope")
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(NamedTuple):
     labels: Labels = ()
     phases: tuple["Phase", ...] = ()
     """Outermost first, as are the budgets."""
@@ -33,7 +31,7 @@ class Scope:
     """The budgets that are shared through the ledger."""
 
     def with_labels(self, labels: Mapping[str, str]) -> "Scope":
-        return replace(self, labels=tuple(sorted({**dict(self.labels), **labels}.items())))
+        return self._replace(labels=tuple(sorted({**dict(self.labels), **labels}.items())))
 
 
 def scope_of(context: Context) -> Scope:

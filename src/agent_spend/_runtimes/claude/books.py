@@ -1,11 +1,10 @@
 """Keeps one process's running total, and says what was spent since its last result."""
 
 import time
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent_spend._accounting import prices
-from agent_spend._accounting.record import Tokens
+from agent_spend._accounting.record import Tokens, build
 from agent_spend._runtimes.claude import baseline, charges, transcript, wire
 from agent_spend._runtimes.claude.baseline import Baseline
 from agent_spend._runtimes.claude.requests import (
@@ -25,8 +24,7 @@ _OWN_COST = "model_usage_since_last_result"
 _SIGKILL = (-9, 137)
 
 
-@dataclass(slots=True)
-class Bill:
+class Bill(NamedTuple):
     """What a result says was spent."""
 
     spend: Spend | None
@@ -113,7 +111,7 @@ class Books:
         spend, certain = total.since(last) if total and last else None, True
         if spend is None or self._cleared:
             spend, certain = self._growth(result, total, spend)
-        bill = Bill(spend, certain, result, total, self.notes)
+        bill = build(Bill, (spend, certain, result, total, self.notes))
         self._total, self._cleared = total, False
         self._results += 1
         self._covered = last_timestamp(self.notes) or self._covered[0], at_ns or time.time_ns()

@@ -1,8 +1,7 @@
 """The accounting fields of Claude's messages."""
 
-from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as _quoted
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent_spend._accounting.record import Tokens, build
 from agent_spend._runtimes.session_files import parse
@@ -16,8 +15,7 @@ _PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "foundry": "a
 _MAX_MODELS = 64
 
 
-@dataclass(slots=True)
-class Share:
+class Share(NamedTuple):
     """One model's part of some spend."""
 
     cost: int
@@ -26,8 +24,7 @@ class Share:
     """The CLI does not know the model, and made up a price."""
 
 
-@dataclass(slots=True)
-class Spend:
+class Spend(NamedTuple):
     """A running total, or the difference of two. `models` is empty if no breakdown adds up."""
 
     cost: int
@@ -59,9 +56,9 @@ class Spend:
                 part, tokens = part - before.cost, grown_tokens
             if part > 0 or any(tokens):
                 part = part if part > 0 else 0
-                grown[model] = Share(part, tokens, share.guessed)
+                grown[model] = build(Share, (part, tokens, share.guessed))
                 whole += part
-        return Spend(cost, grown if -ROUNDING <= whole - cost <= ROUNDING else {})
+        return build(Spend, (cost, grown if -ROUNDING <= whole - cost <= ROUNDING else {}))
 
     def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
         before = self.models.get(model, Share(0, Tokens()))
@@ -130,9 +127,9 @@ def by_model(model_usage: object) -> Spend | None:
         if cost is None or tokens is None or text(model) is None:
             return None
         guessed = basis == "unknown" if (basis := entry.get("costBasis")) else is_foreign(model)
-        models[model] = Share(cost, tokens, guessed)
+        models[model] = build(Share, (cost, tokens, guessed))
         whole += cost
-    return Spend(whole, models)
+    return build(Spend, (whole, models))
 
 
 def running_total(total: object, model_usage: object, *, may_lag: bool = False) -> Spend | None:
