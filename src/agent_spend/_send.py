@@ -150,9 +150,8 @@ class Send(Tally):
             log_fault(ledger, fault)
             settlement = settle(None, claim._replace(resumed=True))
         session, cost, no_baseline, _, in_doubt = settlement
-        if (settled := row.settled(settlement)) is not row:
-            reason = settled.reason
-            estimated = settled.estimated or (no_baseline and self._fallback_is_estimated)
+        row = row.settled(settlement)
+        estimated = row.estimated or (no_baseline and self._fallback_is_estimated)
         spent = None if session_id is None or in_doubt else session.spent
         tokens: Tokens | None = None
         for counted in self._tokens.values():
@@ -164,7 +163,7 @@ class Send(Tally):
             self.provider,
             outcome,
             error_type or (outcome if outcome in ("failed", "died") else None),
-            reason,
+            row.reason,
             cost,
             estimated,
             {} if cost is None else split(cost, weights),

@@ -58,20 +58,20 @@ def execute(path, statement):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    ("damage", "args", "message"),
     [
-        (lambda path: path.write_text("not a database\n" * 99), "file is not a database"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-9000]), "malformed"),
-        (lambda path: execute(path, "UPDATE sends SET labels = '{'"), "damaged"),
-        (lambda path: execute(path, "UPDATE sends SET cost = 'x'"), "damaged"),
-        (lambda path: execute(path, "PRAGMA user_version = 99"), "needs a newer agent-spend"),
+        (lambda path: path.write_text("not a database\n" * 99), [], "file is not a database"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9000]), [], "malformed"),
+        (lambda path: execute(path, "UPDATE sends SET labels = '{'"), ["--by", "label"], "damaged"),
+        (lambda path: execute(path, "UPDATE sends SET cost = 'x'"), [], "damaged"),
+        (lambda path: execute(path, "PRAGMA user_version = 99"), [], "needs a newer agent-spend"),
     ],
 )
-def test_a_damaged_ledger_is_named_and_left_alone(ledger, capsys, damage, message):
+def test_a_damaged_ledger_is_named_and_left_alone(ledger, capsys, damage, args, message):
     book(*(entry(1) for _ in range(300)))
     damage(ledger)
     before = ledger.read_bytes()
-    assert main(["report", "--by", "label"]) == 1
+    assert main(["report", *args]) == 1
     printed = capsys.readouterr()
     assert printed.out == ""
     assert str(ledger) in printed.err

@@ -33,7 +33,7 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sessions: Recent[tuple[str, str | None], Session] = Recent(_MIRRORED)
+        self._sessions: Recent[tuple[str, str], Session] = Recent(_MIRRORED)
         self._accounts: Recent[str, int] = Recent(_MIRRORED)
         self._start_afresh()
 
@@ -54,7 +54,7 @@ class Ledger:
             entry = entry._replace(id=os.urandom(12).hex())
         elif self._backlog.sessions and not self._broken:
             self._help_catch_up()
-        key = entry.row[1:3]
+        key = entry.row.runtime, entry.row.session_id
         deadline = None
         while True:
             with self._turn:
@@ -70,7 +70,7 @@ class Ledger:
                     self._break(error)
                     break
                 else:
-                    self._mirror(key, entry, settlement)
+                    self._mirror(entry, settlement)
                     return settlement
             time.sleep(0.0002)
         with self._lock:
@@ -167,10 +167,11 @@ class Ledger:
         missed = self._broken or key in self._backlog.sessions
         return mirrored if missed and mirrored.total_at_us >= stored.total_at_us else stored
 
-    def _mirror(self, key: tuple[str, str | None], entry: Entry, settlement: Settlement) -> None:
+    def _mirror(self, entry: Entry, settlement: Settlement) -> None:
+        row = entry.row
         with self._lock:
-            if key[1]:
-                self._sessions.put(key, settlement.session)
+            if row.session_id:
+                self._sessions.put((row.runtime, row.session_id), settlement.session)
             if entry.charges:
                 self._mirror_charges(entry, settlement)
 

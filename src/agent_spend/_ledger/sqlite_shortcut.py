@@ -5,7 +5,6 @@ only while Python's is released, so another thread's time slice cannot prolong i
 """
 
 import sqlite3
-from dataclasses import dataclass
 
 from agent_spend._accounting.totals import Session, Settlement, settle
 from agent_spend._ledger.recent import Recent
@@ -45,41 +44,33 @@ _SET_UP = (
 _BOOK = f"INSERT INTO booking VALUES ({SEND_VALUES}, {', '.join('?' * 13)})"
 
 
-@dataclass(slots=True)
-class _Left:
-    """A session as this process left it, and the values by which the statement knows it."""
-
-    session: Session
-    state: Values
-
-
 class Shortcut:
     def __init__(self, db: sqlite3.Connection) -> None:
         for statement in _SET_UP:
             db.execute(statement)
         self._cursor = db.cursor()
-        self._left: Recent[tuple[str, str | None], _Left] = Recent(_REMEMBERED)
+        self._left: Recent[tuple[str, str | None], Session] = Recent(_REMEMBERED)
 
     def book(self, entry: Entry) -> Settlement | None:
         """None if nothing was written: the session is new or has moved on, or upkeep is due."""
         row, claim, at_us, charges, late, _ = entry
-        key = row[1:3]
-        if charges or (left := self._left.get(key)) is None:
+        key = row.runtime, row.session_id
+        if charges or (before := self._left.get(key)) is None:
             return None
-        settlement = settle(left.session, claim, at_us, late)
+        settlement = settle(before, claim, at_us, late)
         after = settlement.session
-        new = _state(after)
         memo = claim.memo if after.memo is claim.memo else None  # else the file's stays
+        values = *encode(row.settled(settlement)), memo, *_state(after), *_state(before)
         try:
-            self._cursor.execute(_BOOK, (*encode(row.settled(settlement)), memo, *new, *left.state))
+            self._cursor.execute(_BOOK, values)
         except sqlite3.IntegrityError:
             return None
-        left.session, left.state = after, new
+        self._left[key] = after
         return settlement
 
     def remember(self, row: Row, session: Session) -> None:
         if row.session_id:
-            self._left.put((row.runtime, row.session_id), _Left(session, _state(session)))
+            self._left.put((row.runtime, row.session_id), session)
 
 
 def _state(session: Session) -> Values:

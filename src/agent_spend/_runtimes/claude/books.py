@@ -106,11 +106,8 @@ class Books:
             self.session_id = text(session_id) or self.session_id
         if self._total is None or not self._total.models:  # else an earlier result has named it
             self._provider = wire.provider(result)
-        total, last = self._running_total(result), self._total
-        # Within a process the totals say the same as the result's own figure, and cannot repeat.
-        spend, certain = total.since(last) if total and last else None, True
-        if spend is None or self._cleared:
-            spend, certain = self._growth(result, total, spend)
+        total = self._running_total(result)
+        spend, certain = self._growth(result, total)
         bill = build(Bill, (spend, certain, result, total, self.notes))
         self._total, self._cleared = total, False
         self._results += 1
@@ -122,10 +119,11 @@ class Books:
         total, models = result.get("total_cost_usd"), result.get("modelUsage")
         return wire.running_total(total, models, may_lag=not self._saves_totals)
 
-    def _growth(
-        self, result: Json, total: Spend | None, grown: Spend | None
-    ) -> tuple[Spend | None, bool]:
-        """For a result that does not simply follow another."""
+    def _growth(self, result: Json, total: Spend | None) -> tuple[Spend | None, bool]:
+        # Within a process the totals say the same as the result's own figure, and cannot repeat.
+        grown = total.since(self._total) if total and self._total else None
+        if grown is not None and not self._cleared:
+            return grown, True
         own = wire.by_model(result.get(_OWN_COST))
         if own is not None or self._cleared or self._results or total is None:
             return own or grown, True

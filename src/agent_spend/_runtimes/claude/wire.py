@@ -1,6 +1,7 @@
 """The accounting fields of Claude's messages."""
 
-from json.encoder import encode_basestring_ascii as _quoted
+import json
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from agent_spend._accounting.record import Tokens, build
@@ -51,9 +52,12 @@ class Spend(NamedTuple):
         for model, share in self.models.items():
             part, tokens = share.cost, share.tokens
             if (before := earlier.models.get(model)) is not None:
-                if (grown_tokens := _growth(tokens, before.tokens)) is None:
-                    return None
-                part, tokens = part - before.cost, grown_tokens
+                part, tokens = part - before.cost, tokens.minus(before.tokens)
+                if not tokens.consistent:
+                    # Only some versions count one-hour writes apart, so they can be out of range.
+                    tokens = tokens._replace(cache_write_1h=0)
+                    if not tokens.consistent:
+                        return None
             if part > 0 or any(tokens):
                 part = part if part > 0 else 0
                 grown[model] = build(Share, (part, tokens, share.guessed))
@@ -68,17 +72,6 @@ class Spend(NamedTuple):
 
 
 NOTHING = Spend(0, {})
-
-
-def _growth(now: Tokens, before: Tokens) -> Tokens | None:
-    """None if a count fell."""
-    whole, output, read = now[0] - before[0], now[1] - before[1], now[2] - before[2]
-    write, write_1h, searches = now[3] - before[3], now[4] - before[4], now[5] - before[5]
-    if output | read | write | searches < 0 or whole < read + write:
-        return None
-    # Only some versions count one-hour writes apart, so their difference can be out of range.
-    write_1h = write_1h if 0 <= write_1h <= write else 0
-    return build(Tokens, (whole, output, read, write, write_1h, searches))
 
 
 def _tokens(
@@ -172,6 +165,9 @@ def to_memo(total: Spend) -> str:
             f"{_quoted(name)}:[{share.cost},{whole},{output},{read},{write},{write_1h},{searches}]"
         )
     return f'{{"cost":{total.cost},"models":{{{",".join(rows)}}}}}'
+
+
+_quoted = lru_cache(_MAX_MODELS)(json.dumps)
 
 
 def from_memo(memo: str | None) -> Spend | None:
