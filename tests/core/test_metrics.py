@@ -3,6 +3,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 
 import pytest
 from opentelemetry.sdk.metrics import (
@@ -19,6 +20,7 @@ from opentelemetry.trace import (
     NoOpTracerProvider,
     SpanContext,
     TraceFlags,
+    get_current_span,
     use_span,
 )
 
@@ -129,6 +131,17 @@ def test_each_buckets_exemplar_is_its_last_sampled_send(exported):
         (point,) = exported.points("agent_spend.send.cost")
     assert point.count == 100
     assert {exemplar.value: exemplar.span_id for exemplar in point.exemplars} == wanted
+
+
+def test_a_send_that_awaits_a_collection_does_not_keep_its_span(exported):
+    with agent_spend.send("acme") as send:
+        send.report(Usage(cost_usd=1))
+        span = weakref.ref(get_current_span())
+        assert span().is_recording()
+    del send
+    gc.collect()
+    assert span() is None
+    assert exported.total("agent_spend.cost") == 1
 
 
 def test_metrics_do_not_depend_on_sampling(exported):

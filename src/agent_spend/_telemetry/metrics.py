@@ -7,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 
 from opentelemetry.metrics import Meter
-from opentelemetry.trace import Span
+from opentelemetry.trace import Span, SpanContext
 
 from agent_spend._accounting.record import Labels, Record, Tokens
 from agent_spend._locks import new_lock
@@ -37,7 +37,7 @@ class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._lock = new_lock()
         self._thread = _Thread()
-        self._waiting: deque[tuple[Record, Span]] = deque()
+        self._waiting: deque[tuple[Record, SpanContext]] = deque()
         self._cap = ValueCap()
         counter = partial(Sum, meter, self._cap, self._on_collection)
         self._cost = counter("agent_spend.cost", "{USD}", "Spend", NANOS_PER_USD)
@@ -60,7 +60,7 @@ class Metrics:
 
     def record_send(self, record: Record, span: Span) -> None:
         """Nobody sees a metric before a collection, so sends wait for one, or for a full batch."""
-        self._waiting.append((record, span))
+        self._waiting.append((record, span.get_span_context()))
         waiting = len(self._waiting)
         # A finaliser may be ending this send while a collecting thread holds a histogram's lock.
         if waiting >= _BATCH and (waiting >= _MAX_WAITING or not self._thread.collects):
@@ -72,7 +72,7 @@ class Metrics:
 
     def _catch_up(self) -> None:
         """Most of a batch shares its series, so each is looked up once."""
-        batch: defaultdict[_Kind, list[tuple[Record, Span]]] = defaultdict(list)
+        batch: defaultdict[_Kind, list[tuple[Record, SpanContext]]] = defaultdict(list)
         in_order, timed = [], []
         with self._lock:
             with suppress(IndexError):
