@@ -5,6 +5,8 @@ import signal
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from agent_spend._ledger import open_store
 from tests.ledger.support import USD, WORKERS, finish, rows, start_workers, tell
 
@@ -66,10 +68,11 @@ def test_six_processes_at_once_on_a_new_ledger_lose_nothing(service, shared_ledg
     assert exported == bill
 
 
-def test_after_sigkill_the_ledger_is_whole_with_every_finished_send(service, path):
-    source = """
+@pytest.mark.parametrize("key", ["all", None], ids=["full transactions", "shortcut"])
+def test_after_sigkill_the_ledger_is_whole_with_every_finished_send(service, path, key):
+    source = f"""
         for total in range(int(os.environ["START"]), 10**6):
-            with agent_spend.budget(max_cost_usd=10**6, key="all"):
+            with agent_spend.budget(max_cost_usd=10**6, key={key!r}):
                 with agent_spend.send("acme", session_id="s") as send:
                     send.report(Usage(session_cost_usd=total))
             os.write(1, b"%d\\n" % total)
@@ -87,6 +90,6 @@ def test_after_sigkill_the_ledger_is_whole_with_every_finished_send(service, pat
         assert {one.cost for one in found} == {USD}
         with closing(open_store()) as store:
             assert store.session("acme", "s")[:2] == (kept * USD, kept * USD)
-            assert store.spent(["ever:key:all="]) == [kept * USD]
+            assert store.spent(["ever:key:all="]) == [kept * USD if key else 0]
         with closing(sqlite3.connect(path)) as db:
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
