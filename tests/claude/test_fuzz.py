@@ -96,3 +96,29 @@ def test_a_transport_and_the_reader_book_a_cut_stream_alike(seed, exported, tmp_
         assert booked(partial(anyio.run, through_a_transport, lines)) == wanted, recorded.name
         priced += "agent_spend.cost.usd" in wanted[0]
     assert priced > 5
+
+
+@pytest.mark.parametrize(("requests", "carried"), [(3, 3), (15_500, 15_000)])
+def test_a_killed_send_carries_its_last_requests(exported, tmp_path, requests, carried):
+    def lines():
+        yield {"type": "system", "subtype": "init", "session_id": SESSION}
+        yield {"type": "result", "session_id": SESSION, "total_cost_usd": 1}
+        for number in range(requests):
+            usage = {"input_tokens": number + 1}
+            reply = {"id": f"msg_{number}", "model": "claude-sonnet-4-5", "usage": usage}
+            yield {"type": "assistant", "message": reply, "parent_tool_use_id": None}
+            answer = {"content": [{"type": "tool_result"}]}
+            yield {"type": "user", "message": answer, "parent_tool_use_id": None}
+
+    async def second_send_dies():
+        start = Start({"CLAUDE_CONFIG_DIR": str(tmp_path)}, "/workspace", 0)
+        connection = Connection(start, Recorded(lines()), None)
+        await connection.write('{"type": "user"}')
+        async for line in connection.read_messages():
+            if line["type"] == "result":
+                await connection.write('{"type": "user"}')
+
+    anyio.run(second_send_dies)
+    tokens = sum(range(requests - carried + 1, requests + 1))
+    assert exported.costs == pytest.approx([1, tokens * 3e-6])
+    assert exported.reasons == [None, "no_result"]

@@ -62,6 +62,7 @@ class Connection:
         So when they have their usual shape they are noted here, as `received` would note them.
         """
         reader, books, prompts = self._reader, self._reader.books, self._reader.prompts
+        note = books.notes.append
         try:
             async for line in self._read():
                 try:
@@ -69,14 +70,14 @@ class Connection:
                     if kind == "assistant":
                         reply, agent = line["message"], line["parent_tool_use_id"]
                         at = line.get("timestamp")
-                        books.notes.append((agent, reply["id"], reply["model"], reply["usage"], at))
+                        note((agent, reply["id"], reply["model"], reply["usage"], at))
                         kind = None
                     elif (
                         kind == "user"
                         and line["message"]["content"][0]["type"] == "tool_result"
                         and prompts.open[-1].running
                     ):
-                        books.notes.append(line["parent_tool_use_id"])
+                        note(line["parent_tool_use_id"])
                         kind = None
                 except Exception:  # any other shape
                     kind = line.get("type") if isinstance(line, dict) else None
@@ -90,6 +91,7 @@ class Connection:
                             reader.on_result(line, None)
                     except Exception as fault:
                         log_fault(reader.received, fault)
+                    note = books.notes.append  # a result starts new notes
                 yield line
         except Exception as error:
             self._failure = error
