@@ -81,7 +81,7 @@ class Worker:
 
     async def stop_clock(self) -> float:
         self._tracers.force_flush()
-        self._reader.get_metrics_data()
+        await asyncio.to_thread(self._reader.get_metrics_data)  # as a periodic reader does
         return time.process_time() - self._started
 
 
