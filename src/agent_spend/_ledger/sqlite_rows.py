@@ -7,19 +7,18 @@ from functools import lru_cache
 from agent_spend._accounting.record import Labels
 from agent_spend._ledger.store import Row, Values
 
-SEND_VALUES = "?, ?, ?, nullif(?, ''), ?, ?, ?, ?, nullif(?, ''), ?, ?"
+SEND_VALUES = ", ".join("?" * len(Row._fields))
 """The placeholders for what `encode` returns."""
 
 _from_json = lru_cache(maxsize=4096)(json.JSONDecoder().decode)
 
 
 def encode(row: Row) -> tuple[object, ...]:
-    """`sqlite3` searches for an adapter for each bool and None, so the usual ones are avoided."""
+    """Flags go as integers, which `sqlite3` binds without a search for an adapter."""
     at, runtime, session, phase, labels, weights, outcome, unasked, reason, guessed, cost = row
     named, shares = _to_json(labels, *weights.items())
     unprompted, estimated = 1 if unasked else 0, 1 if guessed else 0
-    phase, why = phase or "", reason or ""
-    return at, runtime, session, phase, named, shares, outcome, unprompted, why, estimated, cost
+    return at, runtime, session, phase, named, shares, outcome, unprompted, reason, estimated, cost
 
 
 def decode(names: Sequence[str], rows: Iterable[Values]) -> Iterable[Values]:

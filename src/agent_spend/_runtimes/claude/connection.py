@@ -62,7 +62,6 @@ class Connection:
         So when they have their usual shape they are noted here, as `received` would note them.
         """
         reader, books, prompts = self._reader, self._reader.books, self._reader.prompts
-        note = books.notes.append
         try:
             async for line in self._read():
                 try:
@@ -70,14 +69,14 @@ class Connection:
                     if kind == "assistant":
                         reply, agent = line["message"], line["parent_tool_use_id"]
                         at = line.get("timestamp")
-                        note((agent, reply["id"], reply["model"], reply["usage"], at))
+                        books.notes.append((agent, reply["id"], reply["model"], reply["usage"], at))
                         kind = None
                     elif (
                         kind == "user"
                         and line["message"]["content"][0]["type"] == "tool_result"
                         and prompts.open[-1].running
                     ):
-                        note(line["parent_tool_use_id"])
+                        books.notes.append(line["parent_tool_use_id"])
                         kind = None
                 except Exception:  # any other shape
                     kind = line.get("type") if isinstance(line, dict) else None
@@ -91,7 +90,6 @@ class Connection:
                             reader.on_result(line, None)
                     except Exception as fault:
                         log_fault(reader.received, fault)
-                    note = books.notes.append  # a result starts new notes
                 yield line
         except Exception as error:
             self._failure = error
