@@ -1,15 +1,23 @@
 import decimal
+import random
+import time
+from datetime import UTC, datetime
+from functools import partial
 
+import genai_prices
 import pytest
+from genai_prices import data, data_snapshot
 
 import agent_spend
 from agent_spend import Usage
+from agent_spend._accounting import list_rates
 from agent_spend._accounting.record import Tokens
 from agent_spend._send import Send
 from tests.core.support import spend
 from tests.exported import restart
 
 HAIKU = "claude-haiku-4-5"
+TIER_KEYS = "speed", "service_tier"
 MILLION = Tokens(input=10**6)
 PRICES = """\
 # Dollars per million tokens
@@ -86,10 +94,65 @@ def test_the_long_context_tier_goes_by_each_request(exported):
     assert exported.costs == [0.9, 1.8]
 
 
+def test_the_long_context_rate_begins_past_its_threshold(exported):
+    for count in 200_000, 200_001:
+        request("claude-sonnet-4-5", Tokens(count))
+    assert exported.costs == [0.6, 1.200006]
+
+
+def test_a_price_that_depends_on_the_hour_follows_the_clock(exported, monkeypatch):
+    class Clock(datetime):
+        @classmethod
+        def now(cls, tz):
+            return datetime.fromtimestamp(time.time(), tz)
+
+    monkeypatch.setattr(data_snapshot, "datetime", Clock)
+    for moment in (16, 29, 59), (16, 30, 0):
+        monkeypatch.setattr(time, "time", datetime(2025, 6, 2, *moment, tzinfo=UTC).timestamp)
+        request("deepseek-chat", MILLION, provider="deepseek")
+    assert exported.costs == [0.27, 0.135]
+
+
+@pytest.mark.parametrize("seller", data.providers, ids=lambda seller: seller.id)
+def test_every_listed_model_costs_what_the_list_itself_works_out(seller, monkeypatch):
+    noon = datetime(2026, 6, 1, 12, tzinfo=UTC)
+    ask = partial(genai_prices.calc_price, genai_request_timestamp=noon)
+    monkeypatch.setattr(genai_prices, "calc_price", ask)
+    monkeypatch.setattr(time, "time", noon.timestamp)
+    rng = random.Random(seller.id)
+    for model in seller.models:
+        if seller.find_model(model.id) is not model:
+            continue
+        tiers = [tier for variant in model.price_variants or () for tier in variant.when.items()]
+        for key, tier in [(None, None), *(pair for pair in tiers if pair[0] in TIER_KEYS)]:
+            for most in 10, 100_000, 1_000_000:
+                hour, write, read, whole = sorted(rng.randint(0, most) for _ in range(4))
+                output, searches = rng.randint(0, most), rng.randint(0, 3)
+                usage = genai_prices.Usage(
+                    input_tokens=whole,
+                    output_tokens=output,
+                    cache_read_tokens=read - write,
+                    cache_write_tokens=write,
+                    cache_write_1h_tokens=hour,
+                    web_searches=searches,
+                )
+                context = key and {key: tier}
+                listed = ask(usage, model.id, provider_id=seller.id, price_context=context)
+                tokens = Tokens(whole, output, read - write, write, hour, searches)
+                ours = list_rates.price(model.id, seller.id, tier, tokens)
+                assert abs(ours - listed.total_price * 10**9) <= 0.5001, (model.id, tier, tokens)
+
+
 def test_service_tiers(exported):
     for tier in None, "priority", "flex", "unheard-of":
         request("gpt-5.4", Tokens(100_000), tier=tier)
     assert exported.costs == [0.25, 0.5, 0.125, 0.25]
+
+
+def test_openais_priority_and_fast_tiers_are_one(exported):
+    for tier in None, "priority", "fast":
+        request("gpt-6-astra-healthcare", Tokens(100_000), tier=tier)
+    assert exported.costs == [1, 2, 2]
 
 
 @pytest.mark.parametrize(

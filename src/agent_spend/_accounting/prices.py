@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from agent_spend._accounting import price_file
+from agent_spend._accounting import list_rates, price_file
 from agent_spend._accounting.record import Tokens
 from agent_spend._guard import guarded, warn_once
 from agent_spend._wire import NANOS_PER_USD
@@ -49,7 +49,7 @@ def price(
     if listing.guess:
         message = "the model %r is priced as %r; if that is wrong, %s"
         warn_once(("guessed", model), message, model, listing.guess, _ADVICE)
-    return _list_price(listing, tokens, tier)
+    return list_rates.price(listing.name, listing.provider, tier, tokens)
 
 
 def knows_searches(model: str | None, provider: str | None) -> bool:
@@ -111,19 +111,3 @@ def _spellings(model: str, provider: str | None) -> list[tuple[str, str | None]]
     if "@" in name:
         return [(name, "google")]
     return list(dict.fromkeys([(model, provider), (name, prefix or provider), (name, None)]))
-
-
-def _list_price(listing: _Listing, tokens: Tokens, tier: str | None) -> int:
-    from genai_prices import Usage, calc_price
-
-    usage = Usage(
-        input_tokens=tokens.input,
-        output_tokens=tokens.output,
-        cache_read_tokens=tokens.cache_read or None,
-        cache_write_tokens=tokens.cache_write or None,
-        cache_write_1h_tokens=tokens.cache_write_1h or None,
-        web_searches=tokens.web_searches or None,
-    )
-    context = {"speed" if tier == "fast" else "service_tier": tier} if tier else None
-    found = calc_price(usage, listing.name, provider_id=listing.provider, price_context=context)
-    return round(Fraction(found.total_price) * NANOS_PER_USD)
