@@ -4,7 +4,13 @@ import argparse
 import sys
 from importlib import import_module
 
-MODULES = {"sends": "sends", "soak": "soak", "run": "run_overhead", "report": "report_speed"}
+MODULES = {
+    "sends": "sends",
+    "soak": "soak",
+    "sigterm": "sigterm",
+    "run": "run_overhead",
+    "report": "report_speed",
+}
 
 parser = argparse.ArgumentParser(prog="python3 dev.py bench", description=__doc__)
 parser.add_argument("benchmark", nargs="?", choices=MODULES, default="sends")

@@ -80,6 +80,11 @@ class Replay(Transport):
         return line | {"type": "assistant", "message": message}
 
 
+class _Unfinished(Replay):
+    def _turn(self) -> Iterator[Json]:
+        return (message for message in super()._turn() if message["type"] != "result")
+
+
 def _by_model(usd: float) -> Json:
     tokens = round(usd * TOKENS_PER_USD)
     counts = {"inputTokens": tokens, "outputTokens": tokens, "cacheReadInputTokens": tokens}
@@ -97,3 +102,14 @@ async def session(messages: int, totals: list[float]) -> None:
     async with ClaudeSDKClient(transport=Replay(messages, totals)) as client:
         for _ in totals:
             await send(client)
+
+
+async def unfinished(requests: int) -> object:
+    """Leave a send open after so many model requests. It stays open while the value is kept."""
+    client = ClaudeSDKClient(transport=_Unfinished(2 * requests + 2, [0]))
+    await client.connect()
+    await client.query("Go on.")
+    messages = client.receive_messages()
+    for _ in range(2 * requests + 1):
+        await anext(messages)
+    return client, messages

@@ -75,6 +75,11 @@ def restart():
     root_scope.cache_clear()
 
 
+def run_out_of_time():
+    """End what is open as SIGTERM does, once there is no time left to gather evidence."""
+    _lifecycle._cut_short()
+
+
 def is_exact_or_flagged(attributes, billed_usd):
     """The promise, for one send. An unmetered send's cost is a lower bound."""
     cost = attributes.get("agent_spend.cost.usd")

@@ -1,6 +1,7 @@
 """Ends what is open, and gets it exported, when the process exits or is told to."""
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -13,7 +14,10 @@ from agent_spend import _ledger, _sigterm, _telemetry
 from agent_spend._guard import guarded, log_fault
 from agent_spend._locks import new_lock, when_free
 
-FLUSH_SECONDS = 3.0
+# Seconds from the signal.
+_END_BY = 1.5
+_CUT_SHORT_BY = 2.0
+_FLUSH_BY = 3.0
 
 Args = TypeVarTuple("Args")
 _Queue = list[tuple[Callable[..., object], tuple[object, ...]]]
@@ -25,6 +29,9 @@ class Open(Protocol):
 
     def abandon(self) -> None:
         """The process is ending: end now, with what is known."""
+
+    def cut_short(self) -> None:
+        """There is no time left for `abandon`, which may be stuck on another thread."""
 
 
 _open: dict[Open, None] = {}
@@ -80,11 +87,23 @@ def release(item: Open) -> bool:
     return _open.pop(item, False) is None
 
 
-def end_open() -> None:
+def end_open(deadline: float = math.inf) -> None:
     """End every open send and phase, and put the ledger in order."""
-    for item in sorted(_open.copy(), key=lambda item: item.ending_order):
+    for item in _in_ending_order():
         guarded(item.abandon)()
+        if time.monotonic() >= deadline:
+            return
     guarded(_ledger.close)()
+
+
+def _cut_short() -> None:
+    for item in _in_ending_order():
+        guarded(item.cut_short)()
+    guarded(_ledger.close)()
+
+
+def _in_ending_order() -> list[Open]:
+    return sorted(_open.copy(), key=lambda item: item.ending_order)
 
 
 @guarded
@@ -136,10 +155,13 @@ def _on_sigterm(die: _sigterm.Die) -> None:
 @guarded
 def _end_and_flush() -> None:
     """On threads, so that the time limit holds against a dead collector or a held lock."""
-    deadline = time.monotonic() + FLUSH_SECONDS
-    _run_until(deadline - FLUSH_SECONDS / 2, [end_open])
+    began = time.monotonic()
+    _run_until(began + _END_BY, [lambda: end_open(began + _END_BY)])
+    if time.monotonic() >= began + _END_BY:
+        _run_until(began + _CUT_SHORT_BY, [_cut_short])
     providers = _telemetry.current().flushable()
-    _run_until(deadline, [p.force_flush for p in providers if hasattr(p, "force_flush")])
+    flushes = [p.force_flush for p in providers if hasattr(p, "force_flush")]
+    _run_until(began + _FLUSH_BY, flushes)
 
 
 def _run_until(deadline: float, jobs: list[Callable[[], object]]) -> None:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from copy import copy
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
@@ -30,6 +31,8 @@ class Send(Tally):
     """
 
     ending_order = -sys.maxsize
+    gap_memo: str | None = None
+    """The memo that `give_up` leaves, to say that the session has spend that was not booked."""
 
     def __init__(
         self,
@@ -100,11 +103,32 @@ class Send(Tally):
         self.flag("no_result")
         self.end("died", "process_exit")
 
-    def _finish(self, outcome: Outcome, error_type: str | None, ended_ns: int) -> None:
+    def cut_short(self) -> None:
+        if self.salvage is None:
+            self.abandon()
+        else:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """End as the process exits, with no cost, whatever another thread is adding.
+
+        Evidence counts only together with the baseline that the runtime's reader leaves at the end.
+        Without that, the session's next send would book it again.
+        """
+        blank = copy(self)
+        Tally.__init__(blank)
+        blank.model, blank.provider, blank.memo = self.model, self.provider, self.gap_memo
+        blank.resumed = True  # or a session that the ledger never saw would start at zero
+        self.ended = True
+        _lifecycle.uninterrupted(self._finish, "died", "process_exit", time.time_ns(), blank)
+
+    def _finish(
+        self, outcome: Outcome, error_type: str | None, ended_ns: int, blank: "Send | None" = None
+    ) -> None:
         if not _lifecycle.release(self):
             return
         self.salvage = None
-        record, scope = self._book(outcome, error_type, ended_ns), self._scope
+        record, scope = (blank or self)._book(outcome, error_type, ended_ns), self._scope
         try:
             spans.end(self._span, record)
         except Exception as fault:

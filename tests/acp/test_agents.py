@@ -11,7 +11,7 @@ from acp.connection import Connection
 
 import agent_spend
 from tests.acp.agent import CHUNK, GONE, done, linked, on_loop, total, update
-from tests.exported import restart
+from tests.exported import restart, run_out_of_time
 
 
 def books(exported):
@@ -142,6 +142,22 @@ async def test_a_dead_agents_spend_is_not_charged_to_the_next_send(exported, sai
         await link.prompt(total(6), done())
     assert books(exported) == [(1, "no_result"), *expected, (1, None)]
     assert exported.outcomes[0] == "died"
+
+
+@on_loop
+async def test_a_send_that_sigterm_cut_short_is_booked_once_and_not_to_the_next(exported):
+    await spend_one_dollar()
+    async with linked() as link:
+        await link.reopen()
+        task = await link.start_prompt(total(3))
+        await link.new("other")  # answered after the total
+        run_out_of_time()
+        task.cancel()
+        await asyncio.wait([task])
+    async with linked() as link:
+        await link.reopen("load", total(3))
+        await link.prompt(total(7), done())
+    assert books(exported) == [(1, None), (None, "no_result"), (4, None), (2, "unprompted")]
 
 
 @on_loop

@@ -11,7 +11,7 @@ import agent_spend
 from agent_spend._runtimes.copilot import hooks
 from tests.copilot import events as e
 from tests.copilot.replay import Runtime, settle
-from tests.exported import restart
+from tests.exported import restart, run_out_of_time
 
 REPORTED = "agent_spend.session.reported_cost.usd"
 
@@ -251,6 +251,27 @@ async def test_an_exit_keeps_what_was_spent(exported):
     runtime.emit(*e.idle())
     assert (exported.costs, exported.reasons) == ([1], ["cut_request"])
     assert exported.values("error.type") == ["process_exit"]
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [(True, [(1, None), (None, "no_result"), (6, None)]), (False, [(None, "no_result")])],
+)
+@on_a_loop
+async def test_a_send_that_sigterm_cut_short_is_never_booked_twice(exported, known, expected):
+    runtime = Runtime()
+    runtime.emit(e.resume())
+    if known:
+        await turn(runtime, *e.call(1), e.checkpoint(101))
+    runtime.emit(e.prompt(await runtime.session.send("hello")), *e.call(2))
+    run_out_of_time()
+    runtime = Runtime()
+    runtime.emit(e.resume())
+    await turn(runtime, *e.call(), e.checkpoint(107))
+    if not known:
+        expected = [*expected, (e.LIST_PRICE, "no_baseline")]
+    assert list(zip(exported.costs, exported.reasons, strict=True)) == expected
+    assert exported.values("agent_spend.cost.source")[-1] == "estimated"
 
 
 @on_a_loop

@@ -14,8 +14,9 @@ import pytest
 from opentelemetry import trace
 
 import agent_spend
+from agent_spend._runtimes.opencode import turn
 from harness.recordings import case
-from tests.exported import TOLERANCE, restart
+from tests.exported import TOLERANCE, restart, run_out_of_time
 from tests.fuzz import mutate
 from tests.opencode.stand_ins import Server, revealed_usd, write_database
 
@@ -194,6 +195,26 @@ def test_work_after_a_timeout_is_booked_once_and_not_on_the_next_send(exported, 
         span.attributes for span in exported.sends if "agent_spend.unprompted" in span.attributes
     ]
     assert [(found["agent_spend.cost.usd"], found["team"]) for found in late] == [(0.047287, "a")]
+    assert exported.total("agent_spend.cost") == pytest.approx(0.05453)
+
+
+def test_late_work_is_booked_once_if_sigterm_cuts_short_the_send_that_found_it(
+    exported, monkeypatch
+):
+    def without_children(request):
+        failing = request.url.path.endswith("children")
+        return httpx.Response(500) if failing else replay.server(request)
+
+    replay = Replay(monkeypatch, "serve-client-timeout")
+    plain(replay, 0)
+    with pytest.raises(opencode_ai.APITimeoutError):
+        plain(replay, 1)
+    replay.server.now += 60_000
+    replay.server.on_post = lambda request: httpx.Response(200, json=True)
+    monkeypatch.setattr(turn, "read_stored", lambda *_: run_out_of_time())
+    for client in replay.client(handler=without_children), replay.client():
+        client.session.summarize(replay.calls[0]["session_after"]["id"], **MODEL)
+    assert "process_exit" in exported.values("error.type")
     assert exported.total("agent_spend.cost") == pytest.approx(0.05453)
 
 

@@ -111,6 +111,8 @@ class Phase(Activity):
         self._outcome = self._outcome or "died"
         self.finish(None)
 
+    cut_short = abandon
+
     def _outcome_of(self, error: BaseException | None) -> PhaseOutcome:
         while isinstance(error, BaseExceptionGroup):  # from a task group
             errors: tuple[BaseException, ...] = error.exceptions

@@ -56,7 +56,7 @@ class Session:
         self._agent = agent
         self._recall()
         self._sender = send.parent
-        send.covered_later = False
+        send.covered_later, send.gap_memo = False, _BEHIND
         self.prompts.append(prompt := Prompt(send))
         send.salvage = lambda: self.close(prompt, EXIT)
         return prompt

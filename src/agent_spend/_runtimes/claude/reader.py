@@ -162,6 +162,11 @@ class ClaudeReader:
     def abandon(self) -> None:
         self.finish("died", "process_exit")
 
+    def cut_short(self) -> None:
+        for prompt in self.prompts.open:
+            self.books.describe(prompt.send)
+            prompt.send.give_up()
+
     def finish(
         self,
         outcome: Outcome,
@@ -172,13 +177,14 @@ class ClaudeReader:
     ) -> None:
         """End the sends that got no result. What was spent since the last one goes on the first."""
         with self._finishing:
-            _lifecycle.release(self)
             if self.settled:
+                _lifecycle.release(self)
                 return
             sends = [prompt.send for prompt in self.prompts.open]
             try:
                 self._charge_remains(sends, exit_code, at_ns)
             finally:
+                _lifecycle.release(self)  # not earlier, since the charging may be cut short
                 self.prompts.open, self._agents, self._active = [], set(), False
                 for send in sends:
                     self.books.describe(send)

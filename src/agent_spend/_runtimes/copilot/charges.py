@@ -14,7 +14,7 @@ _MAX_SHARES = 1000
 class Charges:
     def __init__(self, send: Send, calls: Calls) -> None:
         self._send, self._calls = send, calls
-        send.restarts = False
+        send.restarts, send.gap_memo = False, _GAP
         self._requests = 0
         self._charged = False
         self._billed_by_github = False

@@ -99,7 +99,7 @@ class Turn:
                 return
             if ending.refused:
                 self.send.add_cost(0)
-            else:
+            elif not self.send.ended:  # SIGTERM may have cut it short meanwhile
                 ending = self._settle(ending) or ending
             self._queue.remove(self)
             if not self._queue:

@@ -1,0 +1,49 @@
+"""How many open Claude sends a process exports after SIGTERM, with and without their cost."""
+
+import argparse
+import asyncio
+import signal
+import time
+from pathlib import Path
+
+import agent_spend
+from benchmarks import replay
+from harness.otlp import OtlpSink
+from harness.sandbox import Sandbox
+
+LOADS = [(1, 10_000), (100, 50), (1000, 5), (1000, 50), (1000, 200), (5000, 1), (20_000, 1)]
+SERVICE = "from benchmarks.sigterm import serve; serve({}, {})"
+
+
+def serve(sends: int, requests: int) -> None:
+    async def hang() -> None:
+        waiting = [await replay.unfinished(requests) for _ in range(sends)]
+        print(len(waiting), flush=True)
+        await asyncio.Event().wait()
+
+    agent_spend.configure()
+    agent_spend.instrument()
+    asyncio.run(hang())
+
+
+def measure(sends: int, requests: int) -> None:
+    with OtlpSink() as sink, Sandbox() as box:
+        env = sink.env() | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        process = box.popen(["python", "-c", SERVICE.format(sends, requests)], **env)
+        assert process.stdout
+        process.stdout.readline()
+        signalled = time.monotonic()
+        process.terminate()
+        process.communicate()
+        seconds = time.monotonic() - signalled
+        assert process.returncode == -signal.SIGTERM
+        spans = sink.sends
+        priced = sum("agent_spend.cost.usd" in span.attributes for span in spans)
+        print(f"{sends:10,}{requests:10,}{len(spans):10,}{priced:10,}{seconds:10.1f}")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print("".join(f"{name:>10}" for name in ("sends", "requests", "spans", "priced", "seconds")))
+    for load in LOADS:
+        measure(*load)
