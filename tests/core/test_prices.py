@@ -119,10 +119,12 @@ def test_every_listed_model_costs_what_the_list_itself_works_out(seller, monkeyp
     ask = partial(genai_prices.calc_price, genai_request_timestamp=noon)
     monkeypatch.setattr(genai_prices, "calc_price", ask)
     monkeypatch.setattr(time, "time", noon.timestamp)
+    by_id = {model.id: (seller, model) for model in seller.models}  # not every id finds its model
+    monkeypatch.setattr(
+        data_snapshot.DataSnapshot, "find_provider_model", lambda _, name, *__: by_id[name]
+    )
     rng = random.Random(seller.id)
     for model in seller.models:
-        if seller.find_model(model.id) is not model:
-            continue
         tiers = [tier for variant in model.price_variants or () for tier in variant.when.items()]
         for key, tier in [(None, None), *(pair for pair in tiers if pair[0] in TIER_KEYS)]:
             for most in 10, 100_000, 1_000_000:
