@@ -17,8 +17,8 @@ SERVICE = "from benchmarks.sigterm import serve; serve({}, {})"
 
 def serve(sends: int, requests: int) -> None:
     async def hang() -> None:
-        waiting = [await replay.unfinished(requests) for _ in range(sends)]
-        print(len(waiting), flush=True)
+        _kept_open = [await replay.unfinished(requests) for _ in range(sends)]
+        print("ready", flush=True)
         await asyncio.Event().wait()
 
     agent_spend.configure()

@@ -255,7 +255,10 @@ async def test_an_exit_keeps_what_was_spent(exported):
 
 @pytest.mark.parametrize(
     ("known", "expected"),
-    [(True, [(1, None), (None, "no_result"), (6, None)]), (False, [(None, "no_result")])],
+    [
+        (True, [(1, None), (None, "no_result"), (6, None)]),
+        (False, [(None, "no_result"), (e.LIST_PRICE, "no_baseline")]),
+    ],
 )
 @on_a_loop
 async def test_a_send_that_sigterm_cut_short_is_never_booked_twice(exported, known, expected):
@@ -268,8 +271,6 @@ async def test_a_send_that_sigterm_cut_short_is_never_booked_twice(exported, kno
     runtime = Runtime()
     runtime.emit(e.resume())
     await turn(runtime, *e.call(), e.checkpoint(107))
-    if not known:
-        expected = [*expected, (e.LIST_PRICE, "no_baseline")]
     assert list(zip(exported.costs, exported.reasons, strict=True)) == expected
     assert exported.values("agent_spend.cost.source")[-1] == "estimated"
 

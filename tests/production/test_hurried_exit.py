@@ -6,24 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.sigterm import SERVICE
+
 REQUEST_USD = (12 * 3 + 15 + 9000 * 0.3) / 1e6  # the replay's usage at Sonnet's prices
 
 
 @pytest.mark.parametrize(("sends", "requests"), [(1, 10_000), (100, 100)])
 def test_thousands_of_requests_in_open_claude_sends(service, sends, requests):
-    source = f"""
-        import asyncio
-        from benchmarks import replay
-
-        async def main():
-            waiting = [await replay.unfinished({requests}) for _ in range({sends})]
-            print("ready", flush=True)
-            await asyncio.sleep(600)
-
-        agent_spend.configure()
-        agent_spend.instrument()
-        asyncio.run(main())
-    """
+    source = SERVICE.format(sends, requests)
     status, _ = service.terminate(source, PYTHONPATH=str(Path(__file__).parents[2]))
     assert status == -signal.SIGTERM
     assert service.values("agent_spend.unmetered") == [True] * sends
