@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 from agent_spend._base.forks import between_forks
 from agent_spend._base.labels import check_name
 from agent_spend._base.wire import text
-from agent_spend._model.facts import Ended, Gap
+from agent_spend._model.events import Ended, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.contract import Hook, Launch, Plan, Reader, Runtime, Sdk
 from agent_spend._runtimes.decoding import Decoder
@@ -54,7 +54,7 @@ class Send:
 
     def mark_unmetered(self) -> None:
         """Say that some spend may be missing. What is reported stays, as a lower bound."""
-        self._send.tell(Gap("no_usage"))
+        self._send.post(Unmetered("no_usage"))
 
     def end(self, outcome: Outcome, *, ended_ns: int | None = None) -> None:
         """Export the send. One that died or was cancelled is unmetered. The first call counts."""

@@ -1,6 +1,6 @@
 from contextlib import contextmanager
 
-from agent_spend._model.facts import Charge, Ended
+from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
@@ -21,7 +21,7 @@ def sending(session_id="s", started_ns=None):
     send = channel.begin("acme", session_id, started_ns=started_ns)
 
     def tell(*facts):
-        channel.post(send.tell, *facts)
+        channel.post(send.report, *facts)
         channel.post(channel.engine.books.write_all)
         channel.wait()
 

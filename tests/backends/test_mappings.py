@@ -5,7 +5,7 @@ import json
 import pytest
 
 import agent_spend
-from agent_spend._model.facts import Charge, OwnTotal, Total
+from agent_spend._model.events import Charge, SendTotal, SessionTotal
 from agent_spend._model.record import Tokens
 from tests.backends.support import USD, named, request, sending
 
@@ -43,9 +43,9 @@ def traffic():
     with sending() as tell:
         tell(request("a", 1), request("b", 2, model="acme-2", agent="explorer"))
     with sending() as tell:  # the runtime's own figure is below our estimate
-        tell(request("c", 9, basis="estimated"), OwnTotal((request(None, 4),)))
+        tell(request("c", 9, basis="estimated"), SendTotal((request(None, 4),)))
     with sending("totals") as tell:  # and here it is all there is
-        tell(request("d", cost=None, basis="in_total"), Total(8 * USD))
+        tell(request("d", cost=None, basis="in_total"), SessionTotal(8 * USD))
     with sending() as tell:
         tell(request("free", 0))
     with sending() as tell:

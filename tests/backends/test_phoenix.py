@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from agent_spend._export.delivery.spool import MAX_AGE_SECONDS
-from agent_spend._model.facts import Charge, Ended
+from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
 from demo.__main__ import run_app
 from harness.phoenix import Phoenix

@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind
 import agent_spend
 from agent_spend._engine import detail
 from agent_spend._export import children
-from agent_spend._model.facts import FREE, About, Charge, OwnTotal
+from agent_spend._model.events import FREE, Charge, SendInfo, SendTotal
 from agent_spend._model.record import Tokens
 from harness.sandbox import PIPE
 from tests.backends.support import USD, named, request, request_costs, sending, summed
@@ -31,7 +31,7 @@ def _detail(_clean_process, monkeypatch):
 def test_a_request_has_its_span_while_its_send_runs(exported):
     with agent_spend.labels(team="search"), agent_spend.phase("plan"), sending() as tell:
         paid = time.time_ns()
-        tell(FREE, About(provider="acme.ai"), request("a", at_ns=paid, tier="flex"))
+        tell(FREE, SendInfo(provider="acme.ai"), request("a", at_ns=paid, tier="flex"))
         [span] = exported.spans
     [send] = exported.sends
     assert (span.name, span.kind) == ("chat acme-1", SpanKind.CLIENT)
@@ -109,7 +109,7 @@ def test_a_request_that_another_send_has_gets_no_span_here(exported):
 
 def test_a_sends_own_total_is_no_request(exported):
     with sending() as tell:
-        tell(request("a", 1), OwnTotal((request("a", 1), Charge(cost=2 * USD))))
+        tell(request("a", 1), SendTotal((request("a", 1), Charge(cost=2 * USD))))
     assert (request_costs(exported.spans), exported.costs) == ([1], [3])
 
 

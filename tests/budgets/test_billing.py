@@ -8,7 +8,7 @@ import pytest
 
 import agent_spend
 from agent_spend._cli.main import main
-from agent_spend._model.facts import About, Charge, Ended
+from agent_spend._model.events import Charge, Ended, SendInfo
 from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
 from tests.budgets.support import admitted
@@ -20,7 +20,7 @@ BILLING = "agent_spend.billing"
 
 
 def on(billing, usd, session_id="s"):
-    tell("acme", About(billing=billing), Charge(cost=usd * USD), session_id=session_id)
+    tell("acme", SendInfo(billing=billing), Charge(cost=usd * USD), session_id=session_id)
 
 
 def by_billing(exported):
@@ -76,7 +76,7 @@ def test_a_budget_on_charges_counts_unknown_and_passes_over_a_subscription(
         limit = agent_spend.budget(max_cost_usd=5, key=key, charged_only=True, unmetered_cost_usd=9)
     with agent_spend.labels(team="a"), limit:
         on("subscription", 100)
-        tell("acme", About(billing="subscription"), session_id="s")
+        tell("acme", SendInfo(billing="subscription"), session_id="s")
         on("api", 2)
         assert admitted("s", cost_usd=1) == 3
         with pytest.raises(agent_spend.BudgetExceeded, match=r"\$5.00 spent"):
@@ -104,11 +104,11 @@ def test_billing_that_is_learnt_late_moves_a_budget_and_no_dollar_counts_twice(
     assert used() == {charged: 20, everything: 30}
     channel = connect(lambda _: Decoder())
     send = channel.begin("acme", "s")
-    channel.post(send.tell, Charge(cost=USD))
+    channel.post(send.report, Charge(cost=USD))
     assert used() == {charged: 21, everything: 31}
-    channel.post(send.tell, About(billing="subscription"), Charge(cost=2 * USD))
+    channel.post(send.report, SendInfo(billing="subscription"), Charge(cost=2 * USD))
     assert used() == {charged: 20, everything: 33}
-    channel.post(send.tell, Ended("passed"))
+    channel.post(send.report, Ended("passed"))
     catch_up()
     assert used() == {charged: 20, everything: 33}
     assert (rows()[-1].billing, by_billing(exported)) == ("subscription", [20, 12, 1])

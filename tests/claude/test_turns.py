@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend._model.facts import Charge, Ended, Gap
+from agent_spend._model.events import Charge, Ended, Unmetered
 from agent_spend._runtimes.claude import RUNTIME
 from tests.claude.written import SECRET, Session
 from tests.fuzz import damaged_file
@@ -30,8 +30,8 @@ class Watch:
 
 def summary(turn):
     """Its requests' input tokens, and then its gaps and outcome."""
-    paid = sorted(it.tokens.input for it in turn.facts if isinstance(it, Charge) and it.key)
-    words = [it[0] for it in turn.facts if isinstance(it, Gap | Ended)]
+    paid = sorted(it.tokens.input for it in turn.events if isinstance(it, Charge) and it.key)
+    words = [it[0] for it in turn.events if isinstance(it, Unmetered | Ended)]
     return (*paid, *words, *["unprompted"] * turn.unprompted)
 
 
@@ -39,7 +39,7 @@ def turns_of(session):
     """They must be the same whether the files are read at once or as they grow."""
     at_once = Watch(session)
     found = at_once.read()
-    facts = [fact for turn in at_once.turns.values() for fact in turn.facts]
+    facts = [fact for turn in at_once.turns.values() for fact in turn.events]
     assert all(fact.at_ns for fact in facts if isinstance(fact, Charge | Ended))
     assert SECRET not in repr(at_once.turns)
     for path, _ in session.log:
@@ -181,4 +181,4 @@ def test_damage_raises_nothing_and_ends_no_turn_twice(session, seed):
         watch = Watch(session)
         watch.read()
         for turn in watch.turns.values():
-            assert not any(isinstance(fact, Ended) for fact in turn.facts[:-1])
+            assert not any(isinstance(fact, Ended) for fact in turn.events[:-1])

@@ -3,7 +3,7 @@
 import pytest
 
 from agent_spend._engine.send import Send
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from harness.recordings import case, cases
 from tests.codex import bills
 from tests.codex.replay import Replay, as_file, written_ms

@@ -7,7 +7,7 @@ from subprocess import DEVNULL
 
 import pytest
 
-from agent_spend._model.facts import About, Charge, Gap
+from agent_spend._model.events import Charge, SendInfo, Unmetered
 from agent_spend._pricing import prices
 from agent_spend._runtimes.codex import RUNTIME
 from harness.recordings import case, cases
@@ -152,7 +152,7 @@ def turns_of(recorded, home, *, growing=False, save=as_file):
 
 
 def facts(turn, kind):
-    return [fact for fact in turn.facts if isinstance(fact, kind)]
+    return [fact for fact in turn.events if isinstance(fact, kind)]
 
 
 def cost(turns):
@@ -161,8 +161,8 @@ def cost(turns):
 
 
 def summary(turn):
-    last = turn.facts[-1] if turn.ended else None
-    return turn.id, turn.unprompted, {*facts(turn, Charge | Gap)}, last
+    last = turn.events[-1] if turn.ended else None
+    return turn.id, turn.unprompted, {*facts(turn, Charge | Unmetered)}, last
 
 
 @pytest.mark.parametrize("recorded", cases("codex"), ids=str)
@@ -181,8 +181,8 @@ def test_recorded_files_give_the_bill_however_they_are_read(recorded, tmp_path):
 
 def test_a_turn_that_the_next_one_overtakes_has_died(tmp_path):
     turns = turns_of(case("codex", "exec-sigkill-then-resume"), tmp_path)
-    assert [turn.facts[-1].outcome for turn in turns] == ["passed", "died", "passed"]
-    assert facts(turns[1], Gap)[0] == Gap("no_result")
+    assert [turn.events[-1].outcome for turn in turns] == ["passed", "died", "passed"]
+    assert facts(turns[1], Unmetered)[0] == Unmetered("no_result")
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_plan_in_the_rate_limits_is_a_subscription(plan, billing, tmp_path):
         return as_file(lines).replace(b'"info":', f'"rate_limits":{limits},"info":'.encode())
 
     turn = turns_of(case("codex", "exec-resume"), tmp_path, save=save)[0]
-    assert {about.billing for about in facts(turn, About)} - {None} == {billing} - {None}
+    assert {about.billing for about in facts(turn, SendInfo)} - {None} == {billing} - {None}
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_a_format_that_is_not_known_is_read_by_its_counts(unknown, flagged, tmp_
     recorded = case("codex", "exec-resume")
     turns = turns_of(recorded, tmp_path, save=save)
     assert cost(turns) == pytest.approx(recorded.meta["billed_usd"])
-    assert all(turn.ended and not facts(turn, Gap) for turn in turns) != flagged
+    assert all(turn.ended and not facts(turn, Unmetered) for turn in turns) != flagged
 
 
 def test_what_no_prompt_caused_is_unprompted(tmp_path):

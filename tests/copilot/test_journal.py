@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from agent_spend._model.facts import About, Charge, Gap
+from agent_spend._model.events import Charge, SendInfo, Unmetered
 from agent_spend._runtimes.copilot import RUNTIME
 from harness.sandbox import Sandbox
 from tests.copilot import events as e
@@ -25,10 +25,10 @@ def reader(machine, session=e.SESSION):
 
 def summary(turn):
     """Its credits in dollars, its outcome and its first gap. A `+` marks an unprompted one."""
-    charges = {fact.key: fact for fact in turn.facts if isinstance(fact, Charge)}
-    gaps = [fact.reason for fact in turn.facts if isinstance(fact, Gap)]
+    charges = {fact.key: fact for fact in turn.events if isinstance(fact, Charge)}
+    gaps = [fact.reason for fact in turn.events if isinstance(fact, Unmetered)]
     cost = sum(charge.cost or 0 for charge in charges.values()) / 1e9
-    outcome = turn.facts[-1].outcome if turn.ended else "open"
+    outcome = turn.events[-1].outcome if turn.ended else "open"
     return " ".join([f"{'+' * turn.unprompted}{cost:g}", outcome, *gaps[:1]])
 
 
@@ -138,7 +138,7 @@ def test_what_a_fork_copied_is_left_out(machine):
     opening, *copied = e.timed([e.start(), e.prompt(), *e.step(1), shutdown(1)], ago=60)
     opening, *own = e.timed([opening, e.resume(), e.prompt(), *e.step(2), shutdown(3)], ago=30)
     [turn] = turns_of(machine, [opening, *copied, *own])
-    assert (summary(turn), turn.facts.count(About(resumed=True))) == ("2 passed", 1)
+    assert (summary(turn), turn.events.count(SendInfo(resumed=True))) == ("2 passed", 1)
 
 
 def test_a_turn_is_at_work_while_a_live_process_holds_its_session(machine):

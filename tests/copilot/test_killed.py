@@ -8,7 +8,7 @@ from subprocess import DEVNULL
 
 import pytest
 
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._runtimes.copilot import RUNTIME, wire
 from tests.copilot import events as e
 from tests.copilot.live import (

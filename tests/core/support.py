@@ -5,7 +5,7 @@ from opentelemetry.context import get_current
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
 
@@ -20,7 +20,7 @@ def tell(runtime, *facts, session_id=None):
     """One whole send, as a built-in runtime's decoder makes it."""
     channel = connect(lambda _: Decoder())
     send = channel.begin(runtime, session_id)
-    channel.post(send.tell, *facts, Ended("passed"))
+    channel.post(send.report, *facts, Ended("passed"))
     channel.wait()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.facts import About, Charge, Total
+from agent_spend._model.events import Charge, SendInfo, SessionTotal
 from agent_spend._model.record import Tokens
 from harness.recordings import case
 from tests.acp.agent import done, linked, on_loop, total, update
@@ -71,8 +71,8 @@ def test_live_cost_and_budgets_have_it(exported, use_prices):
 def test_an_estimate_that_a_later_total_covers_is_discounted_once(exported, use_prices):
     use_prices(FIFTH_OFF)
     tell("acme", Charge(model=HAIKU, tokens=Tokens(10**6)), session_id="s")
-    totals = Total(3 * USD, listed=True), Total(4 * USD, listed=True)
-    tell("acme", About(model=HAIKU), *totals, session_id="s")
+    totals = SessionTotal(3 * USD, listed=True), SessionTotal(4 * USD, listed=True)
+    tell("acme", SendInfo(model=HAIKU), *totals, session_id="s")
     assert exported.costs == [0.8, 2.4]
 
 

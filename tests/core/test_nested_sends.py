@@ -7,7 +7,7 @@ import pytest
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from tests.core.support import meter, pause, spend, tell
 from tests.exported import restart
 

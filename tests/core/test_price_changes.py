@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Tokens
 from tests.core.support import tell
 

@@ -10,7 +10,7 @@ from genai_prices import data, data_snapshot
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.facts import About, Charge
+from agent_spend._model.events import Charge, SendInfo
 from agent_spend._model.record import Tokens
 from agent_spend._pricing import list_rates
 from tests.core.support import spend, tell
@@ -44,7 +44,7 @@ output = 0.5
 
 
 def request(model, tokens, *, provider=None, tier=None):
-    tell("acme", About(provider=provider), Charge(model=model, tokens=tokens, tier=tier))
+    tell("acme", SendInfo(provider=provider), Charge(model=model, tokens=tokens, tier=tier))
 
 
 def runtime_priced(model, dollars, tokens):

@@ -18,7 +18,15 @@ from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.worker import Lane
 from agent_spend._export import telemetry
 from agent_spend._ledger import open_store
-from agent_spend._model.facts import About, Charge, Ended, OwnTotal, Started, Total, request_key
+from agent_spend._model.events import (
+    Charge,
+    Ended,
+    SendInfo,
+    SendTotal,
+    SessionTotal,
+    Started,
+    request_key,
+)
 from agent_spend._model.record import Tokens
 from agent_spend._sources.channels import engine
 from tests.exported import restart
@@ -79,13 +87,13 @@ class Session:
         facts = [*stream, *paid, *rng.sample(earlier, rng.randint(0, len(earlier)))]
         facts += rng.choices(facts, k=rng.randrange(4))
         if self.ending == "own total":
-            facts += [OwnTotal((Charge(model=MODEL, cost=sum(map(cost, paid))),))] * 2
+            facts += [SendTotal((Charge(model=MODEL, cost=sum(map(cost, paid))),))] * 2
         rng.shuffle(facts)
         if self.ending == "running total":  # it says that it covers what has been seen
             seen = max(min(i for i, f in enumerate(facts) if f.key == one.key) for one in facts)
             for _ in range(2):
-                facts.insert(rng.randint(seen + 1, len(facts)), Total(self.bill))
-        return facts, About("s", resumed=bool(earlier), trail={"from": len(earlier)})
+                facts.insert(rng.randint(seen + 1, len(facts)), SessionTotal(self.bill))
+        return facts, SendInfo("s", resumed=bool(earlier), trail={"from": len(earlier)})
 
     def recover(self, runtime, trail):
         return self.file[trail["from"] :]
@@ -105,10 +113,10 @@ def one_send(session, rng):
     books, send = process.books, process.begin()
     facts, about = session.facts()
     with suppress(Killed):
-        send.tell(about)
+        send.report(about)
         books.write_all()
         for fact in [*facts, Ended("passed")]:
-            send.tell(fact)
+            send.report(fact)
             if rng.random() < 0.3:
                 books.write_all()
             if rng.random() < 0.2:

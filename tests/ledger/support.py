@@ -11,7 +11,7 @@ from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Charged, Closing, Exported, Open, Row
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.page import Wanted
-from agent_spend._model.facts import Charge, Told
+from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.totals import Claim
 
 USD = 10**9
@@ -39,7 +39,7 @@ def opened(send_id, cost=None, *accounts, notes="", **fields):
 
 def charged(send_id, *keys, place=0, **fields):
     charges = (Charge(key, **{"at_ns": time.time_ns(), "cost": 1} | fields) for key in keys)
-    return Charged(send_id, tuple(Told(place + at, it) for at, it in enumerate(charges)))
+    return Charged(send_id, tuple(Numbered(place + at, it) for at, it in enumerate(charges)))
 
 
 def costs(ledger, *closings):

@@ -76,7 +76,7 @@ def test_what_waits_is_counted_answered_and_written_once(fault, ledger):
     ledger.close()
     with closing(Ledger(open_store())) as adopter:
         [left] = adopter.adopt()
-    assert (left.row.cost, left.mark, [it.fact.key for it in left.charges]) == (20, "m", ["own"])
+    assert (left.row.cost, left.mark, [it.event.key for it in left.charges]) == (20, "m", ["own"])
 
 
 def test_a_long_backlog_is_no_reason_to_doubt_a_store_that_takes_writes(ledger):
@@ -108,11 +108,11 @@ def test_a_batch_that_was_overtaken_gets_a_turn_in_which_others_wait(server, mon
 
 
 def test_a_total_that_was_in_doubt_is_recovered(server, ledger):
-    costs(ledger, total(1, bookmark="here"))
+    costs(ledger, total(1, saved_state="here"))
     with server.stopped():
         [receipt] = ledger.post([total(3)])
         assert (receipt.settlement.cost, receipt.settlement.in_doubt) == (None, True)
-        assert ledger.session("acme", "s").bookmark is None
+        assert ledger.session("acme", "s").saved_state is None
     assert [(it.left_out, it.session_cost) for it in catch_up(ledger)] == [(2, 3)]
 
 

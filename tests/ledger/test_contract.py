@@ -62,9 +62,9 @@ def test_sends_without_a_session_share_no_baseline(ledger):
 
 def test_a_bookmark_stays_until_it_is_replaced(ledger):
     bookmarks = []
-    for bookmark in (None, '{"é": null}', None, "", "null"):
-        costs(ledger, entry(own=1, bookmark=bookmark))
-        bookmarks.append(ledger.session("acme", "s").bookmark)
+    for saved_state in (None, '{"é": null}', None, "", "null"):
+        costs(ledger, entry(own=1, saved_state=saved_state))
+        bookmarks.append(ledger.session("acme", "s").saved_state)
     assert bookmarks == [None, '{"é": null}', '{"é": null}', "", "null"]
 
 
@@ -120,7 +120,7 @@ def random_claim(chance, scale):
         credit_estimated=chance.random() < 0.3,
         resumed=chance.random() < 0.5,
         restarts=chance.random() < 0.7,
-        bookmark=chance.choice([None, None, "", str(amount())]),
+        saved_state=chance.choice([None, None, "", str(amount())]),
     )
 
 

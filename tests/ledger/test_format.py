@@ -10,7 +10,7 @@ import agent_spend
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Account, Row
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.facts import Charge, Told
+from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.parts import Part
 from agent_spend._model.record import Tokens
 from tests.core.support import spend
@@ -37,7 +37,7 @@ def test_format_1_opens_whole(path):
         Row(at[3], "other", None, None, (), one, "passed", True, None, False),
     ]
     assert booked() == [2, 0.5, None, 0.25]
-    assert stored("resumable").bookmark == '{"offset":512}'
+    assert stored("resumable").saved_state == '{"offset":512}'
     assert stored("inherited", "other")[:2] == (0, 9 * USD)
 
 
@@ -70,7 +70,7 @@ def test_format_2_opens_whole(exported, path):
     assert (left.row.cost, left.notes, left.mark, left.settlement) == (USD, "notes", "mark", None)
     assert left.accounts == (Account("ever:key:release=", 3600, 5, False, 1, ("team", "a"), True),)
     assert left.row.parts == (Part(0, "m", "scout", USD, 1, 2, 3, 4),)
-    assert left.charges == (Told(4, Charge("msg_1", 7, "m", Tokens(1, 2, 3, 4, 5, 6), USD)),)
+    assert left.charges == (Numbered(4, Charge("msg_1", 7, "m", Tokens(1, 2, 3, 4, 5, 6), USD)),)
     assert (closed.settlement.cost, closed.settlement.session.spent) == (USD // 2, USD * 5 // 2)
     assert (found, held("ever:key:release=")) == ({}, [USD])
     spend("s", session_cost_usd=4)

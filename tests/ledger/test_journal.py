@@ -9,7 +9,7 @@ from agent_spend._ledger import memory, sqlite
 from agent_spend._ledger import store as limits
 from agent_spend._ledger.entries import Account, Charged, Counted, Exported, Pending, Receipt
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.facts import Charge, Told
+from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.record import Tokens
 from tests.ledger.support import charged, costs, entry, opened, row, total
 
@@ -86,7 +86,7 @@ def test_a_key_belongs_to_the_first_send_that_posts_it(ledger, other):
 
 @pytest.mark.parametrize("key", ["lone \ud800", "nul \0 byte", "猫 '\" %s"])
 def test_no_text_keeps_a_batch_out(store, ledger, key):
-    one = entry(key, own=3, accounts=(Account(key, 60),), bookmark=key)
+    one = entry(key, own=3, accounts=(Account(key, 60),), saved_state=key)
     ledger.post([charged("a", key, model=key), one])
     assert ledger.post([charged("b", key, key + "2")]) == [Receipt(taken={key})]
     assert (ledger.session("acme", key).spent, store.spent([key])) == (3, [3])
@@ -97,14 +97,14 @@ def test_an_adopter_gets_all_that_a_dead_owner_wrote(ledger, other):
     full = Charge("x", 5, "m", tokens, 2**53 + 1, "listed", "fast", "helper", True, False, True)
     partial, bare = full._replace(final=False, cost=None), Charge("y")
     start, end = opened("a", 5, TEAM, notes="n"), entry(send_id="b", own=2)._replace(notes="m")
-    ledger.post([start, Charged("a", (Told(3, partial), Told(4, bare))), Counted("a", "1")])
-    ledger.post([Charged("a", (Told(7, full),)), Charged("a", (Told(8, partial),))])
+    ledger.post([start, Charged("a", (Numbered(3, partial), Numbered(4, bare))), Counted("a", "1")])
+    ledger.post([Charged("a", (Numbered(7, full),)), Charged("a", (Numbered(8, partial),))])
     settlement = ledger.post([end, Counted("a", "2")])[0].settlement
     costs(ledger, entry(own=1))
     assert other.adopt() == ledger.adopt() == []
     ledger.close()
     assert sorted(other.adopt()) == [
-        Pending("a", start.row, "n", (TEAM,), (Told(3, full), Told(4, bare)), "2", None),
+        Pending("a", start.row, "n", (TEAM,), (Numbered(3, full), Numbered(4, bare)), "2", None),
         Pending("b", end.row._replace(cost=2), "m", (), (), None, settlement),
     ]
     assert (other.adopt(), other.failure) == ([], None)
@@ -167,7 +167,7 @@ def test_a_pruned_key_is_never_booked_again(ledger, other):
     fresh = charged("b", "new", at_ns=time.time_ns() + 10**7)
     assert other.post([again, fresh]) == [Receipt(taken={"held"}, expired={"old"}), Receipt()]
     ledger.close()
-    assert [told.fact.key for told in other.adopt()[0].charges] == ["held"]
+    assert [told.event.key for told in other.adopt()[0].charges] == ["held"]
 
 
 @pytest.mark.parametrize("any_ledger", ["sqlite", "redis"], indirect=True)

@@ -18,7 +18,7 @@ import pytest
 from opentelemetry import trace
 
 import agent_spend
-from agent_spend._model.facts import About, Ended
+from agent_spend._model.events import Ended, SendInfo
 from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
 from harness.ports import reserved_port
@@ -464,8 +464,8 @@ def test_a_bookmark_without_keys_keeps_booked_steps_out(exported, monkeypatch):
     prompt, first, *rest = (message["info"] for message in replay.server.stored(session_id)[2:])
     channel = connect(lambda books: Decoder())
     send = channel.begin("opencode", session_id)
-    bookmark = f"{first['time']['completed']} {prompt['time']['created']}"
-    channel.post(send.tell, About(bookmark=bookmark), Ended("died"))
+    saved_state = f"{first['time']['completed']} {prompt['time']['created']}"
+    channel.post(send.report, SendInfo(saved_state=saved_state), Ended("died"))
     channel.wait()
     plain(replay, 2)
     assert exported.costs == pytest.approx([None, 0.14029, sum(step["cost"] for step in rest)])

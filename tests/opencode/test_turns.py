@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from agent_spend._model.facts import Charge, Ended, Gap
+from agent_spend._model.events import Charge, Ended, Unmetered
 from agent_spend._runtimes.opencode import RUNTIME
 from tests.fuzz import mutate
 from tests.opencode import databases
@@ -87,13 +87,13 @@ class Follower:
 
 
 def of_kind(turn, kind):
-    return [fact for fact in turn.facts if isinstance(fact, kind)]
+    return [fact for fact in turn.events if isinstance(fact, kind)]
 
 
 def summary(turn):
     cost = sum(charge.cost or 0 for charge in of_kind(turn, Charge)) / 1e9
     outcomes = [ended.outcome for ended in of_kind(turn, Ended)]
-    reasons = sorted(gap.reason for gap in of_kind(turn, Gap))
+    reasons = sorted(gap.reason for gap in of_kind(turn, Unmetered))
     return (round(cost, 8), *outcomes, *reasons, *["unprompted"] * turn.unprompted)
 
 
@@ -112,10 +112,10 @@ def test_turns_equal_the_bill_whether_read_at_once_or_as_they_grow(tmp_path, nam
     at_once = Follower(tmp_path)
     assert at_once.summary() == growing.summary() == TURNS[name]
     for key, turn in at_once.turns.items():
-        assert Counter(turn.facts) == Counter(growing.turns[key].facts)
+        assert Counter(turn.events) == Counter(growing.turns[key].events)
         assert turn.cwd == "/workspace"
         paid = [charge.at_ns for charge in of_kind(turn, Charge) if charge.key]
-        assert all(turn.started_ns <= at <= turn.facts[-1].at_ns for at in paid)
+        assert all(turn.started_ns <= at <= turn.events[-1].at_ns for at in paid)
     assert at_once.read() == []
     assert "play" not in repr(at_once.turns)
 

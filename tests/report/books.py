@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from agent_spend._ledger.entries import Closing, Row
-from agent_spend._model.facts import Charge, Ended
+from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
 from agent_spend._model.totals import Claim
 from agent_spend._runtimes.decoding import Decoder
@@ -38,7 +38,7 @@ def run_send(*facts, session_id="s", runtime="acme", began=None, ended=None):
     """One whole send through the engine, as a runtime's decoder tells it."""
     channel = connect(lambda _: Decoder())
     send = channel.begin(runtime, session_id, started_ns=nanos(began) if began else 0)
-    channel.post(send.tell, *facts, Ended("passed", None, nanos(ended) if ended else 0))
+    channel.post(send.report, *facts, Ended("passed", None, nanos(ended) if ended else 0))
     channel.wait()
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import agent_spend
-from agent_spend._model.facts import About, Charge, OwnTotal, Total
+from agent_spend._model.events import Charge, SendInfo, SendTotal, SessionTotal
 from agent_spend._model.record import Tokens
 from tests.ledger.support import USD
 from tests.ledger.test_format import FORMAT_1, make
@@ -99,14 +99,14 @@ def test_a_send_is_split_by_when_its_requests_were_paid(document, rows, zone):
 )
 def test_a_total_that_replaces_the_requests_is_divided_as_they_are(rows, total, expected):
     requests = request(1, "2026-11-30 23:30"), request(3, "2026-12-01 00:30", agent="scout")
-    run_send(*requests, OwnTotal((Charge(model="opus[1m]", cost=total),)), **NIGHT)
+    run_send(*requests, SendTotal((Charge(model="opus[1m]", cost=total),)), **NIGHT)
     assert rows("--by day --by agent") == expected
     assert rows("--by model") == [("opus[1m]", total / USD)]
 
 
 @pytest.mark.usefixtures("exported")
 def test_neither_rounding_nor_a_wrong_clock_makes_a_row(rows):
-    run_send(request(1, "1999-01-01"), OwnTotal((Charge(cost=USD + 2),)), **NIGHT)
+    run_send(request(1, "1999-01-01"), SendTotal((Charge(cost=USD + 2),)), **NIGHT)
     assert rows("--by day --by agent") == [("2026-11-30", "main", 1.000000002)]
 
 
@@ -127,12 +127,12 @@ def test_every_grouping_has_the_exported_dollars_and_tokens(exported, document):
     for _ in range(60):
         session, facts = chance.choice("pq"), [some_request() for _ in range(chance.randrange(5))]
         if (kind := chance.random()) < 0.3:
-            facts.append(OwnTotal((some_request()._replace(key=None), Charge(cost=USD // 7))))
+            facts.append(SendTotal((some_request()._replace(key=None), Charge(cost=USD // 7))))
         elif kind < 0.6:
             totals[session] += chance.randrange(5 * USD)
-            facts.insert(chance.randint(0, len(facts)), Total(totals[session]))
+            facts.insert(chance.randint(0, len(facts)), SessionTotal(totals[session]))
         with agent_spend.labels(team=chance.choice("ab")):
-            billing = About(billing=chance.choice([None, "api", "subscription"]))
+            billing = SendInfo(billing=chance.choice([None, "api", "subscription"]))
             run_send(billing, *facts, session_id=session, **NIGHT)
     spans = {
         "cost_usd": "agent_spend.cost.usd",

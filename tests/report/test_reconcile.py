@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from agent_spend._cli.main import main
-from agent_spend._model.facts import About
+from agent_spend._model.events import SendInfo
 from tests.report.books import book, entry, request, run_send
 
 OPUS, HAIKU = "claude-opus-4-5-20251101", "claude-haiku-4-5-20251001"
@@ -87,7 +87,7 @@ def spent(usd, day, model=OPUS, **fields):
 @pytest.mark.usefixtures("shared_ledger", "exported")
 def test_both_providers_by_utc_day_and_model(reconcile, pairs):
     run_send(
-        About(provider="anthropic"),
+        SendInfo(provider="anthropic"),
         request(10, "2026-12-01T23:59Z", "claude-opus-4-5[1m]"),
         request(2, "2026-12-02T00:01Z", HAIKU),
         began="2026-12-01T23:00Z",

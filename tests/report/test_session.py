@@ -10,7 +10,7 @@ from agent_spend._cli.main import main
 from agent_spend._ledger import open_store
 from agent_spend._ledger import store as limits
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.facts import Charge, Gap, OwnTotal
+from agent_spend._model.events import Charge, SendTotal, Unmetered
 from tests.exported import restart
 from tests.ledger.support import USD, opened
 from tests.ledger.test_format import FORMAT_1, make
@@ -26,15 +26,15 @@ def session(shared_ledger, exported):
         request(1, at("10:00:01")),
         request(2, at("10:00:02"), "haiku", "scout"),
         request(3, at("10:20:03"), "haiku", "scout"),
-        OwnTotal((Charge(model="opus", cost=USD * 3 // 2), Charge(model="haiku", cost=5 * USD))),
+        SendTotal((Charge(model="opus", cost=USD * 3 // 2), Charge(model="haiku", cost=5 * USD))),
         session_id="abc-1",
         began=at("10:00"),
         ended=at("10:30"),
     )
     run_send(
         request(4, at("11:00:01")),
-        OwnTotal((Charge(model="opus", cost=3 * USD),)),
-        Gap("cut_request"),
+        SendTotal((Charge(model="opus", cost=3 * USD),)),
+        Unmetered("cut_request"),
         session_id="abc-1",
         began=at("11:00"),
         ended=at("11:30"),

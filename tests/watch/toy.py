@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agent_spend._base.json_lines import Tail
 from agent_spend._cli.main import main
-from agent_spend._model.facts import Charge, Ended, request_key
+from agent_spend._model.events import Charge, Ended, request_key
 from agent_spend._runtimes.watching import Folder, Turn
 from agent_spend._sources import registry
 
@@ -26,9 +26,9 @@ class Reader:
                 if (turn := self.turns.get(line["turn"])) is None:
                     turn = Turn(line["turn"], self.session, line["at"], **line["about"])
                 elif "request" in line:
-                    turn.facts.append(charge(self.session, line))
+                    turn.events.append(charge(self.session, line))
                 else:
-                    turn.facts.append(Ended("passed", None, line["at"]))
+                    turn.events.append(Ended("passed", None, line["at"]))
                 self.turns[turn.id] = grown[turn.id] = turn
         yield from grown.values()
 

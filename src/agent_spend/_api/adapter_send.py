@@ -11,7 +11,7 @@ from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.wire import text
 from agent_spend._engine.channel import Channel
 from agent_spend._engine.send import Send
-from agent_spend._model.facts import About, Ended, Fact, Gap, Total
+from agent_spend._model.events import Ended, Event, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.decoding import Decoder
 
@@ -30,7 +30,7 @@ class AdapterSend(Activity):
         self._up_to_date = False  # nothing has happened since the last word on cost
         self._has_total = self._left = self._raised = False
         if resumed:
-            self.tell(About(resumed=True))
+            self.post(SendInfo(resumed=True))
 
     def report(self, usage: Usage) -> None:
         """Add what the runtime said. Call it as often as needed, also before raising an error.
@@ -42,8 +42,8 @@ class AdapterSend(Activity):
         if self._send.scope.interrupt is None and (refusal := self.refusal()):
             raise refusal
 
-    def tell(self, *facts: Fact) -> None:
-        self._channel.offer(self._send.tell, *facts)
+    def post(self, *events: Event) -> None:
+        self._channel.offer(self._send.report, *events)
 
     def saw(self, value: object) -> None:
         if self.usage is None:
@@ -53,7 +53,7 @@ class AdapterSend(Activity):
             if (usage := self.usage(value)) is not None:
                 self._add(usage)
         except Exception as error:
-            self.tell(Gap("invalid"))
+            self.post(Unmetered("invalid"))
             runtime = self._send.started.runtime
             message = "the usage callback for %r failed (%.200r); its sends are unmetered"
             warn_once(("usage", runtime), message, runtime, error)
@@ -89,7 +89,7 @@ class AdapterSend(Activity):
         if not self._raised and send.scope.interrupt is None:
             send.stopped_by = None  # it came to its end before it could be told to stop
         cut_short = ended.outcome in ("died", "cancelled") or self._raised
-        await self._channel.end(send, *[Gap("no_result")] * cut_short, ended)
+        await self._channel.end(send, *[Unmetered("no_result")] * cut_short, ended)
 
     def _add(self, usage: Usage) -> None:
         if not isinstance(usage, Usage):
@@ -106,12 +106,14 @@ class AdapterSend(Activity):
         # With a name that cannot be used, a running total must not be taken for a new session's.
         nameless = usage.session_id is not None and not self._named
         self._resumed = self._resumed or nameless
-        self._has_total = self._has_total or any(isinstance(fact, Total) for fact in spend)
+        self._has_total = self._has_total or any(isinstance(event, SessionTotal) for event in spend)
         self._up_to_date = self._up_to_date or bool(spend)
-        self._channel.offer(self._take, About(session_id, resumed=nameless or None), usage, spend)
+        self._channel.offer(
+            self._take, SendInfo(session_id, resumed=nameless or None), usage, spend
+        )
 
-    def _take(self, about: About, usage: Usage, spend: list[Fact]) -> None:
-        self._send.tell(about._replace(model=self._send.about.model or text(usage.model)), *spend)
+    def _take(self, about: SendInfo, usage: Usage, spend: list[Event]) -> None:
+        self._send.report(about._replace(model=self._send.about.model or text(usage.model)), *spend)
 
     def _may_be_stopped(self) -> bool:
         if asks := self._send.can_be_stopped and not self._left:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from uuid import UUID
 
 from agent_spend._base.wire import count, text, usd
-from agent_spend._model.facts import Charge, Fact, Gap, Total
+from agent_spend._model.events import Charge, Event, SessionTotal, Unmetered
 from agent_spend._model.record import Tokens
 
 
@@ -35,7 +35,7 @@ def session_of(usage: Usage) -> str | None:
     return text(str(given) if isinstance(given, UUID | int) else given)
 
 
-def spend_in(usage: Usage) -> Iterator[Fact]:
+def spend_in(usage: Usage) -> Iterator[Event]:
     """Nothing if it says nothing of cost."""
     model, tokens = text(usage.model), _tokens(usage)
     cost, total = usd(usage.cost_usd), usd(usage.session_cost_usd)
@@ -48,11 +48,11 @@ def spend_in(usage: Usage) -> Iterator[Fact]:
     elif tokens is not None:
         yield Charge(model=model, tokens=tokens, basis="in_total")
     if total is not None:
-        yield Total(total, explained=cost is not None)
+        yield SessionTotal(total, baseline_only=cost is not None)
     if (cost is None) != (usage.cost_usd is None):
-        yield Gap("invalid")
+        yield Unmetered("invalid")
     if (total is None) != (usage.session_cost_usd is None):
-        yield Gap("invalid")
+        yield Unmetered("invalid")
 
 
 def _tokens(usage: Usage) -> Tokens | None:

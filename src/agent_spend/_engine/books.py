@@ -20,8 +20,8 @@ from agent_spend._engine.scope import with_scope
 from agent_spend._engine.send import Send, new_id
 from agent_spend._ledger.entries import Recovered, is_watched
 from agent_spend._model.counting import Amounts
+from agent_spend._model.events import Nested, Started
 from agent_spend._model.evidence import Evidence
-from agent_spend._model.facts import Nested, Started
 from agent_spend._model.record import Record, split
 
 _MAX_LATE = 10_000

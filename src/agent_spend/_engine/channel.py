@@ -16,7 +16,7 @@ from agent_spend._engine.outlet import Outlet
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.worker import Lane
-from agent_spend._model.facts import About, Ended, Fact, Gap, Started
+from agent_spend._model.events import Ended, Event, SendInfo, Started, Unmetered
 from agent_spend._model.record import Reason
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.totals import Session
@@ -33,9 +33,9 @@ _CLOSE_POLL_SECONDS = 0.15
 
 
 class Channel(Lane, Generic[D]):
-    """Implements `decoding.Channel` for hooks, and `decoding.Books` for the decoder."""
+    """Implements `decoding.Channel` for hooks, and `decoding.Host` for the decoder."""
 
-    def __init__(self, make: Callable[[decoding.Books], D], outlet: Callable[[], Outlet]) -> None:
+    def __init__(self, make: Callable[[decoding.Host], D], outlet: Callable[[], Outlet]) -> None:
         self._make, self._outlet = make, outlet
         self._start()
 
@@ -161,21 +161,21 @@ class Channel(Lane, Generic[D]):
         self._enter(send, session_id)
         return send
 
-    def recall(self, runtime: str, session_id: str | None) -> Session | None:
+    def stored_session(self, runtime: str, session_id: str | None) -> Session | None:
         self.engine.books.write_ended()
         return self.engine.books.journal.session(runtime, session_id)
 
-    def look(self, read: Callable[[*Args], T], *args: *Args) -> Awaitable[T | None]:
-        return self.engine.worker.look(read, *args)
+    def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Awaitable[T | None]:
+        return self.engine.worker.in_thread(read, *args)
 
     # For the engine
 
-    async def end(self, send: Send, *facts: Fact) -> None:
+    async def end(self, send: Send, *events: Event) -> None:
         """A send that has others inside it ends after those that are ending too."""
         if send.enclosure is not None and send.enclosure.open:
             inside = filter(None, map(self.engine.books.open.get, send.enclosure.open))
             await self.engine.worker.behind({inner.lane for inner in inside} - {self})
-        send.tell(*facts)
+        send.report(*events)
 
     @property
     def at_rest(self) -> bool:
@@ -208,7 +208,7 @@ class Channel(Lane, Generic[D]):
         self.engine.books.enter(send)
         if send.can_be_stopped:
             self.engine.stoppable[send] = self
-        send.tell(About(session_id=session_id))
+        send.report(SendInfo(session_id=session_id))
 
     def _dropped(self) -> None:
         warn_once("queue", "messages come faster than they can be read; their sends are unmetered")
@@ -216,7 +216,7 @@ class Channel(Lane, Generic[D]):
 
     def _flag(self, reason: Reason) -> None:
         for send in list(self._sends):
-            send.tell(Gap(reason))
+            send.report(Unmetered(reason))
 
     async def _close(self, how: Exit) -> None:
         try:
@@ -225,4 +225,6 @@ class Channel(Lane, Generic[D]):
         except Exception as fault:
             log_fault(self.decoder.close, fault)
         for send in list(self._sends):
-            await self.end(send, Gap("no_result"), Ended(how.outcome, how.error_type, how.at_ns))
+            await self.end(
+                send, Unmetered("no_result"), Ended(how.outcome, how.error_type, how.at_ns)
+            )

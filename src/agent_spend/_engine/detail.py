@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from agent_spend._engine.outlet import RequestSpans
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Record
 
 _PATIENCE_SECONDS = 10.0

@@ -13,7 +13,15 @@ from agent_spend._engine.send import Send
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Charged, Closing, Entry, Open, Receipt, Recovered
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.facts import FREE, Charge, Fact, Gap, Nested, OwnTotal, Total
+from agent_spend._model.events import (
+    FREE,
+    Charge,
+    Event,
+    Nested,
+    SendTotal,
+    SessionTotal,
+    Unmetered,
+)
 from agent_spend._model.notes import write_notes
 from agent_spend._model.record import Record
 from agent_spend._model.tally import Tally, less_nested, tally
@@ -80,7 +88,7 @@ class Journal:
             send.taken |= receipt.taken | receipt.expired
             send.watched |= receipt.watched
             if receipt.expired:
-                send.add(Gap("no_baseline"))
+                send.add(Unmetered("no_baseline"))
 
     def _draft(
         self, send: Send, shared: Callable[[Send], int]
@@ -103,22 +111,24 @@ class Journal:
         return Open(send.ledger_id, started.started_ns, row, _notes(send), accounts), found, so_far
 
     def _tally(self, send: Send) -> Tally:
-        facts = send.evidence.in_order()
-        if taken := [f for f in facts if isinstance(f, Charge) and f.key in send.taken]:
-            facts = [FREE if isinstance(f, Charge) and f.key in send.taken else f for f in facts]
-            facts += _booked_by_others(send, taken, facts)
-        found = tally(facts)
+        events = send.evidence.in_order()
+        if taken := [f for f in events if isinstance(f, Charge) and f.key in send.taken]:
+            events = [FREE if isinstance(f, Charge) and f.key in send.taken else f for f in events]
+            events += _booked_by_others(send, taken, events)
+        found = tally(events)
         found = found._replace(claim=found.claim._replace(began_us=send.started.started_ns // 1000))
         return less_nested(found, self.session(*send.session)) if found.nested else found
 
 
-def _booked_by_others(send: Send, taken: list[Charge], facts: list[Fact]) -> list[Nested]:
+def _booked_by_others(send: Send, taken: list[Charge], events: list[Event]) -> list[Nested]:
     """A total includes the requests that an adopter, or a watcher, booked while the send ran."""
-    own_total = any(isinstance(fact, OwnTotal) for fact in facts)
+    own_total = any(isinstance(event, SendTotal) for event in events)
     if own_total and send.ledger_id != send.started.id:
         return [Nested(0, sum(charge.cost or 0 for charge in taken), certain=True)]
     watched = sum(charge.cost or 0 for charge in taken if charge.key in send.watched)
-    if watched and (own_total or any(isinstance(f, Total) and not f.explained for f in facts)):
+    if watched and (
+        own_total or any(isinstance(f, SessionTotal) and not f.baseline_only for f in events)
+    ):
         return [Nested(watched, 0, certain=True)]
     return []
 

@@ -8,7 +8,7 @@ from opentelemetry.trace import INVALID_SPAN, Span, SpanContext
 
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._model.counting import Amounts
-from agent_spend._model.facts import Charge, Started
+from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Labels, Record
 
 

@@ -3,7 +3,7 @@
 from functools import reduce
 
 from agent_spend._ledger.entries import Row
-from agent_spend._model.facts import Ended, Started
+from agent_spend._model.events import Ended, Started
 from agent_spend._model.parts import parts_of
 from agent_spend._model.record import Record, Tokens, split
 from agent_spend._model.tally import Tally

@@ -12,10 +12,10 @@ from agent_spend._engine.scope import Scope, with_scope
 from agent_spend._engine.send import Keeper, Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Exported, Pending
-from agent_spend._model.facts import Charge, Ended, Fact, Gap
+from agent_spend._model.events import Charge, Ended, Event, Unmetered
 from agent_spend._model.notes import read_mark, read_notes
 
-Recover = Callable[[str, Mapping[str, Any]], Iterable[Fact]]
+Recover = Callable[[str, Mapping[str, Any]], Iterable[Event]]
 """Reads a send's session files, by its runtime and its trail."""
 
 _EVERY_SECONDS = 30.0
@@ -63,17 +63,17 @@ class Recovery:
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
         if (trail := send.about.trail) is not None:
             runtime = send.started.runtime
-            found = await self._engine.worker.look(lambda: list(self._recover(runtime, trail)))
-            send.tell(*(fact for fact in found or () if not isinstance(fact, Ended)))
-        paid = (fact.at_ns for fact in send.evidence.in_order() if isinstance(fact, Charge))
+            found = await self._engine.worker.in_thread(lambda: list(self._recover(runtime, trail)))
+            send.report(*(event for event in found or () if not isinstance(event, Ended)))
+        paid = (event.at_ns for event in send.evidence.in_order() if isinstance(event, Charge))
         ended_ns = min(max([last_seen_ns, *paid]), time.time_ns())
-        send.tell(Gap("no_result"), Ended("died", "process_killed", ended_ns))
+        send.report(Unmetered("no_result"), Ended("died", "process_killed", ended_ns))
 
 
 def revive(engine: Engine, pending: Pending, keeper: Keeper, scope: Scope) -> Send | None:
     """An adopted send, as its process left it."""
     try:
-        (started, facts), counted = read_notes(pending.notes), read_mark(pending.mark)
+        (started, events), counted = read_notes(pending.notes), read_mark(pending.mark)
     except (ValueError, TypeError, LookupError):
         warn_once("notes", "a dead process's send is damaged in the ledger, and is left out")
         engine.books.journal.ledger.post([Exported(pending.send_id)])
@@ -81,7 +81,7 @@ def revive(engine: Engine, pending: Pending, keeper: Keeper, scope: Scope) -> Se
     parent = with_scope(Context(), scope._replace(labels=started.labels, origin=started.origin))
     send = Send(started, parent, engine.outlet(), keeper, Lane())
     send.ledger_id, send.counted = pending.send_id, counted
-    send.take_over([*facts, *pending.charges])
+    send.take_over([*events, *pending.charges])
     send.revive_span()
     return send
 

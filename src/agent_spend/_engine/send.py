@@ -20,18 +20,18 @@ from agent_spend._ledger.entries import Account, is_watched
 from agent_spend._model import billing
 from agent_spend._model.budgets import Share
 from agent_spend._model.counting import Amounts
-from agent_spend._model.evidence import Evidence
-from agent_spend._model.facts import (
-    About,
+from agent_spend._model.events import (
     Charge,
     Ended,
-    Fact,
-    OwnTotal,
+    Event,
+    Numbered,
+    SendInfo,
+    SendTotal,
+    SessionTotal,
     Started,
-    Told,
-    Total,
     Trace,
 )
+from agent_spend._model.evidence import Evidence
 from agent_spend._model.record import Record
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.shares import shares
@@ -64,14 +64,14 @@ class Send:
         self.stopped_by: str | None = None
 
         self.evidence = Evidence()
-        self.about = About()
+        self.about = SendInfo()
         self.has_evidence = self.ended = False
         self._keeper = keeper
         self._places = self._ended_ns = 0
 
         # Its standing in the ledger and on the counters
         self.ledger_id = started.id
-        self.unwritten: dict[str, Told] = {}
+        self.unwritten: dict[str, Numbered] = {}
         """The charges that the ledger has yet to be offered, by key."""
         self.taken: set[str] = set()
         """The keys of those that it has given to other sends."""
@@ -114,8 +114,8 @@ class Send:
 
     def own_charge(self, key: str) -> Charge | None:
         """None if the ledger has given the key to another send."""
-        fact = self.evidence.charges[key].fact
-        return fact if isinstance(fact, Charge) and key not in self.taken else None
+        event = self.evidence.charges[key].event
+        return event if isinstance(event, Charge) and key not in self.taken else None
 
     def own_charges(self) -> Iterator[Charge]:
         return filter(None, map(self.own_charge, self.evidence.charges))
@@ -151,70 +151,70 @@ class Send:
             return list(found)
         return [s for s in found if not s.rule.per or s.period()[0] * 10**9 <= self._ended_ns]
 
-    def out_of_sight(self, why: str) -> None:
+    def warn_cannot_stop(self, why: str) -> None:
         if self.can_be_stopped:
             message = "a budget cannot stop sends of %r in time: %s"
             warn_once(
                 ("unstoppable", self.started.runtime, why), message, self.started.runtime, why
             )
 
-    def tell(self, *facts: Fact) -> None:
-        for fact in facts:
-            if not self.ended and (ready := self._prepared(fact)) and self.add(ready):
+    def report(self, *events: Event) -> None:
+        for event in events:
+            if not self.ended and (ready := self._prepared(event)) and self.add(ready):
                 self._keeper.changed(self)
 
-    def add(self, fact: Fact) -> bool:
+    def add(self, event: Event) -> bool:
         """Keep a fact that is ready for the books. False if it was known."""
         self._places += 1
-        if isinstance(fact, Charge) and fact.key is None and (fact.cost or fact.tokens):
-            fact = fact._replace(key=f"{self.started.id}/{self._places}")
-        return self._keep(Told(self._places, fact))
+        if isinstance(event, Charge) and event.key is None and (event.cost or event.tokens):
+            event = event._replace(key=f"{self.started.id}/{self._places}")
+        return self._keep(Numbered(self._places, event))
 
-    def take_over(self, facts: Iterable[Told]) -> None:
+    def take_over(self, events: Iterable[Numbered]) -> None:
         """Go on from the facts that a dead process left in the ledger."""
-        for told in sorted(facts, key=lambda told: told.place):
+        for told in sorted(events, key=lambda told: told.place):
             self._places = told.place
             self._keep(told)
         self.unwritten.clear()
 
-    def _keep(self, told: Told) -> bool:
+    def _keep(self, told: Numbered) -> bool:
         if (kept := self.evidence.add(told)) is None:
             return False
-        fact = kept.fact
-        self.has_evidence = self.has_evidence or speaks_of_cost(fact)
-        if isinstance(fact, Charge):
-            if fact.key is not None:
-                self.unwritten[fact.key] = kept
-        elif isinstance(fact, About):
-            self.about = self.about.updated(fact)
-        elif isinstance(fact, Ended):
-            self.ended, self._ended_ns = True, fact.at_ns
+        event = kept.event
+        self.has_evidence = self.has_evidence or speaks_of_cost(event)
+        if isinstance(event, Charge):
+            if event.key is not None:
+                self.unwritten[event.key] = kept
+        elif isinstance(event, SendInfo):
+            self.about = self.about.updated(event)
+        elif isinstance(event, Ended):
+            self.ended, self._ended_ns = True, event.at_ns
         return True
 
-    def _prepared(self, fact: Fact) -> Fact | None:
+    def _prepared(self, event: Event) -> Event | None:
         """With its price and its time; None if it says nothing new."""
-        if isinstance(fact, Charge):
-            return self._priced(fact)
-        if isinstance(fact, OwnTotal):
-            return OwnTotal(tuple(filter(None, map(self._priced, fact.parts))))
-        if isinstance(fact, Total):
-            return priced_total(fact, self.about.model)
-        if isinstance(fact, About):
-            return fact if self.about.updated(fact) != self.about else None
-        if isinstance(fact, Ended):
+        if isinstance(event, Charge):
+            return self._priced(event)
+        if isinstance(event, SendTotal):
+            return SendTotal(tuple(filter(None, map(self._priced, event.parts))))
+        if isinstance(event, SessionTotal):
+            return priced_total(event, self.about.model)
+        if isinstance(event, SendInfo):
+            return event if self.about.updated(event) != self.about else None
+        if isinstance(event, Ended):
             if self.stopped_by is not None:
-                fact = Ended("cancelled", None, fact.at_ns, self.stopped_by)
-            return fact._replace(at_ns=fact.at_ns or time.time_ns())
-        return fact
+                event = Ended("cancelled", None, event.at_ns, self.stopped_by)
+            return event._replace(at_ns=event.at_ns or time.time_ns())
+        return event
 
     def _priced(self, charge: Charge) -> Charge | None:
         if charge.model and not self.about.model:
-            self.tell(About(model=charge.model))
+            self.report(SendInfo(model=charge.model))
         found, gap = priced(charge, self.about.model, self.about.provider)
         if gap is not None:
-            self.tell(gap)
+            self.report(gap)
         if found is None:
             return None
         if found.unpriced:
-            self.out_of_sight(f"the model {found.model or self.about.model!r} has no price")
+            self.warn_cannot_stop(f"the model {found.model or self.about.model!r} has no price")
         return found if found.at_ns else found._replace(at_ns=time.time_ns())

@@ -20,7 +20,7 @@ from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import WATCHED, is_watched
 from agent_spend._ledger.page import Page, Wanted
-from agent_spend._model.facts import About, Charge, Ended, Fact, Gap, Started
+from agent_spend._model.events import Charge, Ended, Event, SendInfo, Started, Unmetered
 from agent_spend._model.record import Origin
 from agent_spend._runtimes.watching import Turn
 
@@ -51,7 +51,7 @@ class Found:
 
     @property
     def last_ns(self) -> int:
-        times = (fact.at_ns for fact in self.turn.facts if isinstance(fact, Charge | Ended))
+        times = (event.at_ns for event in self.turn.events if isinstance(event, Charge | Ended))
         return max(self.turn.started_ns, max(times, default=0))
 
     @property
@@ -60,7 +60,7 @@ class Found:
 
     @property
     def has_news(self) -> bool:
-        return self.is_over or self.told != len(self.turn.facts)
+        return self.is_over or self.told != len(self.turn.events)
 
 
 class Turns:
@@ -77,7 +77,7 @@ class Turns:
             others.look()
         unowned = [it for it in unowned if not others.may_yet_book(it.runtime, it.turn, it.last_ns)]
         if unowned:
-            keys = (key for found in unowned for key in _keys(found.turn.facts))
+            keys = (key for found in unowned for key in _keys(found.turn.events))
             wanted = Wanted(tuple(found.id for found in unowned), (), tuple(keys))
             # What a read-only ledger cannot note would be exported again by every watcher.
             books.journal.ledger.directly(lambda store: store.touch())
@@ -86,7 +86,7 @@ class Turns:
                 self._take(found, page, others)
         for found in turns:
             if found.send is not None:
-                self._tell(found, found.send, found.turn.facts[found.told :])
+                self._tell(found, found.send, found.turn.events[found.told :])
         books.write_all()
         for found in turns:
             if (send := found.send) is not None and send.started.id not in books.open:
@@ -99,41 +99,45 @@ class Turns:
         if (under_way := others.open_watched(found.id)) is not None:
             self._resume(found, under_way)
             return
-        facts, keys = found.turn.facts, set(_keys(found.turn.facts))
+        events, keys = found.turn.events, set(_keys(found.turn.events))
         holders = {page.charges[key].send_id for key in keys if key in page.charges}
         if not all(map(is_watched, holders)):
             found.round.is_hooked = True
-        rest = [fact for fact in facts if not _is_booked(fact, page)]
+        rest = [event for event in events if not _is_booked(event, page)]
         begun = found.id in page.sends or bool(holders)
         is_unbooked = any(_keys(rest)) if keys else found.is_new and not begun
         session = found.runtime, found.turn.session_id
         if not is_unbooked or others.has_booked(session, found.round, paid=bool(keys)):
-            found.told, found.settled = len(facts), found.is_over
+            found.told, found.settled = len(events), found.is_over
             return
-        found.told = len(facts)
+        found.told = len(events)
         past = found.history_until_ns
         if found.is_over and found.last_ns < past:
             self._tell(found, self._begin(found, "history", rest, follows=begun), rest)
             return
-        if earlier := [fact for fact in _requests(rest) if fact.at_ns < past]:
+        if earlier := [event for event in _requests(rest) if event.at_ns < past]:
             send = self._begin(found, "history", earlier, follows=True)
-            about = (fact for fact in rest if isinstance(fact, About))
-            send.tell(*about, *earlier, Ended("passed", None, max(it.at_ns for it in earlier)))
+            about = (event for event in rest if isinstance(event, SendInfo))
+            send.report(*about, *earlier, Ended("passed", None, max(it.at_ns for it in earlier)))
             keys = set(_keys(earlier))
-            rest = [fact for fact in rest if not (isinstance(fact, Charge) and fact.key in keys)]
+            rest = [
+                event for event in rest if not (isinstance(event, Charge) and event.key in keys)
+            ]
         self._tell(found, self._begin(found, "watch", rest, follows=begun), rest)
 
-    def _begin(self, found: Found, origin: Origin, facts: Sequence[Fact], *, follows: bool) -> Send:
+    def _begin(
+        self, found: Found, origin: Origin, events: Sequence[Event], *, follows: bool
+    ) -> Send:
         """One that `follows` holds the rest of a turn that is counted as a send elsewhere."""
         engine, turn = self._engine, found.turn
-        send_id = f"{found.id}-{_digest(origin, *_keys(facts))}" if follows else found.id
+        send_id = f"{found.id}-{_digest(origin, *_keys(events))}" if follows else found.id
         started = Started(send_id, found.runtime, turn.started_ns, turn.agent_name)
         started = started._replace(unprompted=turn.unprompted or follows)
         parent = with_scope(Context(), self._scope_for(turn)._replace(origin=origin))
         send = Send(started, parent, engine.outlet(), engine.books, Lane())
         send.start_span()
         engine.books.enter(send)
-        send.tell(About(session_id=turn.session_id))
+        send.report(SendInfo(session_id=turn.session_id))
         self._begun.append(send)
         return send
 
@@ -145,26 +149,28 @@ class Turns:
                 engine.books.enter(send)
                 found.send, found.told = send, None
 
-    def _tell(self, found: Found, send: Send, facts: list[Fact]) -> None:
-        found.send, found.told = send, len(found.turn.facts)
-        send.tell(*facts)
+    def _tell(self, found: Found, send: Send, events: list[Event]) -> None:
+        found.send, found.told = send, len(found.turn.events)
+        send.report(*events)
         if found.abandoned:
-            send.tell(Gap("no_result"), Ended("died", None, min(found.last_ns, time.time_ns())))
+            send.report(
+                Unmetered("no_result"), Ended("died", None, min(found.last_ns, time.time_ns()))
+            )
 
 
-def _requests(facts: Iterable[Fact]) -> Iterable[Charge]:
-    return (fact for fact in facts if isinstance(fact, Charge) and fact.key is not None)
+def _requests(events: Iterable[Event]) -> Iterable[Charge]:
+    return (event for event in events if isinstance(event, Charge) and event.key is not None)
 
 
-def _keys(facts: Iterable[Fact]) -> Iterable[str]:
-    return (str(request.key) for request in _requests(facts))
+def _keys(events: Iterable[Event]) -> Iterable[str]:
+    return (str(request.key) for request in _requests(events))
 
 
-def _is_booked(fact: Fact, page: Page) -> bool:
+def _is_booked(event: Event, page: Page) -> bool:
     """Or it may have been, and its key pruned."""
-    if not isinstance(fact, Charge) or fact.key is None:
+    if not isinstance(event, Charge) or event.key is None:
         return False
-    return fact.key in page.charges or 0 < fact.at_ns <= page.horizon_ns
+    return event.key in page.charges or 0 < event.at_ns <= page.horizon_ns
 
 
 def _digest(*parts: str) -> str:

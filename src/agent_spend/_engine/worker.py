@@ -124,7 +124,7 @@ class Worker:
 
     # For jobs
 
-    def look(self, read: Callable[[*Args], T], *args: *Args) -> Pause[T]:
+    def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Pause[T]:
         def start(resume: Callable[[T | None], None]) -> None:
             self._lookups.run(lambda: resume(None if self._hurried else guarded(read)(*args)))
 

@@ -9,7 +9,7 @@ from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 
 from agent_spend._base.guard import warn_once
 from agent_spend._export import names, spans
-from agent_spend._model.facts import Started
+from agent_spend._model.events import Started
 
 _AT_ONCE = 1000
 """A batch span processor holds 2,048 spans, and then drops the oldest, be they sends."""

@@ -7,7 +7,7 @@ from opentelemetry.trace import Span, SpanKind
 
 from agent_spend._export import names, settings, spans
 from agent_spend._export.children import Children, Pace
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Record
 
 _MAX_SUBAGENTS = 200

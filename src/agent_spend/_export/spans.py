@@ -20,7 +20,7 @@ from opentelemetry.trace import (
 from agent_spend._base.wire import dollars
 from agent_spend._engine.groups import PhaseSums
 from agent_spend._export import backends, names, settings
-from agent_spend._model.facts import Started
+from agent_spend._model.events import Started
 from agent_spend._model.record import Record
 
 Value = str | bool | float

@@ -17,7 +17,7 @@ from agent_spend._export.children import Children, Pace
 from agent_spend._export.metrics import Metrics
 from agent_spend._export.request_spans import RequestSpans
 from agent_spend._model.counting import Amounts
-from agent_spend._model.facts import Charge, Started
+from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Labels, Record
 from agent_spend._version import __version__
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from agent_spend._export import backends, names, spans
 from agent_spend._export.children import Children, Pace
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Record, Tokens, split
 
 _MAX_SHARES = 1000

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from agent_spend._base.guard import warn_once
 from agent_spend._ledger.entries import Charged, Closing, Counted, Entry, Exported, Open, Row
 from agent_spend._ledger.page import SessionKey, charges_in, session_key
-from agent_spend._model.facts import Told
+from agent_spend._model.events import Numbered
 from agent_spend._model.totals import Settlement
 
 K = TypeVar("K", bound=Hashable)
@@ -32,7 +32,7 @@ class _Send:
         self.written = written
         """The `Open` that the store's accounts hold already."""
         self.latest: dict[type, Entry] = {}
-        self.charges: dict[str, Told] = {}
+        self.charges: dict[str, Numbered] = {}
         self.answered: Answered | None = None
 
     def entries(self) -> list[Entry]:
@@ -75,7 +75,7 @@ class Backlog:
             for key, (_, place, charge) in charges_in(entry):
                 first, known = send.charges.get(key, (place, charge))
                 fuller = isinstance(known, type(charge)) and known.fullness >= charge.fullness
-                send.charges[key] = Told(min(first, place), known if fuller else charge)
+                send.charges[key] = Numbered(min(first, place), known if fuller else charge)
         elif send.answered is None or not isinstance(entry, Open | Closing):
             send.latest[type(entry)] = entry
             if answered:

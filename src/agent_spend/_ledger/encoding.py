@@ -9,12 +9,12 @@ from typing import Any
 
 from agent_spend._ledger.entries import Account, Row
 from agent_spend._ledger.page import Booked, Kept
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.parts import Part
 from agent_spend._model.record import Tokens
 from agent_spend._model.totals import Session, Settlement
 
-SESSION_FIELDS = tuple("memo" if name == "bookmark" else name for name in Session._fields)
+SESSION_FIELDS = tuple("memo" if name == "saved_state" else name for name in Session._fields)
 """A session's columns in SQLite, and its hash's fields in Redis."""
 
 FORMAT_1_FIELDS = Row._fields.index("cost") + 1

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent_spend._model.billing import is_exempt
-from agent_spend._model.facts import Told
+from agent_spend._model.events import Numbered
 from agent_spend._model.parts import Part, with_cost
 from agent_spend._model.record import Billing, Labels, Outcome, Reason
 from agent_spend._model.totals import Claim, Session, Settlement
@@ -100,7 +100,7 @@ class Charged(NamedTuple):
     """
 
     send_id: str
-    charges: tuple[Told, ...]
+    charges: tuple[Numbered, ...]
 
 
 class Closing(NamedTuple):
@@ -157,7 +157,7 @@ class Pending(NamedTuple):
     row: Row
     notes: str
     accounts: tuple[Account, ...]
-    charges: tuple[Told, ...]
+    charges: tuple[Numbered, ...]
     mark: str | None
     settlement: Settlement | None
     """Set if it was closed."""

@@ -92,7 +92,7 @@ class Ledger:
             page = self._health.read(lambda: self._store.read(Wanted(sessions=(key,))))
         except StoreError:
             known = self._mirror.session(key, None)
-            return known._replace(bookmark=None) if known and self._store.remote else known
+            return known._replace(saved_state=None) if known and self._store.remote else known
         return self._mirror.session(key, page.sessions.get(key))
 
     def spent(self, accounts: Sequence[Account], *, prove: bool = False) -> tuple[list[int], bool]:

@@ -12,7 +12,7 @@ from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, Row
 from agent_spend._ledger.page import Booked, Changes, Credit, Kept, Page, SessionKey, Wanted
 from agent_spend._ledger.store import COSTS, Values
-from agent_spend._model.facts import Told
+from agent_spend._model.events import Numbered
 from agent_spend._model.totals import Session
 
 T = TypeVar("T")
@@ -95,11 +95,11 @@ class MemoryStore:
         owners = ((send_id, kept.owner) for send_id, kept in self._pending.items())
         return dict(islice((pair for pair in owners if pair[1] not in self._alive), limit))
 
-    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Told]]:
-        found: dict[str, list[Told]] = {send_id: [] for send_id in send_ids}
+    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
+        found: dict[str, list[Numbered]] = {send_id: [] for send_id in send_ids}
         for send_id, place, charge in self._charges.values():
             if send_id in found:
-                found[send_id].append(Told(place, charge))
+                found[send_id].append(Numbered(place, charge))
         return found
 
     def open_sends(self) -> list[Open]:

@@ -94,7 +94,7 @@ class Mirror:
         keys -= taken
         for key in keys:
             self._keys.put(key, entry.send_id)
-        ours = (told for told in entry.charges if getattr(told.fact, "key", None) in keys)
+        ours = (told for told in entry.charges if getattr(told.event, "key", None) in keys)
         self.backlog.add(entry._replace(charges=tuple(ours)), written)
         return receipt._replace(taken=receipt.taken | taken)
 
@@ -123,6 +123,6 @@ def _as_exported(claim: Claim, settlement: Settlement) -> Claim:
         credit=claim.credit if claim.last is None else session.credit,
         credit_estimated=session.credit_estimated,
         resumed=claim.resumed,
-        bookmark=claim.bookmark,
+        saved_state=claim.saved_state,
         began_us=claim.began_us,
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agent_spend._ledger.entries import Account, Charged, Closing, Entry, Open, Row
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.totals import Session, Settlement
 
 SessionKey = tuple[str, str]

@@ -157,6 +157,6 @@ def forgot(stored: Session | None, remembered: Session | None) -> bool:
 def _exported(kept: Kept) -> Kept:
     if kept.settlement is None:  # its accounts still hold it, and a `Closing` may yet come
         return kept._replace(pending=False, notes="", mark=None)
-    session = kept.settlement.session._replace(bookmark=None)  # it can be long
+    session = kept.settlement.session._replace(saved_state=None)  # it can be long
     settlement = kept.settlement._replace(session=session)
     return Kept(kept.owner, pending=False, adopted=kept.adopted, settlement=settlement)

@@ -28,7 +28,7 @@ from agent_spend._ledger.entries import Open, Row
 from agent_spend._ledger.page import Booked, Changes, Credit, Kept, Page, SessionKey, Wanted
 from agent_spend._ledger.redis_server import RedisServer
 from agent_spend._ledger.store import COSTS, StoreBusyError, StoreError, Values
-from agent_spend._model.facts import Told
+from agent_spend._model.events import Numbered
 from agent_spend._model.totals import Session, Settlement
 
 T = TypeVar("T")
@@ -107,13 +107,13 @@ class RedisStore:
         dead = {owner for owner, alive in zip(owners, leases, strict=True) if not alive}
         return dict(islice((pair for pair in pending.items() if pair[1] in dead), limit))
 
-    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Told]]:
+    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
         ranges = [("ZRANGEBYLEX", _CHARGES_BY_SEND, f"[{it} ", f"({it}!") for it in send_ids]
         keys = (entry.partition(" ")[2] for entry in chain.from_iterable(self._run(ranges)))
-        found: dict[str, list[Told]] = {send_id: [] for send_id in send_ids}
+        found: dict[str, list[Numbered]] = {send_id: [] for send_id in send_ids}
         while some := tuple(islice(keys, _PAGE)):
             for send_id, place, charge in self.read(Wanted(charges=some)).charges.values():
-                found.setdefault(send_id, []).append(Told(place, charge))
+                found.setdefault(send_id, []).append(Numbered(place, charge))
         return found
 
     def open_sends(self) -> list[Open]:
@@ -281,11 +281,11 @@ def _write_send(send_id: str, kept: Kept, lifetime: int) -> Iterator[Command]:
 
 def _write_session(key: str, session: Session, lifetime: int) -> Iterator[Command]:
     fields: dict[str, Any] = dict(zip(SESSION_FIELDS, session, strict=True))
-    bookmark = fields.pop("memo")
+    saved_state = fields.pop("memo")
     numbers = ((name, "null" if it is None else int(it)) for name, it in fields.items())
     yield "HSET", key, *chain.from_iterable(numbers)
-    if bookmark is not None:
-        yield "HSET", key, "memo", bookmark
+    if saved_state is not None:
+        yield "HSET", key, "memo", saved_state
     yield "EXPIRE", key, lifetime
 
 
@@ -296,14 +296,14 @@ def _write_charge(key: str, booked: Booked) -> Iterator[Command]:
 
 
 def _session(fields: list[Any]) -> Session:
-    spent, total, credit, estimated, bookmark, total_at_us, subtracted = fields
+    spent, total, credit, estimated, saved_state, total_at_us, subtracted = fields
     try:
         return Session(
             spent=int(spent),
             total=None if total == "null" else int(total),
             credit=int(credit),
             credit_estimated=estimated == "1",
-            bookmark=None if bookmark is False else bookmark,
+            saved_state=None if saved_state is False else saved_state,
             total_at_us=int(total_at_us),
             subtracted=subtracted == "1",
         )

@@ -17,7 +17,7 @@ from agent_spend._ledger.entries import Open, Row
 from agent_spend._ledger.page import Credit, Page, Wanted
 from agent_spend._ledger.sqlite_file import FORMAT_VERSION, SqliteFile, is_busy
 from agent_spend._ledger.store import COSTS, StoreBusyError, StoreError, Values
-from agent_spend._model.facts import Told
+from agent_spend._model.events import Numbered
 
 T = TypeVar("T")
 
@@ -108,14 +108,14 @@ class SqliteStore:
             alive = self._owners.alive()
         return dict(islice((pair for pair in pending if pair[1] not in alive), limit))
 
-    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Told]]:
+    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
         query = f"SELECT {sqlite_rows.CHARGE_COLUMNS} FROM charges WHERE send_id = ?"
-        found: dict[str, list[Told]] = {}
+        found: dict[str, list[Numbered]] = {}
         with self._reading() as db:
             for send_id in send_ids:
                 rows = db.execute(query, (send_id,)) if db and self._is_new else ()
                 booked = map(sqlite_rows.booked_from, rows)
-                found[send_id] = [Told(place, charge) for _, place, charge in booked]
+                found[send_id] = [Numbered(place, charge) for _, place, charge in booked]
         return found
 
     def open_sends(self) -> list[Open]:

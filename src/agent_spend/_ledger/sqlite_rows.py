@@ -22,7 +22,7 @@ from agent_spend._ledger.encoding import (
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.page import Booked, Changes, Credit, Page, Wanted
 from agent_spend._ledger.store import Values
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Labels, Tokens
 from agent_spend._model.totals import Session
 
@@ -203,11 +203,13 @@ def _encode_charge(booked: Booked, now_ns: int) -> Values:
 
 
 def _session(fields: Sequence[Any]) -> Session:
-    spent, total, credit, estimated, bookmark, total_at_us, subtracted = fields
+    spent, total, credit, estimated, saved_state, total_at_us, subtracted = fields
     sound = all(type(it) is int and it >= 0 for it in (spent, total or 0, credit, total_at_us))
-    if not sound or not isinstance(bookmark, str | None):
+    if not sound or not isinstance(saved_state, str | None):
         return Session()  # damaged: the session is known, but its baseline is not
-    return Session(spent, total, credit, bool(estimated), bookmark, total_at_us, bool(subtracted))
+    return Session(
+        spent, total, credit, bool(estimated), saved_state, total_at_us, bool(subtracted)
+    )
 
 
 def _labels(encoded: str) -> Labels:

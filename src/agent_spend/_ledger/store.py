@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 from agent_spend._ledger.entries import Open, Row
 from agent_spend._ledger.page import Credit, Page, Wanted
-from agent_spend._model.facts import Told
+from agent_spend._model.events import Numbered
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Store(Protocol):
     def orphans(self, limit: int) -> dict[str, str]:
         """Pending sends whose owners are dead, each with its owner."""
 
-    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Told]]:
+    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
         """Those of a send that is no longer pending may have been pruned."""
 
     def open_sends(self) -> list[Open]:

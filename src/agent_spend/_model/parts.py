@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from operator import add
 from typing import NamedTuple
 
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Tokens, split
 from agent_spend._model.tally import ROUNDING, Tally
 

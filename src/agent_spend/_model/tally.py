@@ -1,13 +1,22 @@
 """The rule that turns one send's facts into its claim: which evidence counts, and which gives way.
 
-An `OwnTotal` replaces every charge. A running `Total` replaces the charges before it, which then
+A `SendTotal` replaces every charge. A `SessionTotal` replaces the charges before it, which then
 only say how the models share its growth, and what the send cost at least.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from agent_spend._model.facts import About, Charge, Ended, Fact, Gap, Nested, OwnTotal, Total
+from agent_spend._model.events import (
+    Charge,
+    Ended,
+    Event,
+    Nested,
+    SendInfo,
+    SendTotal,
+    SessionTotal,
+    Unmetered,
+)
 from agent_spend._model.record import UNKNOWN_MODEL, Reason, Tokens, discounted
 from agent_spend._model.totals import MAX_SEND_COST, Claim, Session, settle
 
@@ -16,7 +25,7 @@ ROUNDING = 1000  # nanodollars
 
 
 class Tally(NamedTuple):
-    about: About
+    about: SendInfo
     claim: Claim
     reason: Reason | None
     """Why the send is unmetered, as far as its own facts tell."""
@@ -32,28 +41,30 @@ class Tally(NamedTuple):
     """Those that have keys, also where a total has replaced them."""
 
 
-def speaks_of_cost(fact: Fact) -> bool:
+def speaks_of_cost(event: Event) -> bool:
     """A send of which no such fact is told has no cost, which is not a cost of zero."""
-    if isinstance(fact, Charge):
-        return fact.cost is not None or fact.unpriced
-    return isinstance(fact, OwnTotal) or (isinstance(fact, Total) and not fact.explained)
+    if isinstance(event, Charge):
+        return event.cost is not None or event.unpriced
+    return isinstance(event, SendTotal) or (
+        isinstance(event, SessionTotal) and not event.baseline_only
+    )
 
 
-def tally(facts: Sequence[Fact]) -> Tally:
+def tally(events: Sequence[Event]) -> Tally:
     """The facts are priced, and in the order of their places."""
-    about, nested, ended = About(), None, None
-    for fact in facts:
-        if isinstance(fact, About):
-            about = about.updated(fact)
-        elif isinstance(fact, Nested):
-            nested = fact
-        elif isinstance(fact, Ended):
-            ended = ended or fact
+    about, nested, ended = SendInfo(), None, None
+    for event in events:
+        if isinstance(event, SendInfo):
+            about = about.updated(event)
+        elif isinstance(event, Nested):
+            nested = event
+        elif isinstance(event, Ended):
+            ended = ended or event
     sums = _Sums(about.model)
-    for fact in _counting(facts):
-        sums.take(fact)
-    if ended is not None and not any(map(speaks_of_cost, facts)):
-        sums.take(Gap("no_usage" if ended.outcome == "passed" else "no_result"))
+    for event in _counting(events):
+        sums.take(event)
+    if ended is not None and not any(map(speaks_of_cost, events)):
+        sums.take(Unmetered("no_usage" if ended.outcome == "passed" else "no_result"))
     own = sums.own.joined(sums.tail)
     weights = sums.weights or {sums.model or UNKNOWN_MODEL: 0}
     return Tally(
@@ -66,7 +77,7 @@ def tally(facts: Sequence[Fact]) -> Tally:
         tokens={} if nested else sums.tokens,  # the sends inside export theirs
         nested=nested,
         ended=ended,
-        requests=[fact for fact in facts if isinstance(fact, Charge) and fact.key is not None],
+        requests=[event for event in events if isinstance(event, Charge) and event.key is not None],
     )
 
 
@@ -87,11 +98,11 @@ def less_nested(found: Tally, session: Session | None) -> Tally:
     return found._replace(claim=net, reason=reason)
 
 
-def _counting(facts: Sequence[Fact]) -> Iterable[Fact]:
-    whole = next((fact for fact in reversed(facts) if isinstance(fact, OwnTotal)), None)
+def _counting(events: Sequence[Event]) -> Iterable[Event]:
+    whole = next((event for event in reversed(events) if isinstance(event, SendTotal)), None)
     if whole is None:
-        return facts
-    return [*whole.parts, *(fact for fact in facts if not isinstance(fact, Charge))]
+        return events
+    return [*whole.parts, *(event for event in events if not isinstance(event, Charge))]
 
 
 class _Stretch(NamedTuple):
@@ -125,18 +136,18 @@ class _Sums:
         self._growth = 0
         self._discount = 0.0
 
-    def take(self, fact: Fact) -> None:
-        if isinstance(fact, Charge):
-            self._charge(fact)
-        elif isinstance(fact, Gap):
-            self.reason = self.reason or fact.reason
-        elif isinstance(fact, Total) and fact.explained:
-            self._anchor(fact.amount)
-        elif isinstance(fact, Total):
-            self._last = fact.start if self._last is None else self._last
-            self._total(fact.amount, fact.discount)
+    def take(self, event: Event) -> None:
+        if isinstance(event, Charge):
+            self._charge(event)
+        elif isinstance(event, Unmetered):
+            self.reason = self.reason or event.reason
+        elif isinstance(event, SessionTotal) and event.baseline_only:
+            self._anchor(event.amount)
+        elif isinstance(event, SessionTotal):
+            self._last = event.start if self._last is None else self._last
+            self._total(event.amount, event.discount)
 
-    def claim(self, about: About) -> Claim:
+    def claim(self, about: SendInfo) -> Claim:
         credit = _Stretch() if about.covered_later is False else self.tail
         return Claim(
             own=self.own.joined(self.tail).cost,
@@ -149,7 +160,7 @@ class _Sums:
             credit_estimated=bool(credit.cost) and credit.estimated,
             resumed=about.resumed is True,
             restarts=about.restarts is not False,
-            bookmark=about.bookmark,
+            saved_state=about.saved_state,
             discount=self._discount,
         )
 
@@ -160,7 +171,7 @@ class _Sums:
             self.tokens[model] = self.tokens.get(model, Tokens()).plus(tokens)
         before = self.tail if charge.covered else self.own
         if not 0 <= (cost or 0) <= MAX_SEND_COST - (before.cost or 0):
-            self.take(Gap("invalid"))
+            self.take(Unmetered("invalid"))
             return
         if cost:
             model = self._name(charge.model)
@@ -178,7 +189,7 @@ class _Sums:
         if last is None:
             self._first, self._discount = total, discount
         elif growth > MAX_SEND_COST - self._growth:
-            self.take(Gap("invalid"))
+            self.take(Unmetered("invalid"))
             return
         elif self._first is None:  # the send knows its own baseline, from an explained total
             grown = max(self.tail.reported, growth)

@@ -22,8 +22,8 @@ class Session(NamedTuple):
     credit: int = 0
     """Booked, but not yet covered by a running total."""
     credit_estimated: bool = False
-    bookmark: str | None = None
-    """See `About.bookmark`."""
+    saved_state: str | None = None
+    """See `About.saved_state`."""
     total_at_us: int = 0
     """When the send that gave `total` was first offered to the ledger."""
     subtracted: bool = False
@@ -52,7 +52,7 @@ class Claim(NamedTuple):
     """The session began before this send, so a total that the ledger never saw is inherited."""
     restarts: bool = True
     """A total that falls has restarted from zero."""
-    bookmark: str | None = None
+    saved_state: str | None = None
     began_us: int | None = None
     """When the send began. A total that was booked since then overlaps it."""
     discount: float = 0
@@ -113,7 +113,7 @@ def _settle_in_turn(session: Session, claim: Claim, at_us: int) -> Settlement:
         spent=session.spent + (cost or 0),
         credit=credit + claim.credit,
         credit_estimated=(session.credit_estimated and credit > 0) or claim.credit_estimated,
-        bookmark=session.bookmark if claim.bookmark is None else claim.bookmark,
+        saved_state=session.saved_state if claim.saved_state is None else claim.saved_state,
     )
     return Settlement(session, cost, no_baseline, estimated)
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from agent_spend._base.guard import warn_once
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Tokens
 from agent_spend._pricing import list_rates, price_file
 from agent_spend._pricing.listing import Listing, find

@@ -2,7 +2,7 @@
 
 A runtime is knowledge, not machinery. Its hooks pass messages down a `Channel`, and its `Decoder`
 turns them into facts. Decoders run on the engine's one worker, a call at a time, so they have no
-lock, thread or clock, and they reach a file or a server only through `Books.look`.
+lock, thread or clock, and they reach a file or a server only through `Host.in_thread`.
 
 `agent-spend run` loads this before its child starts: keep it light.
 """
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
 
     from agent_spend._base.wire import Json
-    from agent_spend._model.facts import About, Fact, Started
+    from agent_spend._model.events import Event, SendInfo, Started
     from agent_spend._model.record import Outcome
     from agent_spend._model.refusal import BudgetExceeded
     from agent_spend._model.totals import Session
@@ -38,8 +38,8 @@ class Send(Protocol):
     decoders."""
 
     started: Started
-    about: About
-    """All the `About` facts so far, and the first model that was charged."""
+    about: SendInfo
+    """All the `SendInfo` facts so far, and the first model that was charged."""
     has_evidence: bool
     """Something has been said of its cost."""
     ended: bool
@@ -54,17 +54,17 @@ class Send(Protocol):
     def pid(self) -> int | None:
         """That of the command that makes it, while it is known to run. An SDK's send has none."""
 
-    def tell(self, *facts: Fact) -> None:
+    def report(self, *events: Event) -> None:
         """Add facts. `Ended` comes last: what follows it is ignored."""
 
-    def out_of_sight(self, why: str) -> None:
+    def warn_cannot_stop(self, why: str) -> None:
         """Its requests show only at its end, so warn the user if a budget is to stop it."""
 
     def current(self) -> AbstractContextManager[None]:
         """Makes its span the current one."""
 
 
-class Books(Protocol):
+class Host(Protocol):
     """What a decoder may ask of the engine."""
 
     def unprompted(
@@ -81,10 +81,10 @@ class Books(Protocol):
         one that it comes `after`. Its span is that one's sibling, or its child. A call that is no
         send, but sets the runtime to work, is given as its context."""
 
-    def recall(self, runtime: str, session_id: str | None) -> Session | None:
+    def stored_session(self, runtime: str, session_id: str | None) -> Session | None:
         """What the ledger knows of a session, all the sends that have ended included."""
 
-    def look(self, read: Callable[[*Args], T], *args: *Args) -> Awaitable[T | None]:
+    def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Awaitable[T | None]:
         """Runs `read` on another thread, while this decoder's messages wait.
 
         None if it failed, or if the process is ending and has no time left for it.
@@ -192,14 +192,14 @@ class Channel(Protocol[D_co]):
 
 
 class Connect(Protocol):
-    def __call__(self, make: Callable[[Books], D], /) -> Channel[D]:
+    def __call__(self, make: Callable[[Host], D], /) -> Channel[D]:
         """A new channel. `make` is called here and now, so it must read no file."""
 
 
 class Command(NamedTuple):
     """How to meter one launch of a CLI. See `Plan` for the fields that it shares."""
 
-    decoder: Callable[[Books], LineDecoder]
+    decoder: Callable[[Host], LineDecoder]
     session_id: str | None = None
     hint: str | None = None
     agent_name: str | None = None
@@ -219,8 +219,8 @@ class BuiltIn(NamedTuple):
     commands: tuple[str, ...] = ()
     plan: Callable[[Launch], Command] | None = None
     """Called just before the process starts, so it must be quick and import nothing heavy."""
-    recover: Callable[[Mapping[str, Any]], Iterable[Fact]] | None = None
-    """Reads, by its `About.trail`, the requests of a send whose process died. Their keys keep them
+    recover: Callable[[Mapping[str, Any]], Iterable[Event]] | None = None
+    """Reads, by its trail, the requests of a send whose process died. Their keys keep them
     from being booked twice, but it must leave out those of the session's later sends."""
     idle: str | None = None
     """A pattern for the subcommands that make no request, matched at the start of the arguments."""

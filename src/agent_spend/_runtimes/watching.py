@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from agent_spend._model.facts import Ended, Fact
+from agent_spend._model.events import Ended, Event
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Turn:
     """Names it within its session, however and whenever the files are read."""
     session_id: str
     started_ns: int
-    facts: list[Fact] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     """Only ever added to, and never with a total. Each charge has its time, and the key that a
     hook would give it. `Ended` has its time too, and comes once the subagents have finished."""
     unprompted: bool = False
@@ -33,7 +33,7 @@ class Turn:
 
     @property
     def ended(self) -> bool:
-        return bool(self.facts) and isinstance(self.facts[-1], Ended)
+        return bool(self.events) and isinstance(self.events[-1], Ended)
 
 
 class Reader(Protocol):

@@ -9,7 +9,7 @@ from agent_spend._engine.channel import Channel
 from agent_spend._engine.engine import Engine
 from agent_spend._export import telemetry
 from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.decoding import Books, Command, Decoder, Exit
+from agent_spend._runtimes.decoding import Command, Decoder, Exit, Host
 
 D = TypeVar("D", bound=Decoder)
 
@@ -18,7 +18,7 @@ def engine() -> Engine:
     return lifecycle.engine(telemetry.current)
 
 
-def connect(make: Callable[[Books], D]) -> Channel[D]:
+def connect(make: Callable[[Host], D]) -> Channel[D]:
     return Channel(make, telemetry.current)
 
 

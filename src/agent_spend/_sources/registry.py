@@ -16,7 +16,7 @@ from agent_spend._runtimes.decoding import BuiltIn
 from agent_spend._runtimes.wrapped import own_command
 
 if TYPE_CHECKING:
-    from agent_spend._model.facts import Fact
+    from agent_spend._model.events import Event
     from agent_spend._runtimes.watching import Folder
 
 _HELP = r"--version|-[vV]$|(\w[\w-]* )?(--help|-h)"
@@ -43,7 +43,7 @@ def runtimes() -> Iterator[Runtime]:
 
 
 @between_forks()
-def recover(runtime: str, trail: Mapping[str, Any]) -> Iterable["Fact"]:
+def recover(runtime: str, trail: Mapping[str, Any]) -> Iterable["Event"]:
     """What the session files have of a send whose process died."""
     read = _built_in(runtime).recover if runtime in BUILT_IN else None
     return read(trail) if read else ()

@@ -14,7 +14,7 @@ from agent_spend._cli.terminal import printable
 from agent_spend._ledger.encoding import row_from
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.store import Store
-from agent_spend._model.facts import Charge, Told
+from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.parts import MAIN_AGENT, Part, whole
 from agent_spend._model.record import Tokens
 from agent_spend._model.tally import ROUNDING
@@ -64,7 +64,7 @@ def _the_one(prefix: str, ids: set[str]) -> str:
     raise NotOneSession(f"{len(ids):,} sessions begin with {prefix!r:.60}; give more of one:{some}")
 
 
-def _send(row: Row, charges: Iterable[Told], *, is_open: bool) -> Node:
+def _send(row: Row, charges: Iterable[Numbered], *, is_open: bool) -> Node:
     parts: defaultdict[str | None, list[Total]] = defaultdict(list)
     for part in row.parts or whole(row.cost or 0, row.weights):
         parts[part.agent].append(_of_part(part))

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from agent_spend._base.guard import warn_once
 from agent_spend._base.recent import Recent
 from agent_spend._base.wire import Json, count, items, obj, text, usd
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 from agent_spend._runtimes.acp.ending import Ending
 from agent_spend._runtimes.acp.session import Session
-from agent_spend._runtimes.decoding import Books, Decoder, Exit, Send
+from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 from agent_spend._runtimes.opencode import turns
 from agent_spend._runtimes.opencode.history import Reach
 from agent_spend._runtimes.opencode.storage import read_stored
@@ -34,8 +34,8 @@ class _Open(NamedTuple):
 
 
 class Conversation(Decoder):
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._agent: str | None = None
         self._major = "1"
         self._has_database = False
@@ -64,20 +64,24 @@ class Conversation(Decoder):
             else:  # OpenCode 2 starts a fork's total at zero
                 session.is_new = self._major == "2"
         if session.id and self._is_opencode and not self._has_database:
-            found = await self._books.look(read_stored, os.environ, session.id, Reach(sys.maxsize))
+            found = await self._host.in_thread(
+                read_stored, os.environ, session.id, Reach(sys.maxsize)
+            )
             self._has_database = found is not None
 
     def prompted(self, send: Send, stop: Callable[[int], None]) -> None:
         session, stored = self._session(send.about.session_id), None
         if session.id and self._has_database:
-            stored = self._turns.get(session.id) or turns.Turns(self._books, session.id)
+            stored = self._turns.get(session.id) or turns.Turns(self._host, session.id)
             self._turns.put(session.id, stored)
             stored.began(send, None)
             session.total = None
         else:
             session.open(send)
             if self._is_opencode:
-                send.out_of_sight("without its database, OpenCode reports only at a prompt's end")
+                send.warn_cannot_stop(
+                    "without its database, OpenCode reports only at a prompt's end"
+                )
         self._open[send] = _Open(session, stop, stored)
 
     def updated(self, params: Json, at_ns: int) -> None:
@@ -128,9 +132,9 @@ class Conversation(Decoder):
 
     def _session(self, session_id: object) -> Session:
         if (key := text(session_id)) is None:
-            return Session(self._books, None)
+            return Session(self._host, None)
         in_use = (found.session for found in self._open.values() if found.session.id == key)
-        session = self._sessions.get(key) or next(in_use, None) or Session(self._books, key)
+        session = self._sessions.get(key) or next(in_use, None) or Session(self._host, key)
         self._sessions.put(key, session)
         return session
 

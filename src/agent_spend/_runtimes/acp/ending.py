@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from agent_spend._base.cancellation import is_cancellation
 from agent_spend._base.wire import Json, count, obj
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 
 
 class Ending(NamedTuple):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from agent_spend._model.facts import FREE, About, Charge, Ended, Gap, Total
+from agent_spend._model.events import FREE, Charge, Ended, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.record import Reason
 from agent_spend._runtimes.acp import RUNTIME
 from agent_spend._runtimes.acp.ending import Ending
-from agent_spend._runtimes.decoding import Books, Send
+from agent_spend._runtimes.decoding import Host, Send
 
 # The bookmark says whether the ledger's total holds all that the session's sends have spent.
 _BEHIND, _CURRENT = "behind", "current"
@@ -26,7 +26,7 @@ class _Prompt:
 
 
 class Session:
-    def __init__(self, books: Books, session_id: str | None) -> None:
+    def __init__(self, host: Host, session_id: str | None) -> None:
         self.id = session_id
         self.model: str | None = None
         self.total: int | None = None
@@ -35,7 +35,7 @@ class Session:
         self.is_new = False
         self.has_context = False
         """The agent has said that there are tokens in the context window."""
-        self._books = books
+        self._host = host
         self._prompts: list[_Prompt] = []
         self._latest: Send | None = None
         self._behind = False
@@ -56,7 +56,7 @@ class Session:
         self._latest = send
         self._prompts.append(_Prompt(send))
         # The bookmark stands if this process dies before the prompt has ended.
-        send.tell(About(covered_later=False, resumed=self.total != 0, bookmark=_BEHIND))
+        send.report(SendInfo(covered_later=False, resumed=self.total != 0, saved_state=_BEHIND))
 
     def worked(self) -> None:
         if self._prompts:
@@ -65,7 +65,7 @@ class Session:
     def flag(self, reason: Reason) -> None:
         if self._prompts:
             self._prompts[0].doubted = True
-            self._prompts[0].send.tell(Gap(reason))
+            self._prompts[0].send.report(Unmetered(reason))
 
     def report(self, total: int, at_ns: int, *, restarts: bool) -> None:
         """`restarts`: a total that falls began again from zero."""
@@ -94,22 +94,24 @@ class Session:
         outcome = ending.ended.outcome
         passed = outcome == "passed"
         if not (ending.answered and (prompt.covered or (passed and prompt.own_total))):
-            send.tell(Gap("no_usage" if passed else "no_result"))
+            send.report(Unmetered("no_usage" if passed else "no_result"))
             self._behind |= ending.goes_on or passed or (prompt.worked and not prompt.covered)
         elif outcome == "cancelled":
-            send.tell(Gap("cut_request"))
+            send.report(Unmetered("cut_request"))
         elif not (send.has_evidence or prompt.doubted):
             # The total stood still. After tokens were used, that means the agent has no price.
             spent = ending.used_tokens or (self.has_context and not self.total)
-            send.tell(Gap("unpriced") if spent and not prompt.merged else FREE)
+            send.report(Unmetered("unpriced") if spent and not prompt.merged else FREE)
         if prompt.merged and self.total is not None:
-            send.tell(Total(self.total, explained=True))
-        bookmark = _BEHIND if self._behind else _CURRENT
-        send.tell(About(model=send.about.model or self.model, bookmark=bookmark), ending.ended)
+            send.report(SessionTotal(self.total, baseline_only=True))
+        saved_state = _BEHIND if self._behind else _CURRENT
+        send.report(
+            SendInfo(model=send.about.model or self.model, saved_state=saved_state), ending.ended
+        )
 
     def _recall(self) -> tuple[int | None, bool]:
-        saved = self._books.recall(RUNTIME.name, self.id)
-        return (None, False) if saved is None else (saved.total, saved.bookmark == _BEHIND)
+        saved = self._host.stored_session(RUNTIME.name, self.id)
+        return (None, False) if saved is None else (saved.total, saved.saved_state == _BEHIND)
 
     def _take_up(self, send: Send) -> None:
         """Go on from where the ledger left off, unless the agent has said where it stands."""
@@ -128,11 +130,11 @@ class Session:
             self.flag("no_baseline")
         elif growth and self._from_ledger:
             # The ledger subtracts, since it may yet close a dead process's send of this session.
-            send.tell(About(model=self.model), Total(total, listed=self.listed))
+            send.report(SendInfo(model=self.model), SessionTotal(total, listed=self.listed))
             return
         elif growth:
-            send.tell(self._spent(growth))
-        send.tell(Total(total, explained=True))
+            send.report(self._spent(growth))
+        send.report(SessionTotal(total, baseline_only=True))
 
     def _spent(self, cost: int) -> Charge:
         return Charge(model=self.model, cost=cost, basis="listed" if self.listed else "billed")
@@ -141,8 +143,8 @@ class Session:
         self, cost: int | None, agent: str | None, after: Send | None = None, at_ns: int = 0
     ) -> None:
         if cost and self.total is not None:
-            send = self._books.unprompted(
+            send = self._host.unprompted(
                 RUNTIME.name, self.id, after=after, agent_name=agent, started_ns=at_ns
             )
-            send.tell(self._spent(cost), Total(self.total, explained=True))
-            send.tell(About(bookmark=_CURRENT), Ended("passed", None, at_ns))
+            send.report(self._spent(cost), SessionTotal(self.total, baseline_only=True))
+            send.report(SendInfo(saved_state=_CURRENT), Ended("passed", None, at_ns))

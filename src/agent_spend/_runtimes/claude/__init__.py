@@ -7,7 +7,7 @@ from agent_spend._runtimes.contract import Hook, Launch
 from agent_spend._runtimes.decoding import BuiltIn, Command, Connect
 
 if TYPE_CHECKING:
-    from agent_spend._model.facts import Fact
+    from agent_spend._model.events import Event
     from agent_spend._runtimes.watching import Folder
 
 
@@ -23,7 +23,7 @@ def _plan(launch: Launch) -> Command:
     return plan(launch)
 
 
-def _recover(trail: Mapping[str, Any]) -> Iterable["Fact"]:
+def _recover(trail: Mapping[str, Any]) -> Iterable["Event"]:
     from agent_spend._runtimes.claude.follower import recover
 
     return recover(trail)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import reduce
 
 from agent_spend._base.wire import Json, obj, text, usd
-from agent_spend._model.facts import About, Charge, Gap, OwnTotal, Total
+from agent_spend._model.events import Charge, SendInfo, SendTotal, SessionTotal, Unmetered
 from agent_spend._model.record import Billing, Reason, Tokens
 from agent_spend._runtimes.claude import charges, follower, models, wire
 from agent_spend._runtimes.claude.requests import Replies, Unreported
@@ -16,14 +16,14 @@ from agent_spend._runtimes.claude.session import Session
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.totals import Growth, Totals
 from agent_spend._runtimes.claude.wire import Spend
-from agent_spend._runtimes.decoding import Books, Send
+from agent_spend._runtimes.decoding import Host, Send
 
 
 class Account:
-    def __init__(self, books: Books, start: Start) -> None:
+    def __init__(self, host: Host, start: Start) -> None:
         self.start = start
-        self.session = Session(books, start)
-        self.totals = Totals(books, start)
+        self.session = Session(host, start)
+        self.totals = Totals(host, start)
         self.requests = Unreported()
         self._model: str | None = None
         self._provider = "anthropic"
@@ -58,15 +58,17 @@ class Account:
 
     def describe(self, send: Send) -> None:
         # No total is left for the ledger to subtract, so none will cover these charges later.
-        about = About(self.session.id, self._model, self._provider, self.start.resumed)
+        about = SendInfo(self.session.id, self._model, self._provider, self.start.resumed)
         billing = self._billing if self._provider == "anthropic" else "api"
-        send.tell(about._replace(covered_later=False, billing=billing))
+        send.report(about._replace(covered_later=False, billing=billing))
 
     def leave_trail(self, send: Send) -> None:
         self.describe(send)
         if self.session.id and self.session.prompted_ns:
             moments = self._covered_ns, self.session.prompted_ns
-            send.tell(About(trail=follower.trail(self.start.configs, self.session.id, *moments)))
+            send.report(
+                SendInfo(trail=follower.trail(self.start.configs, self.session.id, *moments))
+            )
 
     # Requests
 
@@ -133,9 +135,9 @@ class Account:
     def charge(self, send: Send, growth: Growth, result: Json) -> None:
         total, spend, certain = growth
         self.describe(send)
-        self.requests.tell(send)
+        self.requests.report(send)
         if wire.lacks_usage(result, total):
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         named = spend if spend and spend.models else total
         main = self._model or (named.main_model if named and named.models else None)
         setup = self._setup._replace(main=main)
@@ -144,19 +146,21 @@ class Account:
         if spend is not None and not _hides_a_guess(spend, total):
             parts = charges.of_spend(self._net(spend, send), result, setup, seen)
         else:
-            send.tell(Gap("invalid" if total is None else "unpriced" if spend else "no_baseline"))
+            send.report(
+                Unmetered("invalid" if total is None else "unpriced" if spend else "no_baseline")
+            )
             parts = charges.of_tokens(result, setup, seen)
         if not certain:
             parts.append(Charge(cost=0, basis="estimated"))
-        send.tell(About(model=main), OwnTotal((*parts, *self._kept.pop(send, ()))))
+        send.report(SendInfo(model=main), SendTotal((*parts, *self._kept.pop(send, ()))))
         self.anchor(send, result)
         # An older CLI saves no total, so the next resume will not start from this one.
         if total is not None and total.cost and self.totals.are_saved:
-            send.tell(About(bookmark=wire.to_bookmark(total)))
+            send.report(SendInfo(saved_state=wire.to_bookmark(total)))
 
     def anchor(self, send: Send, result: Json) -> None:
         if (amount := usd(result.get("total_cost_usd"))) is not None:
-            send.tell(Total(amount, explained=True))
+            send.report(SessionTotal(amount, baseline_only=True))
 
     def turn_over(self) -> None:
         """A total has covered the requests so far."""
@@ -183,13 +187,13 @@ class Account:
         if total is not None and spend is not None:
             if spend.cost or self.session.came_to_rest(exit_code):
                 self.charge(send, growth, {})
-            send.tell(Total(total.cost, explained=True))
+            send.report(SessionTotal(total.cost, baseline_only=True))
         else:
-            self.requests.tell(send)
+            self.requests.report(send)
             booked = charges.priced((r for _, r in self.requests.told()), self._provider)
             total = self.totals.restorable(self.session.id or "", exit_code, booked)
         if total is not None:
-            send.tell(About(bookmark=wire.to_bookmark(total)))
+            send.report(SendInfo(saved_state=wire.to_bookmark(total)))
 
     def doubt(self, growth: Growth) -> Reason | None:
         """Why the files alone do not give the cost of a process that came to rest."""

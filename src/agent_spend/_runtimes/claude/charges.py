@@ -1,4 +1,4 @@
-"""Puts what the CLI says was spent into the parts of an `OwnTotal`.
+"""Puts what the CLI says was spent into the parts of an `SendTotal`.
 
 Its dollars stand unless they are not the bill's. The tokens are then priced request by request.
 """
@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from agent_spend._base.wire import Json
-from agent_spend._model.facts import Basis, Charge
+from agent_spend._model.events import Basis, Charge
 from agent_spend._model.record import Tokens
 from agent_spend._pricing import listing, price_file, prices
 from agent_spend._runtimes.claude import models, wire

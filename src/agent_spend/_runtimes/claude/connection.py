@@ -10,7 +10,7 @@ import anyio
 from agent_spend._base.cancellation import is_cancellation
 from agent_spend._base.json_lines import parse
 from agent_spend._base.wire import obj
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 from agent_spend._model.record import Outcome
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.claude.brake import Brake, answers_interrupt, error_message
@@ -28,7 +28,7 @@ class Connection:
         self._start = start
         self._brake = Brake(lambda: self._channel.post(self._channel.decoder.interrupting))
         self._channel: Channel[ClaudeDecoder] = connect(
-            lambda books: ClaudeDecoder(books, self._start, self._brake)
+            lambda host: ClaudeDecoder(host, self._start, self._brake)
         )
         self._admitted: deque[Send] = deque()  # sends whose prompt is not yet written
         self._transport: Any = None

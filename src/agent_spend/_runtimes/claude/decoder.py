@@ -8,12 +8,12 @@ from typing import Protocol
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.wire import Json, items, obj, text
-from agent_spend._model.facts import FREE, Ended, Fact, Gap, OwnTotal
+from agent_spend._model.events import FREE, Ended, Event, SendTotal, Unmetered
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.claude.account import Account
 from agent_spend._runtimes.claude.prompts import Prompt, Prompts
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.decoding import Books, Done, Exit, LineDecoder, Send
+from agent_spend._runtimes.decoding import Done, Exit, Host, LineDecoder, Send
 
 _CUT_OFF = "Your response above was cut off"  # the CLI's own prompt after a dropped connection
 _ABORTED = ("aborted_streaming", "aborted_tools")
@@ -43,9 +43,9 @@ class Brake(Protocol):
 
 
 class ClaudeDecoder(LineDecoder):
-    def __init__(self, books: Books, start: Start, brake: Brake | None = None) -> None:
-        self._books, self._brake = books, brake
-        self._account = Account(books, start)
+    def __init__(self, host: Host, start: Start, brake: Brake | None = None) -> None:
+        self._host, self._brake = host, brake
+        self._account = Account(host, start)
         self._prompts = Prompts()
         self._latest: Send | None = None
         self._unprompted: Send | None = None
@@ -61,7 +61,7 @@ class ClaudeDecoder(LineDecoder):
 
     def launched(self, start: Start) -> None:
         """The SDK has started the process, with options that it may have rewritten."""
-        self._account = Account(self._books, start)
+        self._account = Account(self._host, start)
 
     # Prompts
 
@@ -74,9 +74,9 @@ class ClaudeDecoder(LineDecoder):
         """The prompt never reached the CLI, so it is known to have cost nothing."""
         self.withdrawn(send, FREE, ended)
 
-    def withdrawn(self, send: Send, *facts: Fact) -> None:
+    def withdrawn(self, send: Send, *facts: Event) -> None:
         self._prompts.withdraw(send)
-        send.tell(*facts)
+        send.report(*facts)
 
     @property
     def _running(self) -> Send | None:
@@ -87,14 +87,14 @@ class ClaudeDecoder(LineDecoder):
 
     def _open_unprompted(self) -> Send:
         session_id, name = self._account.session.id, self._account.start.agent_name
-        self._unprompted = self._unprompted or self._books.unprompted(
+        self._unprompted = self._unprompted or self._host.unprompted(
             "claude", session_id, after=self._latest, agent_name=name
         )
         return self._unprompted
 
-    def _end(self, send: Send, *facts: Fact) -> None:
+    def _end(self, send: Send, *facts: Event) -> None:
         self._account.describe(send)
-        send.tell(*facts)
+        send.report(*facts)
         if send is self._unprompted:
             self._unprompted = None
         if send.refusal is not None and self._brake is not None:
@@ -194,7 +194,7 @@ class ClaudeDecoder(LineDecoder):
             sends = [self._open_unprompted()]
         for send in sends[:1]:
             if cut:
-                send.tell(Gap("cut_request"))
+                send.report(Unmetered("cut_request"))
             account.charge(send, growth, result)
             self._end(send, ended)
         for merged in sends[1:]:
@@ -226,11 +226,11 @@ class ClaudeDecoder(LineDecoder):
         if (send := self._payer() if requests.untold else self._running) is None:
             return
         self._account.leave_trail(send)
-        requests.tell(send)
+        requests.report(send)
         patience = _POLLS_TO_WRITE if requests.seen else _POLLS_TO_START
         self._blind_polls = 0 if found else self._blind_polls + 1 / patience
         if self._blind_polls >= 1:
-            send.out_of_sight(_OUT_OF_SIGHT)
+            send.warn_cannot_stop(_OUT_OF_SIGHT)
 
     # Stopping
 
@@ -261,9 +261,9 @@ class ClaudeDecoder(LineDecoder):
             return
         if (send := self._unprompted) is not None and send.refusal is not None:
             await self._account.read_transcripts()
-            self._account.requests.tell(send)
+            self._account.requests.report(send)
             if self._cut:
-                send.tell(Gap("cut_request"))
+                send.report(Unmetered("cut_request"))
             self._end(send, Ended("cancelled", None, at_ns))
             self._cut = self._interrupt_sent = False
         self._drop_interrupted(at_ns)
@@ -283,7 +283,7 @@ class ClaudeDecoder(LineDecoder):
         if await account.session.confirm(how.code):
             await self._charge_rest(how)
         elif self._running is not None:
-            self._running.tell(OwnTotal(()))
+            self._running.report(SendTotal(()))
         for prompt in self._prompts.open:
             self._end(prompt.send, *self._without_result(how))
         self._prompts, self._agents = Prompts(), set()
@@ -300,11 +300,11 @@ class ClaudeDecoder(LineDecoder):
             if growth.spend is not None and not self._agents:
                 self._end(late, Ended("passed", None, how.at_ns))
             else:
-                self._end(late, Gap("no_result"), Ended("cancelled", None, how.at_ns))
+                self._end(late, Unmetered("no_result"), Ended("cancelled", None, how.at_ns))
         if self._prompts.open and not self._saw_output and account.session.came_to_rest(how.code):
             send, doubt = self._prompts.open.pop(0).send, account.doubt(growth)
             if doubt is not None:
-                send.tell(Gap(doubt))
+                send.report(Unmetered(doubt))
             if doubt == "no_usage":
                 self._hint()
             self._end(send, Ended("failed" if how.code else "passed", None, how.at_ns))
@@ -316,12 +316,12 @@ class ClaudeDecoder(LineDecoder):
         if self._expects_text:
             warn_once(("hint", "claude"), _NEEDS_JSON)
 
-    def _without_result(self, how: Exit) -> tuple[Gap, Ended]:
+    def _without_result(self, how: Exit) -> tuple[Unmetered, Ended]:
         if how.code == 0 and not self._saw_output:  # plain text, which has no result line
             self._hint()
-            return Gap("no_usage"), Ended("passed", None, how.at_ns)
+            return Unmetered("no_usage"), Ended("passed", None, how.at_ns)
         error_type = how.error_type or ("no_result" if self._brake is None else None)
-        return Gap("no_result"), Ended(how.outcome, error_type, how.at_ns)
+        return Unmetered("no_result"), Ended(how.outcome, error_type, how.at_ns)
 
 
 def _ending(result: Json, at_ns: int) -> Ended:

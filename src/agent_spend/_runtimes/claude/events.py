@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from agent_spend._model.facts import Charge, Ended
+from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Billing
 from agent_spend._runtimes.claude.wire import Spend
 
@@ -79,4 +79,4 @@ class Saved(NamedTuple):
     total: Spend | None
 
 
-Event = Queued | Prompted | Paid | Cut | Stopped | Launched | Finished | Compacted | Saved
+LogEvent = Queued | Prompted | Paid | Cut | Stopped | Launched | Finished | Compacted | Saved

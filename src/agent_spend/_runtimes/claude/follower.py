@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from agent_spend._base.json_lines import Tail, size
 from agent_spend._base.wire import Json
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._model.record import Billing
 from agent_spend._runtimes.claude import events, transcript
 from agent_spend._runtimes.claude.session_files import SessionFiles
@@ -60,7 +60,7 @@ class Follower:
                 self.version = self._files.version
         return news
 
-    def _take(self, event: events.Event, news: News) -> None:
+    def _take(self, event: events.LogEvent, news: News) -> None:
         match event:
             case events.Paid(request=request):
                 news.requests.append(request)

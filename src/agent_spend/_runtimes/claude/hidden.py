@@ -6,7 +6,7 @@ beside a second process, can make this too low, but nothing is ever counted twic
 
 from collections import defaultdict
 
-from agent_spend._model.facts import Charge, request_key
+from agent_spend._model.events import Charge, request_key
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.claude import models
 from agent_spend._runtimes.claude.wire import Spend

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from agent_spend._base.wire import Json
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.decoding import Books, Command, LineDecoder
+from agent_spend._runtimes.decoding import Command, Host, LineDecoder
 from agent_spend._runtimes.wrapped import own_command
 
 _SHORT_FLAGS = re.compile(r"-([cp]*)(?:([dnrw])(.*))?", re.DOTALL)  # the last may have a value
@@ -34,10 +34,10 @@ def plan(launch: Launch) -> Command:
         plain=flags.has("-p", "--print") and not prints_json,
     )
 
-    def decoder(books: Books) -> LineDecoder:
+    def decoder(host: Host) -> LineDecoder:
         from agent_spend._runtimes.claude.decoder import ClaudeDecoder
 
-        return ClaudeDecoder(books, start)
+        return ClaudeDecoder(host, start)
 
     prompts = is_prompt if flags.value("--input-format") == "stream-json" else None
     # A wrapper may add the flags itself.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent_spend._base.wire import Json, items, obj, text
-from agent_spend._model.facts import Charge, Fact, Gap, request_key
+from agent_spend._model.events import Charge, Event, Unmetered, request_key
 from agent_spend._runtimes.claude import models, wire
 from agent_spend._runtimes.decoding import Send
 
@@ -43,9 +43,9 @@ def _iterations(request: Charge, usage: Json) -> Iterator[tuple[str, Charge]]:
             yield kind, request._replace(key=f"{request.key}/{number}", model=model, tokens=tokens)
 
 
-def facts_of(request: Charge) -> list[Fact]:
+def facts_of(request: Charge) -> list[Event]:
     """A gateway may give no usage, which does not make a reply free."""
-    return [request] if request.tokens and request.tokens.input else [Gap("no_usage")]
+    return [request] if request.tokens and request.tokens.input else [Unmetered("no_usage")]
 
 
 def _charges(session_id: str, line: Json, usage: Json, asked: str | None) -> list[Charge]:
@@ -127,14 +127,14 @@ class Unreported:
             del self.untold[key]
         return [self.seen.pop(key) for key in keys]
 
-    def tell(self, send: Send) -> None:
+    def report(self, send: Send) -> None:
         """A fuller copy of a request goes to the send that has the first."""
         untold, self.untold = self.untold, {}
         for key, charge in untold.items():
             holder = self._told[key][0] if key in self._told else send
             if not holder.ended:
                 self._told[key] = holder, charge
-                holder.tell(*facts_of(charge))
+                holder.report(*facts_of(charge))
 
     def told(self, *, but: Send | None = None) -> list[tuple[Send, Charge]]:
         return [(send, charge) for send, charge in self._told.values() if send is not but]

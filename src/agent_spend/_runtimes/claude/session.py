@@ -1,15 +1,15 @@
 """The session that one process is in: its id, and what its files have told."""
 
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._runtimes.claude import transcript, unnamed
 from agent_spend._runtimes.claude.follower import Follower
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.decoding import Books
+from agent_spend._runtimes.decoding import Host
 
 
 class Session:
-    def __init__(self, books: Books, start: Start) -> None:
-        self._books, self._start = books, start
+    def __init__(self, host: Host, start: Start) -> None:
+        self._host, self._start = host, start
         self.id = start.session_id
         self.files: Follower | None = None
         """Set while the transcript is within reach."""
@@ -30,7 +30,7 @@ class Session:
 
     async def guess(self, pid: int | None) -> None:
         if self.id is None and self._start.args:
-            found = await self._books.look(unnamed.while_running, self._start, pid)
+            found = await self._host.in_thread(unnamed.while_running, self._start, pid)
             session_id, is_guess = found or (None, True)
             if not is_guess:
                 self._listed = session_id
@@ -40,7 +40,7 @@ class Session:
 
     async def _take_listed(self) -> None:
         if self._listed is not None:
-            path = await self._books.look(transcript.find, self._start.configs, self._listed)
+            path = await self._host.in_thread(transcript.find, self._start.configs, self._listed)
             self.id = self._listed if path else None
 
     def may_be(self, session_id: object) -> bool:
@@ -58,7 +58,7 @@ class Session:
         def search() -> tuple[str | None]:  # a look that had no time gives a bare None
             return (unnamed.session_of(self._start, has_passed=exit_code == 0),)
 
-        (found,) = await self._books.look(search) or (self.id,)
+        (found,) = await self._host.in_thread(search) or (self.id,)
         self.id = self.id or found
         return self.id == found
 
@@ -68,7 +68,7 @@ class Session:
             return []
         if (files := self.files) is None or files.session_id != self.id:
             files = Follower(self._start.configs, self.id, model)
-        news = await self._books.look(files.read, after_ns)
+        news = await self._host.in_thread(files.read, after_ns)
         self.files = files if news else None  # a look that was given up on may still be using it
         if news is None:
             return []

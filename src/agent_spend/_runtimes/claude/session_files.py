@@ -8,10 +8,10 @@ from pathlib import Path
 
 from agent_spend._base.json_lines import Tail
 from agent_spend._base.wire import Json, count, obj, text
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 from agent_spend._model.record import Billing, Outcome
 from agent_spend._runtimes.claude import events, wire
-from agent_spend._runtimes.claude.events import Cut, Event, Paid, Prompted, Saved, Stopped
+from agent_spend._runtimes.claude.events import Cut, LogEvent, Paid, Prompted, Saved, Stopped
 from agent_spend._runtimes.claude.requests import Replies
 from agent_spend._runtimes.claude.subagents import Subagents
 
@@ -44,7 +44,7 @@ class SessionFiles:
         self._born: tuple[int, object] = 0, None
         self._has_messages = self._has_replies = tail.offset > 0
 
-    def read(self) -> Iterator[Event]:
+    def read(self) -> Iterator[LogEvent]:
         """The transcript's events in its order, and among them the subagents' by their times."""
         own = [event for line in self._tail.read(*_MARKERS) for event in self._events(line)]
         limits = [math.inf]
@@ -59,7 +59,7 @@ class SessionFiles:
             yield event
         yield from others
 
-    def _events(self, line: Json) -> Iterator[Event]:
+    def _events(self, line: Json) -> Iterator[LogEvent]:
         at_ns, kind = wire.time_ns(line.get("timestamp")), line.get("type")
         if kind in ("user", "assistant", "system", "attachment"):
             self._has_messages = True
@@ -97,7 +97,7 @@ class SessionFiles:
         renamed = line.get("turnPromptId", line.get("promptId")) != line.get("promptId")
         return older or (renamed and not self._has_replies)
 
-    def _message(self, line: Json, at_ns: int) -> Iterator[Event]:
+    def _message(self, line: Json, at_ns: int) -> Iterator[LogEvent]:
         kind, attachment = line["type"], obj(line.get("attachment"))
         if kind == "assistant":
             yield from self._reply(line, at_ns)
@@ -115,7 +115,7 @@ class SessionFiles:
             manual = about.get("trigger") == "manual"
             yield events.Compacted(at_ns, _prompted(line, began_ns) if manual else None)
 
-    def _reply(self, line: Json, at_ns: int) -> Iterator[Event]:
+    def _reply(self, line: Json, at_ns: int) -> Iterator[LogEvent]:
         if line.get("isApiErrorMessage"):
             yield from self._cut(at_ns)
             yield _stopped(at_ns, "failed", "api_error")
@@ -124,7 +124,7 @@ class SessionFiles:
             if line["message"].get("stop_reason") not in _GOES_ON:
                 yield _stopped(at_ns, "passed")
 
-    def _user(self, line: Json, at_ns: int) -> Iterator[Event]:
+    def _user(self, line: Json, at_ns: int) -> Iterator[LogEvent]:
         if interruption := wire.interruption(line):
             if self._replies.under_way or interruption == "reply":
                 yield Cut(at_ns, next(iter(self._replies.complete()), None))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent_spend._base.json_lines import Tail
 from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.facts import Charge, request_key
+from agent_spend._model.events import Charge, request_key
 from agent_spend._runtimes.claude import wire
 from agent_spend._runtimes.claude.events import Cut, Paid
 from agent_spend._runtimes.claude.requests import Replies, charges_of

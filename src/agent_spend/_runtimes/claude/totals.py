@@ -13,7 +13,7 @@ from agent_spend._model.record import Tokens
 from agent_spend._runtimes.claude import transcript, wire
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.wire import NOTHING, Spend
-from agent_spend._runtimes.decoding import Books
+from agent_spend._runtimes.decoding import Host
 
 _SIGKILL = (-9, 137)
 
@@ -26,8 +26,8 @@ class Growth(NamedTuple):
 
 
 class Totals:
-    def __init__(self, books: Books, start: Start) -> None:
-        self._books, self._start = books, start
+    def __init__(self, host: Host, start: Start) -> None:
+        self._host, self._start = host, start
         self.are_saved = True
         """The CLI saves its total as it exits, for a resume to start from."""
         self._last: Spend | None = None
@@ -79,7 +79,7 @@ class Totals:
             self._last = await self._restored(session_id) or fresh
         if self._last is None or not self._saves(exit_code):
             return Growth(None, None)
-        total = await self._books.look(transcript.total_at_exit, self._start, session_id)
+        total = await self._host.in_thread(transcript.total_at_exit, self._start, session_id)
         if total is None or (spend := total.since(self._last)) is None:
             return Growth(None, None)
         self._last, self._is_first = total, False
@@ -101,12 +101,12 @@ class Totals:
         return self.are_saved and exit_code not in _SIGKILL
 
     async def _restored(self, session_id: str) -> Spend | None:
-        return await self._books.look(transcript.restored_total, self._start, session_id)
+        return await self._host.in_thread(transcript.restored_total, self._start, session_id)
 
     def _remembered(self, session_id: str) -> Spend | None:
         parent_id = self._start.resume_id if self._start.fork else None
-        session = self._books.recall("claude", parent_id or session_id)
-        return wire.from_bookmark(session.bookmark if session else None)
+        session = self._host.stored_session("claude", parent_id or session_id)
+        return wire.from_bookmark(session.saved_state if session else None)
 
 
 def _explains(turn: Tokens | None, spend: Spend) -> bool:

@@ -6,7 +6,7 @@ terminal UI marks an end, so the reply that calls no tool stands for it.
 
 from dataclasses import dataclass, field
 
-from agent_spend._model.facts import FREE, About, Charge, Ended, Fact, Gap
+from agent_spend._model.events import FREE, Charge, Ended, Event, SendInfo, Unmetered
 from agent_spend._runtimes.claude import events, models
 from agent_spend._runtimes.claude.events import Paid, Prompted
 from agent_spend._runtimes.claude.hidden import Hidden
@@ -22,7 +22,7 @@ _MERGED_NS = 10**9
 class _Open:
     turn: Turn
     prompt_id: str | None
-    about: About | None = None
+    about: SendInfo | None = None
     """Set by its first request."""
     stopped: Ended | None = None
     agents: set[str] = field(default_factory=set)
@@ -42,7 +42,7 @@ class Turns:
         """It begins a turn only if a request follows."""
         self._compactions: list[Paid] = []
         """They are paid before the transcript says whose they are."""
-        self._about = About(provider="anthropic", covered_later=False)
+        self._about = SendInfo(provider="anthropic", covered_later=False)
         self._last_ns = 0
         self._has_total = self._has_strangers = False
 
@@ -50,7 +50,7 @@ class Turns:
         changed, self._changed = self._changed, {}
         return sorted(changed, key=lambda turn: turn.started_ns)
 
-    def take(self, event: events.Event, *, inherits: bool) -> None:
+    def take(self, event: events.LogEvent, *, inherits: bool) -> None:
         """`inherits` if the session's first total includes another session's spend."""
         self._last_ns = max(self._last_ns, event.at_ns)
         match event:
@@ -64,7 +64,7 @@ class Turns:
                 if event.request is not None:
                     self._hidden.note(event.request)
                 if (owner := self._owner(event.prompt_id)) is not None:
-                    self._tell(owner, Gap("cut_request"))
+                    self._tell(owner, Unmetered("cut_request"))
             case events.Stopped() if (running := self._running) is not None:
                 self._stop(running, event.how)
             case events.Launched() if (running := self._running) is not None:
@@ -114,13 +114,13 @@ class Turns:
     def _stop(self, it: _Open, how: Ended) -> None:
         it.stopped, it.last_ns = how, max(it.last_ns, how.at_ns)
         if not it.agents:
-            if it.about is None and not it.turn.facts:
+            if it.about is None and not it.turn.events:
                 self._tell(it, self._about, FREE._replace(at_ns=it.last_ns))
             self._tell(it, how._replace(at_ns=it.last_ns))
             self._open.remove(it)
 
     def _die(self, it: _Open) -> None:
-        self._tell(it, Gap("no_result"))
+        self._tell(it, Unmetered("no_result"))
         it.agents.clear()
         self._stop(it, it.stopped or Ended("died"))
 
@@ -135,8 +135,8 @@ class Turns:
         if owner.stopped is not None:
             self._stop(owner, owner.stopped)
 
-    def _tell(self, it: _Open, *facts: Fact) -> None:
-        it.turn.facts += facts
+    def _tell(self, it: _Open, *facts: Event) -> None:
+        it.turn.events += facts
         self._changed[it.turn] = None
 
     # Paying
@@ -170,7 +170,7 @@ class Turns:
             self._tell(it, self._about)
         self._tell(it, *facts_of(request))
         if not request.final:
-            self._tell(it, Gap("no_usage" if request.agent else "cut_request"))
+            self._tell(it, Unmetered("no_usage" if request.agent else "cut_request"))
         it.last_ns = max(it.last_ns, request.at_ns)
 
     def _apart(self, requests: list[Charge]) -> None:
@@ -186,7 +186,7 @@ class Turns:
         self._compactions = paid
         self._pay_compactions()
         if owner is not None and not paid:  # older CLIs keep no record of the request
-            self._tell(owner, Gap("no_usage"))
+            self._tell(owner, Unmetered("no_usage"))
         if owner is not None and compaction.command is not None:
             self._stop(owner, Ended("passed", None, compaction.at_ns))
 

@@ -240,8 +240,8 @@ def to_bookmark(total: Spend) -> str:
     return json.dumps({"cost": total.cost, "models": models}, separators=(",", ":"))
 
 
-def from_bookmark(bookmark: str | None) -> Spend | None:
-    saved = parse(bookmark or "") or {}
+def from_bookmark(saved_state: str | None) -> Spend | None:
+    saved = parse(saved_state or "") or {}
     try:
         models = {name: Share(row[0], Tokens(*row[1:])) for name, row in saved["models"].items()}
         return Spend(int(saved["cost"]), models)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agent_spend._runtimes.contract import Hook, Launch
-from agent_spend._runtimes.decoding import Books, BuiltIn, Command, Connect, LineDecoder
+from agent_spend._runtimes.decoding import BuiltIn, Command, Connect, Host, LineDecoder
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from agent_spend._model.facts import Fact
+    from agent_spend._model.events import Event
     from agent_spend._runtimes.watching import Folder, Reader
 
 
@@ -26,16 +26,16 @@ def _plan(launch: Launch) -> Command:
 
     line = parse(launch)
 
-    def decoder(books: Books) -> LineDecoder:
+    def decoder(host: Host) -> LineDecoder:
         from agent_spend._runtimes.codex.exec_run import ExecRun
         from agent_spend._runtimes.codex.plain_run import PlainRun
 
-        return (PlainRun if line.is_plain else ExecRun)(books, line)
+        return (PlainRun if line.is_plain else ExecRun)(host, line)
 
     return Command(decoder, line.thread_after("resume"), line.hint, reads_output=not line.is_plain)
 
 
-def _recover(trail: Mapping[str, Any]) -> Iterable[Fact]:
+def _recover(trail: Mapping[str, Any]) -> Iterable[Event]:
     from agent_spend._runtimes.codex.trail import recover
 
     return recover(trail)

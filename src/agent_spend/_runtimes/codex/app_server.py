@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opentelemetry.context import Context
 
 from agent_spend._base.wire import Json, items, obj, text
-from agent_spend._model.facts import About, Ended, Gap
+from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Billing, Outcome
 from agent_spend._runtimes.codex import baseline
 from agent_spend._runtimes.codex.charges import end_free
@@ -17,7 +17,7 @@ from agent_spend._runtimes.codex.job import Job
 from agent_spend._runtimes.codex.threads import Thread
 from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.usage import NAME, billing_of_plan, error_type, is_search
-from agent_spend._runtimes.decoding import Books, Decoder, Exit, Send
+from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 
 SENDS = ("turn/start", "turn/steer", "thread/compact/start", "review/start")
 """The requests that make a model work."""
@@ -60,8 +60,8 @@ def turn_named_in(reply: Json) -> str | None:
 
 
 class Connection(Decoder):
-    def __init__(self, books: Books, control: Control) -> None:
-        self._books, self._control = books, control
+    def __init__(self, host: Host, control: Control) -> None:
+        self._host, self._control = host, control
         self._home = codex_home(os.environ, "")
         self._tiers = Tiers()
         self._billing: Billing | None = None  # of the sign-in, which only OpenAI's provider uses
@@ -112,7 +112,7 @@ class Connection(Decoder):
             del self._jobs[job.root]  # its subagents never began, so there is nothing to force
             await job.finish(Exit("cancelled"))
         elif attempt > 1 or (attempt == 1 and alone):
-            await self._books.look(self._control.kill)
+            await self._host.in_thread(self._control.kill)
         elif job is not None:
             await self._interrupt(job, again=attempt > 0)
 
@@ -132,8 +132,8 @@ class Connection(Decoder):
             if turn and turn.root == job.root and (again or turn.id not in job.interrupted):
                 job.interrupted.add(turn.id)
                 if thread.has_goal:  # or it would start the next turn
-                    await self._books.look(self._control.pause_goal, thread.id)
-                await self._books.look(self._control.interrupt, thread.id, turn.id)
+                    await self._host.in_thread(self._control.pause_goal, thread.id)
+                await self._host.in_thread(self._control.interrupt, thread.id, turn.id)
 
     def _thread(self, thread_id: str) -> Thread:
         threads = self._threads
@@ -189,7 +189,7 @@ class Connection(Decoder):
             if source and not source.total_is_guess:
                 thread.total, thread.last_model = source.total, source.last_model
             else:
-                known = baseline.recall(self._books, call.thread_id)
+                known = baseline.stored_session(self._host, call.thread_id)
                 thread.total, thread.last_model = (
                     (known.total, known.model) if known else (None, None)
                 )
@@ -218,13 +218,13 @@ class Connection(Decoder):
                 del self._calls[call.id]
                 return self._open_job(root, thread, call.send, call.tier)
         session_id = thread.session_id or thread.id
-        send = self._books.unprompted(NAME, session_id, after=thread.caller, started_ns=at_ns)
+        send = self._host.unprompted(NAME, session_id, after=thread.caller, started_ns=at_ns)
         return self._open_job(root, thread, send, None)
 
     def _open_job(self, root: str, thread: Thread, send: Send, tier: str | None) -> Job:
-        job = Job(root, thread, send, tier, books=self._books, home=self._home, tiers=self._tiers)
+        job = Job(root, thread, send, tier, host=self._host, home=self._home, tiers=self._tiers)
         self._jobs[root] = job
-        send.tell(About(billing=self._billing if thread.provider == "openai" else None))
+        send.report(SendInfo(billing=self._billing if thread.provider == "openai" else None))
         return job
 
     def _turn_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
@@ -237,7 +237,7 @@ class Connection(Decoder):
             return
         outcome = _OUTCOMES.get(text(turn.get("status")), "failed")
         if outcome == "cancelled":
-            job.send.tell(Gap("cut_request"))
+            job.send.report(Unmetered("cut_request"))
             thread.total_may_lag = True
         if thread is job.thread:
             job.outcome, job.error_type = (
@@ -254,7 +254,7 @@ class Connection(Decoder):
         """The thread's turn, if it has one, will never report its end."""
         job, thread.turn = self._job_of(thread), None
         if job:
-            job.send.tell(Gap("no_result"))
+            job.send.report(Unmetered("no_result"))
             job.running.discard(thread.id)
 
     def _job_of(self, thread: Thread) -> Job | None:
@@ -271,7 +271,7 @@ class Connection(Decoder):
             if item.get("kind") == "started":
                 job.adopt(thread, self._thread(child_id), text(item.get("model")))
             elif item.get("kind") in ("completed", "interrupted") and job.awaits(child_id):
-                job.send.tell(Gap("no_usage"))
+                job.send.report(Unmetered("no_usage"))
                 job.running.discard(child_id)
 
     def _item_completed(self, thread: Thread, params: Json, at_ns: int) -> None:

@@ -7,7 +7,7 @@ from agent_spend._base.json_lines import parse
 from agent_spend._base.wire import count, items, text
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.codex.usage import NAME
-from agent_spend._runtimes.decoding import Books
+from agent_spend._runtimes.decoding import Host
 
 
 class Baseline(NamedTuple):
@@ -20,14 +20,14 @@ class Baseline(NamedTuple):
     """The service tier. A resumed thread keeps it, whatever the command line says."""
 
     @property
-    def bookmark(self) -> str:
+    def saved_state(self) -> str:
         """Part of the ledger's format."""
         return json.dumps(self._asdict() | {"total": self.total[:4]})
 
 
-def recall(books: Books, thread_id: str | None) -> Baseline | None:
-    session = books.recall(NAME, thread_id)
-    saved = parse((session and session.bookmark) or "") or {}
+def stored_session(host: Host, thread_id: str | None) -> Baseline | None:
+    session = host.stored_session(NAME, thread_id)
+    saved = parse((session and session.saved_state) or "") or {}
     counts = [number for number in map(count, items(saved.get("total"))) if number is not None]
     if len(counts) != 4:
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from agent_spend._model.facts import About, Charge, Ended, Gap
+from agent_spend._model.events import Charge, Ended, SendInfo, Unmetered
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.codex.recorded_turn import RecordedTurn
 from agent_spend._runtimes.codex.tiers import Tiers
@@ -24,7 +24,7 @@ class Charges:
 
     def tell_recorded(self, turn: RecordedTurn, trail: Trail) -> None:
         if turn.billing and turn.billing != self._send.about.billing:
-            self._send.tell(About(billing=turn.billing))
+            self._send.report(SendInfo(billing=turn.billing))
         for charge in turn.charges[turn.told :]:
             self._tell(turn, trail.as_asked(turn, charge))
 
@@ -43,24 +43,24 @@ class Charges:
             self._keys.add(charge.key)
             told = self._tokens.get(turn.id, NOTHING)
             self._tokens[turn.id] = told.plus(charge.tokens or NOTHING)
-            self._send.tell(self._tiers.as_sent(charge))
+            self._send.report(self._tiers.as_sent(charge))
 
 
-def gaps(turns: Iterable[RecordedTurn], *, cut: bool = False) -> Iterator[Gap]:
+def gaps(turns: Iterable[RecordedTurn], *, cut: bool = False) -> Iterator[Unmetered]:
     """`cut` says that a request without usage was most likely cut off, rather than answered."""
     for turn in turns:
         if turn.damaged:
-            yield Gap("invalid")
+            yield Unmetered("invalid")
         if turn.unreported:
-            yield Gap("cut_request" if cut else "no_usage")
+            yield Unmetered("cut_request" if cut else "no_usage")
 
 
 def charge_nothing(send: Send) -> None:
     """Say that a send without requests is free, which is not the same as saying nothing."""
     if not send.has_evidence:
-        send.tell(Charge(cost=0, basis="estimated"))
+        send.report(Charge(cost=0, basis="estimated"))
 
 
 def end_free(send: Send, ended: Ended) -> None:
     charge_nothing(send)
-    send.tell(ended)
+    send.report(ended)

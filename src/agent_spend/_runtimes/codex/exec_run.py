@@ -7,7 +7,7 @@ from the rollouts, in which this run's turns must be told from those of other pr
 import signal
 
 from agent_spend._base.wire import Json
-from agent_spend._model.facts import About, Ended, Gap
+from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.codex.baseline import Baseline
 from agent_spend._runtimes.codex.charges import Charges, charge_nothing, gaps
@@ -20,7 +20,7 @@ from agent_spend._runtimes.codex.rollout_paths import created_ms
 from agent_spend._runtimes.codex.rollouts import Found, Rollouts
 from agent_spend._runtimes.codex.settings import flagged_settings, settings_of
 from agent_spend._runtimes.codex.trail import Trail
-from agent_spend._runtimes.decoding import Books, Exit, LineDecoder, Send
+from agent_spend._runtimes.decoding import Exit, Host, LineDecoder, Send
 
 _NO_ROLLOUT = "its session files are out of reach; set CODEX_HOME, and leave out --ephemeral"
 _POLLS_FOR_A_ROLLOUT = 20
@@ -28,8 +28,8 @@ _CLOCK_SLACK_MS = 1000
 
 
 class ExecRun(LineDecoder):
-    def __init__(self, books: Books, line: CommandLine) -> None:
-        self._books, self._line = books, line
+    def __init__(self, host: Host, line: CommandLine) -> None:
+        self._host, self._line = host, line
         self._output = Output()
         self._trail: Trail | None = None
         self._rollouts: Rollouts | None = None
@@ -43,13 +43,13 @@ class ExecRun(LineDecoder):
     def prompted(self, send: Send, message: Json | None, at_ns: int) -> None:
         self._send, self._charges = send, Charges(send, self._output.tiers)
         if self._line.hint:
-            send.out_of_sight(self._line.hint)
+            send.warn_cannot_stop(self._line.hint)
 
     async def received(self, message: Json, at_ns: int) -> None:
         """A line that is skipped needs no care: those that matter are short."""
         self._output.take(message)
         if self._trail is None and (thread_id := self._output.thread_id):
-            self._send.tell(About(session_id=thread_id))
+            self._send.report(SendInfo(session_id=thread_id))
             self._trail = await self._trail_of(thread_id)
             self._rollouts = self._trail.rollouts()
         if self._trail:
@@ -63,7 +63,7 @@ class ExecRun(LineDecoder):
             self._tell(self._proven() or self._running())
             self._polls += 1
             if self._polls == _POLLS_FOR_A_ROLLOUT and not (self._trail and self._trail.roots):
-                self._send.out_of_sight(_NO_ROLLOUT)
+                self._send.warn_cannot_stop(_NO_ROLLOUT)
 
     async def close(self, how: Exit) -> None:
         send, output = self._send, self._output
@@ -75,9 +75,9 @@ class ExecRun(LineDecoder):
         elif output.thread_id:
             await self._settle(how.at_ns)
         if output.outcome:
-            send.tell(Ended(output.outcome, at_ns=how.at_ns))
+            send.report(Ended(output.outcome, at_ns=how.at_ns))
         elif not how.is_ours:
-            send.tell(Ended(self._outcome_of(how.code), at_ns=how.at_ns))
+            send.report(Ended(self._outcome_of(how.code), at_ns=how.at_ns))
 
     def _outcome_of(self, exit_code: int | None) -> Outcome:
         """The outcome of a run that printed none. Codex answers SIGINT by exiting with 1."""
@@ -93,7 +93,7 @@ class ExecRun(LineDecoder):
         since_ms = launch.started_ns // 10**6
         if self._is_new(thread_id) and (self._line.is_fresh or launch.has("fork")):
             since_ms = created_ms(thread_id) or since_ms
-        settings = await self._books.look(settings_of, self._line, True)
+        settings = await self._host.in_thread(settings_of, self._line, True)
         tier = (settings or flagged_settings(self._line)).tier
         return Trail(str(codex_home(launch.env, launch.cwd)), thread_id, since_ms, tier=tier)
 
@@ -104,11 +104,11 @@ class ExecRun(LineDecoder):
 
     def _leave_trail(self, trail: Trail) -> None:
         self._trail = trail._replace(left_out=tuple(sorted(self._output.tiers.left_out)))
-        self._send.tell(self._trail.about)
+        self._send.report(self._trail.about)
 
     async def _read(self) -> None:
         if self._rollouts:
-            self._found = await self._books.look(self._rollouts.read, True) or self._found
+            self._found = await self._host.in_thread(self._rollouts.read, True) or self._found
 
     def _tell(self, own: list[RecordedTurn]) -> list[RecordedTurn]:
         """Take these turns as this run's, for good. Gives all its turns, its subagents' too."""
@@ -119,7 +119,7 @@ class ExecRun(LineDecoder):
             return []
         self._leave_trail(trail := trail._replace(roots=roots))
         for last in self._claimed()[-1:]:
-            self._send.tell(About(model=last.model, provider=last.provider))
+            self._send.report(SendInfo(model=last.model, provider=last.provider))
         turns = trail.turns_in(self._found)
         for turn in turns:
             self._charges.tell_recorded(turn, trail)
@@ -128,7 +128,7 @@ class ExecRun(LineDecoder):
     async def _settle(self, at_ns: int) -> None:
         send, output = self._send, self._output
         if output.outcome is None:
-            send.tell(Gap("no_result"))
+            send.report(Unmetered("no_result"))
         await self._read()
         trail = self._trail
         if trail and self._line.is_fresh and self._printed_total and not self._recent():
@@ -141,24 +141,26 @@ class ExecRun(LineDecoder):
         own = self._claimed()
         # Turns that passed with no request at all may have records of another form.
         if not own or (output.outcome == "passed" and not self._charges.any):
-            send.out_of_sight(_NO_ROLLOUT)
-            settings = await self._books.look(settings_of, self._line, self._line.direct)
+            send.warn_cannot_stop(_NO_ROLLOUT)
+            settings = await self._host.in_thread(settings_of, self._line, self._line.direct)
             settings = settings or flagged_settings(self._line)
             fresh = self._line.is_fresh and self._is_new(output.thread_id or "")
-            tell_growth(self._books, send, self._line, output, settings, at_ns, fresh=fresh)
+            tell_growth(self._host, send, self._line, output, settings, at_ns, fresh=fresh)
             return
         if not all(turn.completed for turn in turns[len(own) :]):
-            send.tell(Gap("cut_request"))
-        send.tell(*gaps(turns, cut=output.reconnected))
+            send.report(Unmetered("cut_request"))
+        send.report(*gaps(turns, cut=output.reconnected))
         if output.outcome == "passed" and not any(turn.requests for turn in turns):
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         last = own[-1]
         total = last.total
         if self._printed_total and not proven:  # the rollout stops short of what was printed
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
             total = output.total
         if total is not None:
-            send.tell(About(bookmark=Baseline(total, model=last.model, tier=last.tier).bookmark))
+            send.report(
+                SendInfo(saved_state=Baseline(total, model=last.model, tier=last.tier).saved_state)
+            )
         if output.outcome and not any(turn.unreported or turn.damaged for turn in own):
             charge_nothing(send)
 

@@ -1,7 +1,7 @@
 """The cost of a `codex exec` run whose rollouts are out of reach: the growth of its total."""
 
 from agent_spend._base.guard import warn_once
-from agent_spend._model.facts import About, Charge, Ended, Gap
+from agent_spend._model.events import Charge, Ended, SendInfo, Unmetered
 from agent_spend._model.record import Tokens
 from agent_spend._pricing import prices
 from agent_spend._runtimes.codex import baseline
@@ -10,14 +10,14 @@ from agent_spend._runtimes.codex.command import CommandLine
 from agent_spend._runtimes.codex.exec_output import Output
 from agent_spend._runtimes.codex.settings import Settings
 from agent_spend._runtimes.codex.usage import NAME, NOTHING, covers, provider_name
-from agent_spend._runtimes.decoding import Books, Send
+from agent_spend._runtimes.decoding import Host, Send
 
 _MAY_HAVE_COMPACTED = 200_000
 """Input tokens of a turn. Codex compacts a context that is near 272,000, its least window."""
 
 
 def tell_growth(
-    books: Books,
+    host: Host,
     send: Send,
     line: CommandLine,
     output: Output,
@@ -27,57 +27,59 @@ def tell_growth(
     fresh: bool,
 ) -> None:
     """`fresh` says that the thread began with this run, and inherits nothing."""
-    before = _baseline(books, line, output) or (Baseline(NOTHING) if fresh else None)
+    before = _baseline(host, line, output) or (Baseline(NOTHING) if fresh else None)
     total = output.total
     model, tier, provider = settings.model, settings.tier, provider_name(settings.provider)
     if before is not None and not (fresh or line.own.has("fork")):
         tier = before.tier
     after = _next_baseline(before, output, model, tier)
-    send.tell(About(model=model, provider=provider, bookmark=after.bookmark if after else None))
+    send.report(
+        SendInfo(model=model, provider=provider, saved_state=after.saved_state if after else None)
+    )
     if output.searches:
-        send.tell(Charge(model=model, tokens=Tokens(web_searches=output.searches)))
+        send.report(Charge(model=model, tokens=Tokens(web_searches=output.searches)))
     if total is None:
-        send.tell(Gap("no_usage"))
+        send.report(Unmetered("no_usage"))
         return
     if before is None or not covers(total, before.total):
-        send.tell(Gap("no_baseline"))
+        send.report(Unmetered("no_baseline"))
         return
     tokens = total.minus(before.total)
     growth = output.tiers.as_sent(Charge(model=model, tokens=tokens, tier=tier, summed=True))
     if model and before.model not in (None, model):
-        send.tell(Gap("no_usage"))  # an unknown part is a compaction, on the earlier model
+        send.report(Unmetered("no_usage"))  # an unknown part is a compaction, on the earlier model
         models = model, before.model
         cheaper = min(
             models, key=lambda m: prices.quote(growth._replace(model=m), provider).cost or 0
         )
         growth = growth._replace(model=cheaper)
     if tokens == NOTHING:
-        send.tell(Gap("no_usage"))
+        send.report(Unmetered("no_usage"))
     elif before.stale:
         # Spend of this send and of an earlier one, which cannot be told apart, goes on neither.
-        send.tell(Gap("no_baseline"))
-        shared = books.unprompted(
+        send.report(Unmetered("no_baseline"))
+        shared = host.unprompted(
             NAME, output.thread_id, after=send, started_ns=line.own.started_ns + 1, as_child=True
         )
-        shared.tell(About(provider=provider))
+        shared.report(SendInfo(provider=provider))
         _tell_sum(shared, growth)
-        shared.tell(Ended("passed", at_ns=at_ns))
+        shared.report(Ended("passed", at_ns=at_ns))
     else:
         if output.reconnected:
-            send.tell(Gap("cut_request"))
+            send.report(Unmetered("cut_request"))
         if _may_lack_requests(
             line, output, provider, tokens, after_overflow=before.total == NOTHING and not fresh
         ):
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         _tell_sum(send, growth)
 
 
-def _baseline(books: Books, line: CommandLine, output: Output) -> Baseline | None:
+def _baseline(host: Host, line: CommandLine, output: Output) -> Baseline | None:
     if line.own.has("fork"):
         # What the parent has not reported yet is for its own next total to cover.
-        inherited = baseline.recall(books, line.thread_after("fork"))
+        inherited = baseline.stored_session(host, line.thread_after("fork"))
         return None if inherited is None or inherited.stale else inherited
-    return baseline.recall(books, output.thread_id)
+    return baseline.stored_session(host, output.thread_id)
 
 
 def _next_baseline(
@@ -107,4 +109,4 @@ def _tell_sum(send: Send, summed: Charge) -> None:
             "Codex's output names no model and its session files are out of reach; "
             "pass --model, or set CODEX_HOME to the folder that Codex writes to",
         )
-    send.tell(summed)
+    send.report(summed)

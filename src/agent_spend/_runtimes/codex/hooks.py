@@ -107,7 +107,7 @@ class Hooks:
     def _link(self, client: Any) -> _Link:
         if (link := self._links.get(client._router)) is None:
             control = Control(client)
-            made = _Link(self._connect(lambda books: Connection(books, control)))
+            made = _Link(self._connect(lambda host: Connection(host, control)))
             link = self._links.setdefault(client._router, made)
         return link
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from agent_spend._model.facts import About, Ended, Gap
+from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.codex.baseline import Baseline
 from agent_spend._runtimes.codex.charges import Charges, charge_nothing, end_free, gaps
@@ -13,7 +13,7 @@ from agent_spend._runtimes.codex.threads import StreamedTurn, Thread
 from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.trail import Trail
 from agent_spend._runtimes.codex.usage import covers
-from agent_spend._runtimes.decoding import Books, Exit, Send
+from agent_spend._runtimes.decoding import Exit, Host, Send
 
 
 class Job:
@@ -24,7 +24,7 @@ class Job:
         send: Send,
         tier: str | None,
         *,
-        books: Books,
+        host: Host,
         home: Path,
         tiers: Tiers,
     ) -> None:
@@ -40,14 +40,14 @@ class Job:
         self.retried = False
         self.outcome: Outcome | None = None
         self.error_type: str | None = None
-        self._books, self._tiers, self._tier = books, tiers, tier
+        self._host, self._tiers, self._tier = host, tiers, tier
         self._turns: dict[str, StreamedTurn] = {}
         self._threads_heard: set[str] = set()
         self._charges = Charges(send, tiers)
         self._trail: Trail | None = None
         self._rollouts: Rollouts | None = None
         self._found = Found()
-        send.tell(About(provider=thread.provider))
+        send.report(SendInfo(provider=thread.provider))
         if not thread.ephemeral and (since_ms := created_ms(root)):
             self._trail = Trail(str(home.absolute()), thread.id, since_ms, thread.path, (root,))
             self._leave_trail()
@@ -60,7 +60,7 @@ class Job:
         if not own:
             self.delegated = True
             return
-        self.send.tell(About(model=thread.model, provider=thread.provider))
+        self.send.report(SendInfo(model=thread.model, provider=thread.provider))
         if trail := self._trail:
             self._rollouts = self._rollouts or trail.rollouts()
             trail = trail._replace(tier=thread.tier)
@@ -96,24 +96,26 @@ class Job:
         if self.outcome:
             ended = Ended(self.outcome, self.error_type, how.at_ns)
         if self.running:
-            self.send.tell(Gap("cut_request" if self.outcome else "no_result"))
+            self.send.report(Unmetered("cut_request" if self.outcome else "no_result"))
         self._rollouts = self._rollouts or (self._trail.rollouts() if self._trail else None)
         others = bool(self.delegated or self.reviews or self.running)
         self._settle(await self._tell_recorded(others=others))
-        self.send.tell(self._bookmark(), ended)
+        self.send.report(self._bookmark(), ended)
         for joined in self.sends[1:]:
-            joined.tell(About(model=self.send.about.model, provider=self.send.about.provider))
+            joined.report(SendInfo(model=self.send.about.model, provider=self.send.about.provider))
             end_free(joined, ended)
 
     def _leave_trail(self) -> None:
         if self._trail:
-            self.send.tell(self._trail._replace(left_out=tuple(sorted(self._tiers.left_out))).about)
+            self.send.report(
+                self._trail._replace(left_out=tuple(sorted(self._tiers.left_out))).about
+            )
 
     async def _tell_recorded(self, *, others: bool) -> list[RecordedTurn]:
         if self._trail is None or self._rollouts is None:
             return []
         self._leave_trail()
-        self._found = await self._books.look(self._rollouts.read, others) or self._found
+        self._found = await self._host.in_thread(self._rollouts.read, others) or self._found
         turns = self._trail.turns_in(self._found)
         for turn in turns:
             self._charges.tell_recorded(turn, self._trail)
@@ -124,27 +126,27 @@ class Job:
         send, cut = self.send, self.retried or len(self.sends) > 1
         for turn in self._turns.values():
             if copies := _copies_with_all_of(turn, recorded):
-                send.tell(*gaps(copies, cut=cut))
+                send.report(*gaps(copies, cut=cut))
                 continue
             whole = self._charges.tell_streamed(turn)
             if turn.unreported:
-                send.tell(Gap("cut_request" if cut else "no_usage"))
+                send.report(Unmetered("cut_request" if cut else "no_usage"))
             if turn.doubt or not whole:
-                send.tell(Gap(turn.doubt or "invalid"))
+                send.report(Unmetered(turn.doubt or "invalid"))
         unheard = [turn for turn in recorded if turn.id not in self._turns]
-        send.tell(*gaps(unheard))
+        send.report(*gaps(unheard))
         if sum(turn.requests > 0 and not turn.spawned for turn in unheard) < self.reviews:
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         in_doubt = any(turn.unreported or turn.doubt for turn in self._turns.values())
         if self.outcome == "failed" and not in_doubt:
             charge_nothing(send)
 
-    def _bookmark(self) -> About:
+    def _bookmark(self) -> SendInfo:
         thread = self.thread
         if thread.total is None or thread.total_is_guess or thread.session_id:
-            return About()
+            return SendInfo()
         baseline = Baseline(thread.total, self.outcome is None, thread.last_model, thread.tier)
-        return About(bookmark=baseline.bookmark)
+        return SendInfo(saved_state=baseline.saved_state)
 
 
 def _copies_with_all_of(streamed: StreamedTurn, recorded: list[RecordedTurn]) -> list[RecordedTurn]:

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from agent_spend._base.guard import warn_once
-from agent_spend._model.facts import About, Ended, Gap
+from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._runtimes.codex import rollout_paths as paths
 from agent_spend._runtimes.codex.command import CommandLine
 from agent_spend._runtimes.codex.exec_run import ExecRun
@@ -20,7 +20,7 @@ from agent_spend._runtimes.codex.rollouts import Found
 from agent_spend._runtimes.codex.settings import settings_of
 from agent_spend._runtimes.codex.trail import Trail
 from agent_spend._runtimes.codex.unheard import Unheard
-from agent_spend._runtimes.decoding import Books, Exit, Send
+from agent_spend._runtimes.decoding import Exit, Host, Send
 
 _HINT = "add --json after `codex exec`"
 _ANY_AGE_MS = 10**12
@@ -30,8 +30,8 @@ _POLLS_TO_START = 75  # under a budget that stops sends, there are about five a 
 class PlainRun(ExecRun):
     """If a wrapper has asked for JSON after all, and a `LineReader` is fed it, that counts."""
 
-    def __init__(self, books: Books, line: CommandLine) -> None:
-        super().__init__(books, line)
+    def __init__(self, host: Host, line: CommandLine) -> None:
+        super().__init__(host, line)
         self._own: _OwnTurn | None = None
         self._blind_polls = 0
 
@@ -50,30 +50,30 @@ class PlainRun(ExecRun):
 
     async def _search(self) -> None:
         pid, launch = self._send.pid, self._line.own
-        threads = await self._books.look(held_by, _home(self._line), pid) if pid else None
+        threads = await self._host.in_thread(held_by, _home(self._line), pid) if pid else None
         if threads:
-            self._own = await self._books.look(_under_way, self._line, threads)
+            self._own = await self._host.in_thread(_under_way, self._line, threads)
         self._blind_polls += self._own is None
         if threads is None or launch.has("--ephemeral") or self._blind_polls > _POLLS_TO_START:
-            self._send.out_of_sight(_HINT)
+            self._send.warn_cannot_stop(_HINT)
 
     async def _follow(self, until_ns: int | None = None) -> None:
-        if self._own and (found := await self._books.look(self._own.rollouts.read, True)):
-            self._own.tell(self._send, found, until_ns)
+        if self._own and (found := await self._host.in_thread(self._own.rollouts.read, True)):
+            self._own.report(self._send, found, until_ns)
 
     async def _finish(self, how: Exit) -> None:
         send, line = self._send, self._line
         if self._own is None:
-            self._own = await self._books.look(_only_one, line, how)
+            self._own = await self._host.in_thread(_only_one, line, how)
         elif not line.direct:  # a script may have run Codex again, or another run has overlapped
-            fitting = await self._books.look(_fitting, line, how) or ()
+            fitting = await self._host.in_thread(_fitting, line, how) or ()
             if any(turn.root != self._own.first.root for turn in fitting):
-                send.out_of_sight(_HINT)
-                send.tell(Gap("no_usage"))
+                send.warn_cannot_stop(_HINT)
+                send.report(Unmetered("no_usage"))
         await self._follow(how.at_ns)
         if self._own and (unheard := self._own.unheard).parts:
-            send.tell(*unheard.closing(), unheard.bookmark())
-            send.tell(Ended(unheard.outcome, unheard.parts[0].error_type, how.at_ns))
+            send.report(*unheard.closing(), unheard.saved_state())
+            send.report(Ended(unheard.outcome, unheard.parts[0].error_type, how.at_ns))
         elif not how.code:  # a run that fails prints no total in JSON either
             warn_once(("hint", _HINT), "this command prints nothing to meter; %s", _HINT)
 
@@ -87,14 +87,14 @@ class _OwnTurn:
         self.rollouts = self._trail.rollouts()
         self.unheard = Unheard([], settings_of(line, at_home=True).tier)
 
-    def tell(self, send: Send, found: Found, until_ns: int | None) -> None:
+    def report(self, send: Send, found: Found, until_ns: int | None) -> None:
         goals = (it for it in found.own if it.trigger == "goal" and it.id > self.first.id)
         later = (it.root for it in goals if until_ns is None or it.started_ns <= until_ns)
         trail = self._trail._replace(roots=(self.first.root, *later))
         if parts := trail.turns_in(found):
             self.unheard.parts = parts
-            send.tell(About(session_id=trail.thread), *self.unheard.news())
-            send.tell(trail._replace(left_out=tuple(sorted(self.unheard.left_out))).about)
+            send.report(SendInfo(session_id=trail.thread), *self.unheard.news())
+            send.report(trail._replace(left_out=tuple(sorted(self.unheard.left_out))).about)
 
 
 def _home(line: CommandLine) -> Path:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 
 from agent_spend._base.wire import text
-from agent_spend._model.facts import Charge, Fact, Gap
+from agent_spend._model.events import Charge, Event, Unmetered
 
 _UNKNOWN_MODEL = re.compile(r"Model metadata for `([^`]+)` not found")
 _LEFT_OUT = re.compile(r"Configured service tier `([^`]+)` is not advertised .*? model `([^`]+)`")
@@ -37,7 +37,7 @@ class Tiers:
 
 def as_recorded(
     charge: Charge, catalogued: Container[str | None], assumed: str | None
-) -> list[Fact]:
+) -> list[Event]:
     """A recorded charge, for whoever hears no warnings. A tier in doubt makes it a lower bound.
 
     `assumed` is the tier that the settings suggest, in case the rollout names none.
@@ -46,4 +46,4 @@ def as_recorded(
     offered = tier == "priority" and charge.model in catalogued
     if tier in (None, "default", "auto") or (charge.tier and (offered or tier == "flex")):
         return [charge]
-    return [charge._replace(tier=tier if tier == "flex" else None), Gap("unpriced")]
+    return [charge._replace(tier=tier if tier == "flex" else None), Unmetered("unpriced")]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent_spend._model.facts import About, Charge, Fact
+from agent_spend._model.events import Charge, Event, SendInfo
 from agent_spend._runtimes.codex.recorded_turn import RecordedTurn
 from agent_spend._runtimes.codex.rollout_paths import created_ms
 from agent_spend._runtimes.codex.rollouts import Found, Rollouts
@@ -32,8 +32,8 @@ class Trail(NamedTuple):
     """See `Tiers`."""
 
     @property
-    def about(self) -> About:
-        return About(trail=self._asdict())
+    def about(self) -> SendInfo:
+        return SendInfo(trail=self._asdict())
 
     def rollouts(self) -> Rollouts:
         return Rollouts(Path(self.home), self.thread, self.since_ms, self.path)
@@ -53,11 +53,11 @@ class Trail(NamedTuple):
         return [turn for turn in found.own + found.others if turn.root in roots]
 
 
-def recover(saved: Mapping[str, Any]) -> Iterator[Fact]:
+def recover(saved: Mapping[str, Any]) -> Iterator[Event]:
     trail = Trail(**{name: value for name, value in saved.items() if name in Trail._fields})
     tiers = Tiers(trail.left_out)
     for turn in trail.turns_in(trail.rollouts().read(others=True)):
         if turn.agent is None:
-            yield About(provider=turn.provider, billing=turn.billing)
+            yield SendInfo(provider=turn.provider, billing=turn.billing)
         for charge in turn.charges:
             yield tiers.as_sent(trail.as_asked(turn, charge))

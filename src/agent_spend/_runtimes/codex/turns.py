@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from agent_spend._model.facts import Charge, request_key
+from agent_spend._model.events import Charge, request_key
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.codex.usage import NAME, NOTHING
 

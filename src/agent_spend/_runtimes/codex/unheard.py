@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from agent_spend._model.facts import FREE, About, Charge, Fact, Gap
+from agent_spend._model.events import FREE, Charge, Event, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.codex.baseline import Baseline
 from agent_spend._runtimes.codex.charges import gaps
@@ -19,7 +19,7 @@ class Unheard:
         self.left_out: set[tuple[str, str]] = set()
         """Each model and tier that it has priced as standard, for want of proof."""
         self._configured_tier = configured_tier
-        self._about = About()
+        self._about = SendInfo()
 
     @property
     def outcome(self) -> Outcome:
@@ -28,11 +28,11 @@ class Unheard:
             return "failed" if first.failed else "passed"
         return "cancelled" if first.aborted else "died"
 
-    def news(self) -> Iterator[Fact]:
+    def news(self) -> Iterator[Event]:
         """What it has not given yet."""
         first = self.parts[0]
         billing = next((part.billing for part in self.parts if part.billing), None)
-        about = About(model=first.model, provider=first.provider, billing=billing)
+        about = SendInfo(model=first.model, provider=first.provider, billing=billing)
         if about != self._about:
             self._about = about
             yield about
@@ -41,25 +41,27 @@ class Unheard:
                 yield from self._with_tier(part, charge)
             part.told = len(part.charges)
 
-    def closing(self) -> Iterator[Fact]:
+    def closing(self) -> Iterator[Event]:
         """What only its end shows."""
         if self.outcome == "died":
-            yield Gap("no_result")
+            yield Unmetered("no_result")
         if not all(part.completed for part in self.parts):
-            yield Gap("cut_request")
+            yield Unmetered("cut_request")
         yield from gaps(self.parts)
         if self.outcome == "passed" and not any(part.requests for part in self.parts):
-            yield Gap("no_usage")
+            yield Unmetered("no_usage")
         elif self.outcome == "failed" and not any(it.charges or it.unreported for it in self.parts):
             yield FREE._replace(at_ns=self.parts[0].last_ns, basis="estimated")
 
-    def bookmark(self) -> About:
+    def saved_state(self) -> SendInfo:
         last = [part for part in self.parts if part.thread == self.parts[0].thread][-1]
         if last.total is None:
-            return About()
-        return About(bookmark=Baseline(last.total, model=last.model, tier=last.tier).bookmark)
+            return SendInfo()
+        return SendInfo(
+            saved_state=Baseline(last.total, model=last.model, tier=last.tier).saved_state
+        )
 
-    def _with_tier(self, part: RecordedTurn, charge: Charge) -> list[Fact]:
+    def _with_tier(self, part: RecordedTurn, charge: Charge) -> list[Event]:
         """A subagent has its parent's tier, also where its own rollout names none."""
         if charge.tokens and charge.tokens.web_searches:
             return [charge]

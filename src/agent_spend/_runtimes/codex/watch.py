@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 from agent_spend._runtimes.codex import rollout_paths
 from agent_spend._runtimes.codex.home import is_open
 from agent_spend._runtimes.codex.recorded_turn import RecordedTurn
@@ -72,18 +72,18 @@ class SessionReader:
 
     def _update(self, turn: Turn, unheard: Unheard, newest: Sequence[RecordedTurn]) -> bool:
         """Whether it has grown. A shell command of the user's own is a turn without a model."""
-        parts, known = unheard.parts, len(turn.facts)
+        parts, known = unheard.parts, len(turn.events)
         is_send = any(part.model or part.charges or part.unreported for part in parts)
         if is_send:
             turn.cwd = parts[0].cwd
-            turn.facts += unheard.news()
+            turn.events += unheard.news()
         if parts[0].overtaken or all(map(_is_over, parts)):
             del self._open[turn.id]
             if is_send:
-                turn.facts += unheard.closing()
-                turn.facts += [unheard.bookmark() for part in newest if part is parts[0]]
-                turn.facts.append(Ended(unheard.outcome, parts[0].error_type, _last_ns(unheard)))
-        return len(turn.facts) > known
+                turn.events += unheard.closing()
+                turn.events += [unheard.saved_state() for part in newest if part is parts[0]]
+                turn.events.append(Ended(unheard.outcome, parts[0].error_type, _last_ns(unheard)))
+        return len(turn.events) > known
 
 
 def _is_over(part: RecordedTurn) -> bool:

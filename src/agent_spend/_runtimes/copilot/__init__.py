@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agent_spend._runtimes.contract import Hook, Launch
-from agent_spend._runtimes.decoding import Books, BuiltIn, Command, Connect, LineDecoder
+from agent_spend._runtimes.decoding import BuiltIn, Command, Connect, Host, LineDecoder
 
 if TYPE_CHECKING:
-    from agent_spend._model.facts import Fact
+    from agent_spend._model.events import Event
     from agent_spend._runtimes.watching import Folder
 
 _HINT = "use -p PROMPT, or add --output-format json"
@@ -29,17 +29,17 @@ def _plan(launch: Launch) -> Command:
 
     flags = flags_of(launch.args)
 
-    def decoder(books: Books) -> LineDecoder:
+    def decoder(host: Host) -> LineDecoder:
         from agent_spend._runtimes.copilot.cli import CliDecoder
         from agent_spend._runtimes.copilot.plain import PlainDecoder
 
-        return (CliDecoder if flags.prints_events else PlainDecoder)(books, launch, flags)
+        return (CliDecoder if flags.prints_events else PlainDecoder)(host, launch, flags)
 
     hint = None if flags.prints_events or flags.prompt else _HINT
     return Command(decoder, flags.session_id, hint, reads_output=flags.prints_events)
 
 
-def _recover(trail: Mapping[str, Any]) -> Iterable["Fact"]:
+def _recover(trail: Mapping[str, Any]) -> Iterable["Event"]:
     from agent_spend._runtimes.copilot.recovery import recover
 
     return recover(trail)

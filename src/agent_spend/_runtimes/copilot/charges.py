@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from agent_spend._model.facts import FREE, About, Charge, Ended, Fact, Gap, Total
+from agent_spend._model.events import FREE, Charge, Ended, Event, SendInfo, SessionTotal, Unmetered
 from agent_spend._runtimes.copilot.calls import Calls
 from agent_spend._runtimes.copilot.wire import Checkpoint, Usage
-from agent_spend._runtimes.decoding import Books
+from agent_spend._runtimes.decoding import Host
 
 # Bookmarks: whether the session's next checkpoint may hold spend that was never booked exactly.
 GAP, _LEVEL = "gap", "level"
-GITHUB = About(provider="github.copilot")
+GITHUB = SendInfo(provider="github.copilot")
 """Told after the charges, because it also selects a price list, and GitHub's has models at $0."""
 _UNNAMED = "subagent"
 
@@ -18,18 +18,18 @@ _UNNAMED = "subagent"
 class Account(Protocol):
     """Where the facts go: a send, or a watched turn."""
 
-    about: About
+    about: SendInfo
     has_evidence: bool
 
-    def tell(self, *facts: Fact) -> None: ...
+    def report(self, *facts: Event) -> None: ...
 
-    def out_of_sight(self, why: str) -> None: ...
+    def warn_cannot_stop(self, why: str) -> None: ...
 
 
 class Charges:
     def __init__(self, send: Account, calls: Calls) -> None:
         self._send, self._calls = send, calls
-        send.tell(About(restarts=False))
+        send.report(SendInfo(restarts=False))
         self.listed: dict[str, Usage] = {}
         """All its requests, by key."""
         self._requests = 0
@@ -51,9 +51,9 @@ class Charges:
         send, known = self._send, self.listed.get(usage.key)
         # The store's copy, which can come first, says neither of these.
         if usage.partial:
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         if usage.billing is not None:
-            send.tell(About(billing=usage.billing))
+            send.report(SendInfo(billing=usage.billing))
         if known is not None and (known.is_settled or not usage.is_settled):
             return
         if known is None and not usage.aside:
@@ -61,12 +61,12 @@ class Charges:
         self.listed[usage.key] = usage
         self._hosted |= usage.hosted
         self._billed_by_github |= usage.cost is not None
-        send.tell(About(model=send.about.model or usage.model))
+        send.report(SendInfo(model=send.about.model or usage.model))
         if usage.is_settled:
             self._uncredited.pop(usage.key, None)
-            send.tell(*charges_of(usage))
+            send.report(*charges_of(usage))
             if usage.cost is None and usage.tokens is None:
-                send.tell(Gap("no_usage"))
+                send.report(Unmetered("no_usage"))
         else:
             self._uncredited[usage.key] = usage
             self._tell_for_now(usage)
@@ -75,9 +75,9 @@ class Charges:
         """On GitHub's models a checkpoint may come in below the list price, so wait for it."""
         for charge in charges_of(usage):
             basis = "in_total" if self._hosted else charge.basis
-            self._send.tell(charge._replace(basis=basis, final=False))
+            self._send.report(charge._replace(basis=basis, final=False))
         if self._hosted:
-            self._send.out_of_sight("GitHub gives no credits for its requests, only a total")
+            self._send.warn_cannot_stop("GitHub gives no credits for its requests, only a total")
 
     def disown_uncredited(self) -> None:
         """The requests without credits are known not to be GitHub's."""
@@ -86,7 +86,7 @@ class Charges:
 
     def checkpoint(
         self,
-        books: Books,
+        host: Host,
         checkpoint: Checkpoint,
         *,
         baseline_is_current: bool,
@@ -99,16 +99,16 @@ class Charges:
         """
         send = self._send
         if checkpoint.partial and self._incomplete:
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         itemised = bool(self.listed) and not self._uncredited and not self._incomplete
         self._price_uncredited()
         if itemised and not baseline_is_current:
-            send.tell(Total(checkpoint.total, explained=True))
+            send.report(SessionTotal(checkpoint.total, baseline_only=True))
         else:
-            send.tell(Total(checkpoint.total, start=start))
-            if start is None and not self._has_total and self._follows_a_gap(books):
-                send.tell(Charge(cost=0, basis="estimated"))
-        send.tell(About(bookmark=_LEVEL))
+            send.report(SessionTotal(checkpoint.total, start=start))
+            if start is None and not self._has_total and self._follows_a_gap(host):
+                send.report(Charge(cost=0, basis="estimated"))
+        send.report(SendInfo(saved_state=_LEVEL))
         self._hosted = self._billed_by_github = self._has_total = True
         self._requests = self._calls.answered
 
@@ -116,28 +116,28 @@ class Charges:
         """`whole`: we saw the send to its end, so no request can have escaped us."""
         send, cut, incomplete = self._send, self._calls.cut, self._incomplete
         if incomplete or self._uncredited or not whole:
-            send.tell(About(bookmark=GAP))
+            send.report(SendInfo(saved_state=GAP))
         self._price_uncredited()
         if cut:
-            send.tell(Gap("cut_request"))
+            send.report(Unmetered("cut_request"))
         if not whole:
-            send.tell(Gap("no_result"))
+            send.report(Unmetered("no_result"))
         if incomplete:
-            send.tell(Gap("no_usage"))
+            send.report(Unmetered("no_usage"))
         elif whole and ended.outcome != "passed" and not cut and not send.has_evidence:
-            send.tell(FREE)
+            send.report(FREE)
         if self._billed_by_github:
-            send.tell(GITHUB)
-        send.tell(ended)
+            send.report(GITHUB)
+        send.report(ended)
 
     def _price_uncredited(self) -> None:
         for usage in self._uncredited.values():
-            self._send.tell(*charges_of(usage))
+            self._send.report(*charges_of(usage))
         self._uncredited = {}
 
-    def _follows_a_gap(self, books: Books) -> bool:
-        session = books.recall("copilot", self._send.about.session_id)
-        return session is not None and session.bookmark == GAP
+    def _follows_a_gap(self, host: Host) -> bool:
+        session = host.stored_session("copilot", self._send.about.session_id)
+        return session is not None and session.saved_state == GAP
 
 
 def charges_of(usage: Usage) -> Iterator[Charge]:

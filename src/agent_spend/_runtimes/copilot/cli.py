@@ -7,7 +7,7 @@ only in Copilot's own files.
 from pathlib import Path
 
 from agent_spend._base.wire import Json, count, obj, text
-from agent_spend._model.facts import About, Ended, Gap
+from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.contract import Launch
 from agent_spend._runtimes.copilot import calls, sums, wire
@@ -17,7 +17,7 @@ from agent_spend._runtimes.copilot.flags import Flags
 from agent_spend._runtimes.copilot.home import home_of
 from agent_spend._runtimes.copilot.keys import Keys
 from agent_spend._runtimes.copilot.store import Store, in_place
-from agent_spend._runtimes.decoding import Books, Exit, LineDecoder, Send
+from agent_spend._runtimes.decoding import Exit, Host, LineDecoder, Send
 
 _MAX_IDS = 256
 _MAX_PRINTED_USAGE = 100_000
@@ -29,8 +29,8 @@ class CliDecoder(LineDecoder):
     _send: Send
     _charges: Charges
 
-    def __init__(self, books: Books, launch: Launch, flags: Flags) -> None:
-        self._books, self._launch, self._flags = books, launch, flags
+    def __init__(self, host: Host, launch: Launch, flags: Flags) -> None:
+        self._host, self._launch, self._flags = host, launch, flags
         self._home = home_of(launch.env, Path(launch.cwd, flags.folder), flags.config_dir)
         self._own_key = bool(launch.env.get("COPILOT_PROVIDER_BASE_URL"))
         self._files: RunFiles | None = None
@@ -48,7 +48,7 @@ class CliDecoder(LineDecoder):
     def prompted(self, send: Send, message: Json | None, at_ns: int) -> None:
         self._send, self._open = send, True
         self._charges = Charges(send, self._calls)
-        send.tell(About(resumed=self._flags.resumes))
+        send.report(SendInfo(resumed=self._flags.resumes))
         self._leave_trail()
 
     def skipped(self) -> None:
@@ -75,7 +75,9 @@ class CliDecoder(LineDecoder):
             await self._read(last=False)
             self._blind_polls += bool(self._calls.answered and not self._charges.listed)
             if self._blind_polls == _PATIENT_POLLS:
-                self._send.out_of_sight(f"its requests are not in {self._home}; set COPILOT_HOME")
+                self._send.warn_cannot_stop(
+                    f"its requests are not in {self._home}; set COPILOT_HOME"
+                )
 
     async def close(self, how: Exit) -> None:
         if not self._open:
@@ -96,7 +98,7 @@ class CliDecoder(LineDecoder):
             self._prompts += 1
             self._prompted_ns = self._prompted_ns or wire.timestamp(message.get("timestamp"))
         elif kind == "model.call_start":
-            self._send.tell(About(model=self._send.about.model or text(data.get("model"))))
+            self._send.report(SendInfo(model=self._send.about.model or text(data.get("model"))))
         elif kind == "session.usage_checkpoint" and (checkpoint := wire.checkpoint(data)):
             self._checkpoint, self._answered_at_checkpoint = checkpoint, self._calls.answered
         elif kind == "session.error":
@@ -106,7 +108,7 @@ class CliDecoder(LineDecoder):
             self._calls.abort()
         elif kind == "result":
             self._result = message
-            self._send.tell(About(session_id=text(message.get("sessionId"))))
+            self._send.report(SendInfo(session_id=text(message.get("sessionId"))))
 
     def _outcome(self, exit_code: int | None) -> Outcome:
         if self._aborted:  # after SIGINT or SIGTERM the exit code is 0
@@ -122,17 +124,17 @@ class CliDecoder(LineDecoder):
         return Trail(str(self._home), session_id, sorted(self._ids), since_ns, self._own_key)
 
     def _leave_trail(self) -> None:
-        self._send.tell(About(trail=self._trail()._asdict()))
+        self._send.report(SendInfo(trail=self._trail()._asdict()))
 
     async def _read(self, *, last: bool) -> None:
         if self._files is None and self._ids:
-            self._files = await self._books.look(RunFiles.find, self._trail())
+            self._files = await self._host.in_thread(RunFiles.find, self._trail())
             if self._files is not None:
                 run = self._files.run
-                self._send.tell(About(session_id=run.session_id, resumed=not run.is_new))
+                self._send.report(SendInfo(session_id=run.session_id, resumed=not run.is_new))
                 self._leave_trail()
         if (files := self._files) is not None:
-            self._add(await self._books.look(lambda: files.read(last=last)) or [])
+            self._add(await self._host.in_thread(lambda: files.read(last=last)) or [])
 
     async def _add_unlisted(self) -> None:
         """Requests whose keys depend on whether the journal has the run, which is now known."""
@@ -142,14 +144,14 @@ class CliDecoder(LineDecoder):
         if files is None and session_id is not None:
             since_ns = self._prompted_ns or self._launch.started_ns
             store = Store(in_place(self._home), session_id, since_ns)
-            self._add(list(map(Keys(run_id).named, await self._books.look(store.read) or ())))
+            self._add(list(map(Keys(run_id).named, await self._host.in_thread(store.read) or ())))
         elif files is not None and not (journal := files.journal).overlapping:
             listed = list(self._charges.listed.values())
             unlisted = sums.unlisted(run_id, journal.before, journal.shutdown, listed)
             if not journal.lists_requests:
                 self._add(unlisted)
             elif unlisted and self._checkpoint is None:  # the sums and the records disagree
-                self._send.tell(Gap("no_usage"))
+                self._send.report(Unmetered("no_usage"))
 
     def _add(self, found: list[wire.Usage]) -> None:
         for usage in found:
@@ -165,11 +167,11 @@ class CliDecoder(LineDecoder):
             start = None
             # A wrapper script can hide `--resume`.
             if (checkpoint.prompts or 0) > self._prompts or self._session_is_older(ended_ns):
-                self._send.tell(About(resumed=True))
+                self._send.report(SendInfo(resumed=True))
         if checkpoint.partial:
             charges.disown_uncredited()
         charges.checkpoint(
-            self._books, checkpoint, baseline_is_current=start is not None, start=start
+            self._host, checkpoint, baseline_is_current=start is not None, start=start
         )
         if overtaken:
             charges.add(wire.Usage(model=None, tokens=None, cost=None))

@@ -204,7 +204,7 @@ class SdkHooks:
         key = text(session_id)
         if key not in connection.sessions:
             remote = Remote(client, key)
-            channel = self._connect(lambda books: SessionDecoder(books, key, remote))
+            channel = self._connect(lambda host: SessionDecoder(host, key, remote))
             connection.sessions[key] = _Session(key, channel, remote)
         return connection.sessions[key]
 

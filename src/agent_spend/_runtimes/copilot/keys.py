@@ -8,7 +8,7 @@ fork's copy of the journal keeps.
 
 from collections import Counter
 
-from agent_spend._model.facts import request_key
+from agent_spend._model.events import request_key
 from agent_spend._runtimes.copilot.wire import Usage
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from agent_spend._base.guard import warn_once
 from agent_spend._base.json_lines import Tail
 from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.facts import About, Gap
+from agent_spend._model.events import SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.copilot import search, wire
 from agent_spend._runtimes.copilot.cli import CliDecoder
@@ -46,7 +46,7 @@ class PlainDecoder(CliDecoder):
     def prompted(self, send: Send, message: Json | None, at_ns: int) -> None:
         super().prompted(send, message, at_ns)
         if not self._flags.prompt:
-            send.out_of_sight("it was not given -p or --output-format json")
+            send.warn_cannot_stop("it was not given -p or --output-format json")
 
     def received(self, message: Json, at_ns: int) -> None:
         """What looks like an event is the agent's answer."""
@@ -54,32 +54,32 @@ class PlainDecoder(CliDecoder):
     async def poll(self) -> None:
         if self._open and self._events is None and self._flags.prompt:
             wanted = self._home, self._launch, self._flags
-            self._choose(await self._books.look(search.while_running, *wanted) or [])
+            self._choose(await self._host.in_thread(search.while_running, *wanted) or [])
             self._searches += 1
             if self._events is None and self._searches == _PATIENT_POLLS:
-                self._send.out_of_sight(_NOT_FOUND)
+                self._send.warn_cannot_stop(_NOT_FOUND)
         await super().poll()
 
     async def close(self, how: Exit) -> None:
         if self._open and self._events is None and self._flags.prompt:
             wanted = self._home, self._launch, self._flags, how.at_ns
-            self._choose(runs := await self._books.look(search.once_ended, *wanted) or [])
+            self._choose(runs := await self._host.in_thread(search.once_ended, *wanted) or [])
             if self._events is None:
-                self._send.out_of_sight(_NOT_FOUND)
+                self._send.warn_cannot_stop(_NOT_FOUND)
                 _explain(self._home, ambiguous=bool(runs), own_key=self._own_key)
         if self._open and self._events is None:
-            self._send.tell(Gap("no_usage"))
+            self._send.report(Unmetered("no_usage"))
         await super().close(how)
 
     def _choose(self, runs: list[Run]) -> None:
         if len(runs) == 1:
             self._events, self._ids = _Events(runs[0]), {runs[0].id}
-            self._send.tell(About(session_id=runs[0].session_id))
+            self._send.report(SendInfo(session_id=runs[0].session_id))
 
     async def _read(self, *, last: bool) -> None:
         """The steps first, so that no reply is seen before its request."""
         if self._events is not None:
-            for event in await self._books.look(self._events.read) or ():
+            for event in await self._host.in_thread(self._events.read) or ():
                 self._journalled(event)
             await super()._read(last=last)
 
@@ -97,7 +97,7 @@ class PlainDecoder(CliDecoder):
         if kind == "session.shutdown":
             self._result = {}
         elif kind in wire.OPENINGS and data.get("alreadyInUse") is True:
-            self._send.tell(Gap("no_usage"))  # two processes write the lines that follow
+            self._send.report(Unmetered("no_usage"))  # two processes write the lines that follow
 
     def _outcome(self, exit_code: int | None) -> Outcome:
         return "passed" if exit_code == 0 and not self._aborted else super()._outcome(exit_code)

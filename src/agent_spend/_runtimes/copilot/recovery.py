@@ -4,26 +4,26 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agent_spend._model.facts import About, Fact
+from agent_spend._model.events import Event, SendInfo
 from agent_spend._runtimes.copilot.charges import GAP, GITHUB, charges_of
 from agent_spend._runtimes.copilot.files import RunFiles, Trail
 from agent_spend._runtimes.copilot.journal import Journal
 from agent_spend._runtimes.copilot.wire import Usage
 
 
-def recover(kept: Mapping[str, Any]) -> Iterator[Fact]:
-    yield About(bookmark=GAP)
+def recover(kept: Mapping[str, Any]) -> Iterator[Event]:
+    yield SendInfo(saved_state=GAP)
     trail = Trail(**{name: kept[name] for name in Trail._fields if name in kept})
     if (files := RunFiles.find(trail, over=True)) is None:
         return
     found = files.read(last=True)
     if trail.prompted_ns is None and trail.message_id is None:
-        yield About(session_id=files.run.session_id, resumed=not files.run.is_new)
+        yield SendInfo(session_id=files.run.session_id, resumed=not files.run.is_new)
     else:
         found = _of_one_send(found, files.journal, trail)
     for usage in found:
         yield from charges_of(usage.on_own_key() if trail.own_key else usage)
-    yield About(billing="api" if any(usage.billing for usage in found) else None)
+    yield SendInfo(billing="api" if any(usage.billing for usage in found) else None)
     if any(usage.cost is not None for usage in found):
         yield GITHUB
 

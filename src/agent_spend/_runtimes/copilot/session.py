@@ -10,14 +10,14 @@ from pathlib import Path
 
 from agent_spend._base.recent import Recent
 from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.facts import About, Gap
+from agent_spend._model.events import SendInfo, Unmetered
 from agent_spend._runtimes.copilot import calls, wire
 from agent_spend._runtimes.copilot.files import Trail
 from agent_spend._runtimes.copilot.home import home_of
 from agent_spend._runtimes.copilot.keys import Keys
 from agent_spend._runtimes.copilot.remote import Remote
 from agent_spend._runtimes.copilot.turn import Turn, fingerprint
-from agent_spend._runtimes.decoding import Books, Decoder, Exit, Send
+from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 
 _WORK = calls.EVENTS | {"session.compaction_start", "session.compaction_complete"}
 _SUBAGENT = {"subagent.started", "subagent.completed", "subagent.failed"}
@@ -40,8 +40,8 @@ EVENTS = frozenset(
 
 
 class SessionDecoder(Decoder):
-    def __init__(self, books: Books, session_id: str | None, remote: Remote) -> None:
-        self._books, self._session_id, self._remote = books, session_id, remote
+    def __init__(self, host: Host, session_id: str | None, remote: Remote) -> None:
+        self._host, self._session_id, self._remote = host, session_id, remote
         self._queued: list[Turn] = []
         self._begun: list[Turn] = []
         self._current: Turn | None = None
@@ -76,7 +76,7 @@ class SessionDecoder(Decoder):
         if turn.queued_at is None:
             turn.queued_at = self._steps
         if turn in self._queued and message_ids:
-            send.tell(About(trail=self._run._replace(message_id=message_ids[-1])._asdict()))
+            send.report(SendInfo(trail=self._run._replace(message_id=message_ids[-1])._asdict()))
 
     def refused(self, send: Send, error_type: str) -> None:
         """The sender got an error."""
@@ -121,7 +121,7 @@ class SessionDecoder(Decoder):
         blocked = bool(self._current and self._current.working) and not how.is_ours
         for turn in [*self._begun, *self._queued]:
             if turn.compacting:
-                turn.send.tell(Gap("cut_request"))
+                turn.send.report(Unmetered("cut_request"))
             queued = turn in self._queued
             busy = queued or turn.working or turn in self._subagents.values()
             if busy and turn.outcome == "passed":
@@ -175,9 +175,9 @@ class SessionDecoder(Decoder):
         if kind == "session.usage_checkpoint":
             # With another send open it would count that one's spend too. A later one will do.
             if (checkpoint := wire.checkpoint(data)) and self._begun == [turn]:
-                turn.send.tell(About(resumed=not self._is_new))
+                turn.send.report(SendInfo(resumed=not self._is_new))
                 turn.charges.checkpoint(
-                    self._books, checkpoint, baseline_is_current=self._baseline_is_current
+                    self._host, checkpoint, baseline_is_current=self._baseline_is_current
                 )
                 self._baseline_is_current = True
         elif kind == "session.error":
@@ -250,7 +250,7 @@ class SessionDecoder(Decoder):
         self._steps += 1
         turn.working = True
         turn.messages_due = 0
-        turn.send.tell(About(model=turn.send.about.model or text(data.get("model"))))
+        turn.send.report(SendInfo(model=turn.send.about.model or text(data.get("model"))))
         if turn.outcome == "failed":  # the runtime goes on after the error
             turn.outcome, turn.error_type = "passed", None
 
@@ -263,7 +263,7 @@ class SessionDecoder(Decoder):
         self._aborted = set(self._subagents) if aborted else set()
         for turn in list(self._begun):
             if aborted and turn.compacting:
-                turn.send.tell(Gap("cut_request"))
+                turn.send.report(Unmetered("cut_request"))
             self._end(turn, whole=True)
         # An abort drops the queue. A prompt taken since the last step may be yet to begin.
         for turn in [turn for turn in self._queued if self._steps_since(turn) > 0]:
@@ -287,13 +287,13 @@ class SessionDecoder(Decoder):
         return next((turn for turn in (*self._begun, *self._queued) if turn.send is send), None)
 
     def _open(self, send: Send, fingerprints: Sequence[int | None] = ()) -> Turn:
-        send.tell(About(resumed=True))
+        send.report(SendInfo(resumed=True))
         return Turn(send, fingerprints)
 
     def _unprompted(self) -> Turn:
         """Spend between sends has the labels of the last one."""
         turn = self._open(
-            self._books.unprompted(
+            self._host.unprompted(
                 "copilot", self._session_id, after=self._last_send, started_ns=self._seen_ns
             )
         )
@@ -309,7 +309,7 @@ class SessionDecoder(Decoder):
 
     def _leave_trail(self, turn: Turn) -> None:
         trail = self._run._replace(prompted_ns=self._event_ns)
-        turn.send.tell(About(resumed=not self._is_new, trail=trail._asdict()))
+        turn.send.report(SendInfo(resumed=not self._is_new, trail=trail._asdict()))
 
     def _leave_current(self) -> None:
         turn, self._current = self._current, None
@@ -326,6 +326,6 @@ class SessionDecoder(Decoder):
         if turn is self._current:
             self._current = None
         self._subagents = {agent: own for agent, own in self._subagents.items() if own is not turn}
-        turn.send.tell(About(resumed=not self._is_new))
+        turn.send.report(SendInfo(resumed=not self._is_new))
         self._is_new = False
         turn.end(whole=whole, at_ns=at_ns or self._seen_ns)

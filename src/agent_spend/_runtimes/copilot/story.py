@@ -7,7 +7,7 @@ ended when all its agents are. What wakes one later, such as a background task, 
 from collections.abc import Sequence
 
 from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.facts import About, Ended, Fact
+from agent_spend._model.events import Ended, Event, SendInfo
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.copilot import wire
 from agent_spend._runtimes.copilot.calls import Calls
@@ -25,7 +25,7 @@ class _Open:
 
     def __init__(self, turn: Turn) -> None:
         self.turn, self.last_ns = turn, turn.started_ns
-        self.about, self.has_evidence = About(), False
+        self.about, self.has_evidence = SendInfo(), False
         self.calls = Calls()
         self.charges = Charges(self, self.calls)
         self.working: set[Agent] = set()
@@ -35,16 +35,16 @@ class _Open:
         self.outcome: Outcome = "passed"
         self.error_type: str | None = None
 
-    def tell(self, *facts: Fact) -> None:
+    def report(self, *facts: Event) -> None:
         for fact in facts:
-            if not isinstance(fact, About):
-                self.turn.facts.append(fact)
+            if not isinstance(fact, SendInfo):
+                self.turn.events.append(fact)
                 self.has_evidence = True
             elif (about := self.about.updated(fact)) != self.about:
-                self.turn.facts.append(fact)
+                self.turn.events.append(fact)
                 self.about = about
 
-    def out_of_sight(self, why: str) -> None:
+    def warn_cannot_stop(self, why: str) -> None:
         """A watched turn is never stopped."""
 
     def step(self, kind: str | None, data: Json, agent: Agent) -> None:
@@ -185,7 +185,7 @@ class Story:
         made = Turn(turn_id, self._session_id, at_ns, unprompted=unprompted, typed=self._typed)
         made.cwd, made.branch = text(self._context.get("cwd")), text(self._context.get("branch"))
         turn = self._owners[agent] = _Open(made)
-        turn.tell(About(resumed=not self.is_new))
+        turn.report(SendInfo(resumed=not self.is_new))
         self.is_new = False
         self._open.append(turn)
         self._changed[made] = None

@@ -6,7 +6,7 @@ They are the last resort for CLI 1.0.80, which journals no requests, and a check
 from collections.abc import Iterator, Sequence
 
 from agent_spend._base.wire import Json, count, obj, text
-from agent_spend._model.facts import request_key
+from agent_spend._model.events import request_key
 from agent_spend._runtimes.copilot import wire
 from agent_spend._runtimes.copilot.wire import Usage
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from agent_spend._model.facts import FREE, Ended
+from agent_spend._model.events import FREE, Ended
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.copilot.calls import Calls
 from agent_spend._runtimes.copilot.charges import Charges
@@ -35,7 +35,7 @@ class Turn:
         ended = Ended(self.outcome, self.error_type, at_ns)
         self.charges.end(ended, whole=whole)
         for rider in self.riders:
-            rider.send.tell(FREE, ended)
+            rider.send.report(FREE, ended)
         for turn in (self, *self.riders):
             if turn.send.refusal is not None and turn.wake_sender is not None:
                 turn.wake_sender()

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agent_spend._runtimes.contract import Hook, Launch
-from agent_spend._runtimes.decoding import Books, BuiltIn, Command, Connect, LineDecoder
+from agent_spend._runtimes.decoding import BuiltIn, Command, Connect, Host, LineDecoder
 from agent_spend._runtimes.opencode.command import CommandLine
 
 if TYPE_CHECKING:
-    from agent_spend._model.facts import Fact
+    from agent_spend._model.events import Event
     from agent_spend._runtimes.watching import Folder
 
 
@@ -21,16 +21,16 @@ def _hooks(connect: Connect) -> Sequence[Hook]:
 def _plan(launch: Launch) -> Command:
     line = CommandLine(launch)
 
-    def decoder(books: Books) -> LineDecoder:
+    def decoder(host: Host) -> LineDecoder:
         from agent_spend._runtimes.opencode.cli import Run
 
-        return Run(books, line)
+        return Run(host, line)
 
     agent = line.launch.value("--agent")
     return Command(decoder, line.session_id, line.hint, agent, reads_output=not line.is_plain)
 
 
-def _recover(trail: Mapping[str, Any]) -> Iterable["Fact"]:
+def _recover(trail: Mapping[str, Any]) -> Iterable["Event"]:
     from agent_spend._runtimes.opencode.recovery import recover
 
     return recover(trail)

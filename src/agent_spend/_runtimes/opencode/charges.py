@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from agent_spend._model.facts import FREE, About, Charge, Fact, Gap, request_key
+from agent_spend._model.events import FREE, Charge, Event, SendInfo, Unmetered, request_key
 from agent_spend._pricing import prices
 from agent_spend._runtimes.decoding import Send
 from agent_spend._runtimes.opencode.steps import Request, Step
@@ -26,14 +26,14 @@ def charge(send: Send, steps: Sequence[Step], *, last_word: bool = False) -> Non
     """Gaps are told only with the `last_word`: a running step looks like a cut one."""
     for step in steps:
         known, named = send.about, about(step)
-        send.tell(
-            About(model=known.model or named.model, provider=known.provider or named.provider)
+        send.report(
+            SendInfo(model=known.model or named.model, provider=known.provider or named.provider)
         )
-        send.tell(*charges(step), *(gaps(step) if last_word else ()))
+        send.report(*charges(step), *(gaps(step) if last_word else ()))
 
 
-def about(step: Step) -> About:
-    return About(model=step.model, provider=_PROVIDERS.get(step.provider or "", step.provider))
+def about(step: Step) -> SendInfo:
+    return SendInfo(model=step.model, provider=_PROVIDERS.get(step.provider or "", step.provider))
 
 
 def charges(step: Step) -> Iterator[Charge]:
@@ -87,11 +87,11 @@ def _is_disputed(found: Charge, step: Step) -> bool:
     return length > _THEIR_LONG_INPUT and (length <= _LONG_INPUT or found.tier is not None)
 
 
-def gaps(step: Step) -> Iterator[Fact]:
+def gaps(step: Step) -> Iterator[Event]:
     for request in step.requests:
         if not _was_paid(request):
-            yield Gap("invalid" if request.tokens is None else "no_usage")
+            yield Unmetered("invalid" if request.tokens is None else "no_usage")
     if step.cut:
-        yield Gap("cut_request")
+        yield Unmetered("cut_request")
     elif not step.requests:  # refused by the provider, or only a holder for a subagent
         yield FREE

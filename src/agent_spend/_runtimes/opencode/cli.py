@@ -9,15 +9,15 @@ import signal
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.facts import About, Ended, Gap, Total
+from agent_spend._model.events import Ended, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.record import Outcome, Reason
-from agent_spend._runtimes.decoding import Books, Exit, LineDecoder, Send
-from agent_spend._runtimes.opencode.bookmark import Mark, book_late
+from agent_spend._runtimes.decoding import Exit, Host, LineDecoder, Send
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.command import CommandLine
 from agent_spend._runtimes.opencode.history import History, Reach
 from agent_spend._runtimes.opencode.plain import matches
 from agent_spend._runtimes.opencode.recovery import trail
+from agent_spend._runtimes.opencode.saved_state import Mark, book_late
 from agent_spend._runtimes.opencode.steps import ABORTED, Step, error_name, is_answer, millis
 from agent_spend._runtimes.opencode.storage import are_known, read_stored
 
@@ -28,8 +28,8 @@ _SHELL_SIGNALS = 128  # a wrapper reports its child's signal as this plus the nu
 class Run(LineDecoder):
     _send: Send
 
-    def __init__(self, books: Books, line: CommandLine) -> None:
-        self._books, self._line = books, line
+    def __init__(self, host: Host, line: CommandLine) -> None:
+        self._host, self._line = host, line
         self._launch = launch = line.launch
         self._started = launch.started_ns // 10**6
         self._attached = launch.has("--attach")
@@ -49,10 +49,10 @@ class Run(LineDecoder):
 
     def prompted(self, send: Send, message: Json | None, at_ns: int) -> None:
         self._send = send
-        send.tell(About(covered_later=False))
+        send.report(SendInfo(covered_later=False))
         self._enter(send.about.session_id, None)
         if not self._line.prints_json and send.about.session_id is None:
-            send.out_of_sight("without `--format json`, OpenCode does not name its session")
+            send.warn_cannot_stop("without `--format json`, OpenCode does not name its session")
 
     def received(self, message: Json, at_ns: int) -> None:
         kind, part = message.get("type"), obj(message.get("part"))
@@ -84,7 +84,7 @@ class Run(LineDecoder):
             return
         history = await self._read(self._reach)
         if self._fresh and not history.whole:
-            self._send.out_of_sight("without OpenCode's database, its subagents cannot be seen")
+            self._send.warn_cannot_stop("without OpenCode's database, its subagents cannot be seen")
         stored = self._mark.due(history.since(self._started))
         charge(self._send, _merged(self._fresh, stored))
         self._fresh, self._reach = {}, history.onward(self._reach)
@@ -94,7 +94,7 @@ class Run(LineDecoder):
             from agent_spend._runtimes.opencode.attach import abort
 
             sessions = list({send.about.session_id: 0, **self._reach.running})
-            await self._books.look(abort, self._launch, sessions)
+            await self._host.in_thread(abort, self._launch, sessions)
 
     async def close(self, how: Exit) -> None:
         if self._send.ended:
@@ -107,7 +107,9 @@ class Run(LineDecoder):
         await self._settle(until, code, signalled=signalled)
         if not how.is_ours:
             outcome = self._outcome(code, signalled)
-            self._send.tell(Ended(outcome, self._error if outcome == "failed" else None, how.at_ns))
+            self._send.report(
+                Ended(outcome, self._error if outcome == "failed" else None, how.at_ns)
+            )
 
     @property
     def _is_saved(self) -> bool:
@@ -116,23 +118,23 @@ class Run(LineDecoder):
 
     def _enter(self, session_id: str | None, printed_at: int | None) -> None:
         if session_id is not None:
-            self._send.tell(About(session_id))
+            self._send.report(SendInfo(session_id))
             now = max(self._started, self._last_line)
-            mark = self._mark = Mark.recall(self._books, self._send).checked(now)
+            mark = self._mark = Mark.recall(self._host, self._send).checked(now)
             if self._attached:
                 mark = mark._replace(owed=mark.reach(self._started))
-            self._send.tell(trail(self._launch.env, session_id, self._started, printed_at, mark))
+            self._send.report(trail(self._launch.env, session_id, self._started, printed_at, mark))
 
     async def _search(self, how: Exit | None) -> None:
         """While it runs, a session is taken only once no twin is to be expected."""
-        send, found = self._send, await self._books.look(matches, self._line) or []
+        send, found = self._send, await self._host.in_thread(matches, self._line) or []
         # With no message to compare, a command that failed at once would get another's session.
         is_sure = bool(self._line.message) or (how is not None and how.code == 0)
         if len(found) == 1 and is_sure and (how is not None or found[0].is_settled):
             if send.about.session_id is None:
                 self._enter(found[0].session_id, found[0].prompted)
         elif how is not None:
-            send.tell(Gap("no_usage" if how.code == 0 else "no_result"))
+            send.report(Unmetered("no_usage" if how.code == 0 else "no_result"))
 
     def _add_part(self, part: Json, printed_at: int | None) -> None:
         part_id, message_id = text(part.get("id")), text(part.get("messageID"))
@@ -161,7 +163,7 @@ class Run(LineDecoder):
     async def _read(self, reach: Reach) -> History:
         if (session_id := self._send.about.session_id) is None:
             return History("")
-        found = await self._books.look(read_stored, self._launch.env, session_id, reach)
+        found = await self._host.in_thread(read_stored, self._launch.env, session_id, reach)
         return found or History(session_id)
 
     async def _settle(self, until: int, code: int | None, *, signalled: bool) -> None:
@@ -174,28 +176,28 @@ class Run(LineDecoder):
         unprinted = [step for step in mark.due(history.since(since)) if step.created <= until]
         steps = _merged(printed, [*known, *unprinted])
         late = mark.late((step for step in history.steps if step.id not in printed), since)
-        book_late(self._books, send, late)
+        book_late(self._host, send, late)
 
         if self._line.is_plain:
             self._read_ending(history, steps, code)
         stopped = signalled or (bool(code) and not self._error)
         if not history.sessions and self._printed:
-            self._gaps |= not await self._books.look(are_known, self._launch.env)
+            self._gaps |= not await self._host.in_thread(are_known, self._launch.env)
 
         charge(send, [*steps, *history.title(since)], last_word=True)
         if reason := self._doubt(history, stopped=stopped):
-            send.tell(Gap(reason))
+            send.report(Unmetered(reason))
         if history.total is not None:
-            send.tell(Total(history.total, explained=True))
+            send.report(SessionTotal(history.total, baseline_only=True))
         # The work may be done by a server, which outlives this process.
         served = self._attached or history.is_served
         owing = served and (stopped or any(step.detaches for step in steps))
         if owing:
-            send.tell(Gap("no_result"))
+            send.report(Unmetered("no_result"))
         mark = mark.after([*late, *steps], since if owing else 0)
         if not history.whole:
             mark = mark._replace(booked=max(mark.booked, self._last_line))
-        send.tell(mark.fact)
+        send.report(mark.fact)
 
     def _read_ending(self, history: History, steps: list[Step], code: int | None) -> None:
         """What the JSON output would have said."""

@@ -19,7 +19,7 @@ from agent_spend._base.json_lines import parse
 from agent_spend._base.recent import Recent
 from agent_spend._base.versions import installed_version
 from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.facts import Ended
+from agent_spend._model.events import Ended
 from agent_spend._runtimes.contract import Hook
 from agent_spend._runtimes.decoding import Channel, Connect, Send
 from agent_spend._runtimes.opencode import RUNTIME, connection
@@ -84,7 +84,7 @@ def hooks(connect: Connect) -> Sequence[Hook]:
         if match is None or (session_id := text(match[1])) is None:
             return None
         channel = channels.get(session_id) or channels.setdefault(
-            session_id, connect(lambda books: Turns(books, session_id))
+            session_id, connect(lambda host: Turns(host, session_id))
         )
         channels.put(session_id, channel)
         params = {**httpx.URL(url).params, **(params or {})}

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agent_spend._model.facts import About, Fact
-from agent_spend._runtimes.opencode.bookmark import Mark
+from agent_spend._model.events import Event, SendInfo
 from agent_spend._runtimes.opencode.charges import about, charges
 from agent_spend._runtimes.opencode.history import History, Reach
 from agent_spend._runtimes.opencode.paths import SETTINGS
+from agent_spend._runtimes.opencode.saved_state import Mark
 from agent_spend._runtimes.opencode.storage import read_stored
 
 _STORED_WITHIN = 10_000
@@ -18,14 +18,14 @@ _SECONDS = 5.0
 
 def trail(
     env: Mapping[str, str], session_id: str, since: int, prompted: int | None, mark: Mark
-) -> About:
+) -> SendInfo:
     """Prompts stored up to `prompted` are known to be the send's. `mark` is what it would leave."""
     where = {name: env[name] for name in SETTINGS if name in env}
     times = {"since": since, "prompted": prompted, "booked": mark.booked, "owed": mark.owed}
-    return About(trail={"env": where, "session": session_id, **times})
+    return SendInfo(trail={"env": where, "session": session_id, **times})
 
 
-def recover(found: Mapping[str, Any]) -> Iterator[Fact]:
+def recover(found: Mapping[str, Any]) -> Iterator[Event]:
     session_id, since = found["session"], found["since"]
     mark = Mark(found["booked"], found["owed"])
     history = read_stored(found["env"], session_id, Reach(since), _SECONDS) or History(session_id)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent_spend._base.wire import Json, items, obj
-from agent_spend._model.facts import FREE, About, Ended, Gap, Total
-from agent_spend._runtimes.decoding import Books, Decoder, Exit, Send
-from agent_spend._runtimes.opencode.bookmark import Mark, book_late
+from agent_spend._model.events import FREE, Ended, SendInfo, SessionTotal, Unmetered
+from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.history import History, Reach
 from agent_spend._runtimes.opencode.recovery import trail
+from agent_spend._runtimes.opencode.saved_state import Mark, book_late
 from agent_spend._runtimes.opencode.server import CLOCK_SLACK, Server
 from agent_spend._runtimes.opencode.steps import ABORTED, Step, read_step
 from agent_spend._runtimes.opencode.storage import read_stored
@@ -61,8 +61,8 @@ class _Turn:
 
 
 class Turns(Decoder):
-    def __init__(self, books: Books, session_id: str) -> None:
-        self._books, self._session_id = books, session_id
+    def __init__(self, host: Host, session_id: str) -> None:
+        self._host, self._session_id = host, session_id
         self._calls: dict[Send, Server | None] = {}
         self._turn = _Turn(0, Mark())
         self._left_by: Send | None = None
@@ -70,9 +70,9 @@ class Turns(Decoder):
     def began(self, send: Send, server: Server | None) -> None:
         """Without a `server`, only the database is read."""
         if not self._calls:
-            self._turn = _Turn(send.started.started_ns // 10**6, Mark.recall(self._books, send))
+            self._turn = _Turn(send.started.started_ns // 10**6, Mark.recall(self._host, send))
         self._calls[send] = server
-        send.tell(About(covered_later=False))
+        send.report(SendInfo(covered_later=False))
         self._leave_trail(send, self._turn.started, None)
 
     async def poll(self) -> None:
@@ -95,14 +95,14 @@ class Turns(Decoder):
         """There is no force to use on a server that others share, so each attempt is an abort."""
         if (server := self._calls.get(send)) is not None:
             running = self._turn.reach.running if self._turn.reach else {}
-            await self._books.look(server.abort, list({self._session_id: 0, **running}))
+            await self._host.in_thread(server.abort, list({self._session_id: 0, **running}))
 
     async def ended(self, send: Send, ending: Ending) -> None:
         if send not in self._calls:
             return
         try:
             if ending.refused:
-                send.tell(FREE, ending.ended)
+                send.report(FREE, ending.ended)
             else:
                 given = ending.reply or {}
                 reply = read_step(
@@ -111,7 +111,7 @@ class Turns(Decoder):
                 history = await self._read_back(self._calls[send], ending, reply)
                 self._settle(send, ending, reply, history)
         except Exception:
-            send.tell(Gap("invalid"), ending.ended)
+            send.report(Unmetered("invalid"), ending.ended)
             raise
         finally:
             del self._calls[send]
@@ -122,15 +122,15 @@ class Turns(Decoder):
 
     def _leave_trail(self, send: Send, since: int, prompted: int | None) -> None:
         mark = self._turn.mark._replace(owed=self._turn.mark.reach(since))
-        send.tell(trail(os.environ, self._session_id, since, prompted, mark))
+        send.report(trail(os.environ, self._session_id, since, prompted, mark))
 
     async def _stored(self, reach: Reach) -> History | None:
-        return await self._books.look(read_stored, os.environ, self._session_id, reach)
+        return await self._host.in_thread(read_stored, os.environ, self._session_id, reach)
 
     async def _served(
         self, server: Server, reach: Callable[[int], Reach], seconds: float = _SERVER_SECONDS
     ) -> History | None:
-        return await self._books.look(server.read, self._session_id, reach, seconds)
+        return await self._host.in_thread(server.read, self._session_id, reach, seconds)
 
     async def _find(self, server: Server | None) -> History | None:
         """Look for the turn under way. Until then, the latest steps are those of the one before."""
@@ -189,27 +189,27 @@ class Turns(Decoder):
         if reply is not None and all(step.id != reply.id for step in own):
             own.append(reply)
         late = mark.late((s for s in history.steps if reply is None or s.id != reply.id), since)
-        book_late(self._books, send, late, self._left_by)
+        book_late(self._host, send, late, self._left_by)
 
         left = ending.left or any(step.completed is None or step.detaches for step in own)
         if left and send.refusal is None and not ending.is_exit:
-            send.out_of_sight("OpenCode's server goes on working after the call has ended")
+            send.warn_cannot_stop("OpenCode's server goes on working after the call has ended")
         due, first = mark.due(own), next(iter(self._calls))
         if left or not history.whole:
-            send.tell(Gap("no_result" if left else "no_usage"))
+            send.report(Unmetered("no_result" if left else "no_usage"))
         elif first is not send or not due:
-            send.tell(FREE)
+            send.report(FREE)
         finished = [step for step in due if step.completed is not None or step.requests]
         charge(first, [*finished, *history.title(since)], last_word=True)
         if history.total is not None:
-            send.tell(Total(history.total, explained=True))
+            send.report(SessionTotal(history.total, baseline_only=True))
 
         owing = left or not (history.whole or finished)
         mark = mark._replace(booked=max(mark.booked, turn.seen))
         turn.mark = mark.after([*late, *finished], mark.reach(since) if owing else 0)
         self._left_by = send if owing else None
         last = reply or next((s for s in reversed(own) if s.session_id == self._session_id), None)
-        send.tell(turn.mark.fact, _judge(ending.ended, last))
+        send.report(turn.mark.fact, _judge(ending.ended, last))
 
 
 def _is_stale(stored: History, reply: Step | None, least_total: int) -> bool:

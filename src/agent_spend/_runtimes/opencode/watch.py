@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from agent_spend._model.facts import FREE, About, Ended, Fact, Gap
+from agent_spend._model.events import FREE, Ended, Event, SendInfo, Unmetered
 from agent_spend._runtimes.opencode import storage
 from agent_spend._runtimes.opencode.charges import about, charges, gaps
 from agent_spend._runtimes.opencode.history import History, Reach
@@ -91,12 +91,12 @@ class _Session:
                 self._turns[stretch.id] = turn, set()
             turn, told = self._turns[stretch.id]
             if not turn.ended:
-                count = len(turn.facts)
+                count = len(turn.events)
                 for fact in _facts(history, stretch, until, is_first=stretch is found[0]):
                     if (name := getattr(fact, "key", None) or (type(fact), fact)) not in told:
                         told.add(name)
-                        turn.facts.append(fact)
-                if len(turn.facts) > count:
+                        turn.events.append(fact)
+                if len(turn.events) > count:
                     yield turn
 
 
@@ -110,8 +110,8 @@ def _latest(stretch: Stretch) -> int:
 
 def _facts(
     history: History, stretch: Stretch, until: int | None, *, is_first: bool
-) -> Iterator[Fact]:
-    yield About(covered_later=False)
+) -> Iterator[Event]:
+    yield SendInfo(covered_later=False)
     steps, end = stretch.all_steps, stretch.end
     yield from map(about, [step for step in steps if step.model][:1])
     for step in [*steps, *(history.title(0) if end and is_first else ())]:
@@ -119,15 +119,15 @@ def _facts(
     if end is None:
         return
     if end.died:
-        yield Gap("no_result")
+        yield Unmetered("no_result")
     if any(stretch.started <= at < (until or at + 1) for at in history.damaged):
-        yield Gap("invalid")
+        yield Unmetered("invalid")
     for step in steps:
         yield from gaps(step)
     yield from _ending(end, has_steps=bool(steps))
 
 
-def _ending(end: End, *, has_steps: bool) -> Iterator[Fact]:
+def _ending(end: End, *, has_steps: bool) -> Iterator[Event]:
     at_ns = end.at * 10**6
     if end.died:
         yield Ended("died", None, at_ns)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agent_spend._engine.others import Round
 from agent_spend._engine.turns import Found
-from agent_spend._model.facts import Charge
+from agent_spend._model.events import Charge
 from agent_spend._runtimes.watching import Folder, Reader, Turn
 
 _HOUR_NS = 3600 * 10**9
@@ -91,7 +91,7 @@ class Group:
                 latest.next = found
             self._rounds[key] = self._latest[turn.session_id] = found
         if not turn.unprompted:
-            paid = (fact.at_ns for fact in turn.facts if isinstance(fact, Charge) and fact.key)
+            paid = (event.at_ns for event in turn.events if isinstance(event, Charge) and event.key)
             found.opened_ns = min(paid, default=turn.started_ns)
         return found
 

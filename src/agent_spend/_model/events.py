@@ -36,7 +36,7 @@ class Started(NamedTuple):
     """By its process's setting, for when the runtime does not say."""
 
 
-class About(NamedTuple):
+class SendInfo(NamedTuple):
     """What has been learnt of a send. None says nothing, and a later word replaces an earlier."""
 
     session_id: str | None = None
@@ -50,7 +50,7 @@ class About(NamedTuple):
     """A running total that falls began again at zero, as by default. Else it is a new baseline."""
     covered_later: bool | None = None
     """The session's next running total will include charges made after its last, as by default."""
-    bookmark: str | None = None
+    saved_state: str | None = None
     """Where the runtime's own count stands, beyond its dollars. The session's next send starts
     from it if the session files are out of reach. Its form is part of the ledger's format."""
     trail: Mapping[str, Any] | None = None
@@ -58,8 +58,8 @@ class About(NamedTuple):
     billing: Billing | None = None
     """Only if the runtime says so. That no key is in sight says nothing."""
 
-    def updated(self, later: "About") -> "About":
-        return About._make(
+    def updated(self, later: "SendInfo") -> "SendInfo":
+        return SendInfo._make(
             old if new is None else new for old, new in zip(self, later, strict=True)
         )
 
@@ -110,11 +110,11 @@ FREE = Charge(cost=0)
 """Says that a send has cost nothing so far, which is not the same as saying nothing."""
 
 
-class Total(NamedTuple):
+class SessionTotal(NamedTuple):
     """The session's running total. Its growth replaces the charges that were told before it."""
 
     amount: int
-    explained: bool = False
+    baseline_only: bool = False
     """Those charges are right as they are. The total is only exported, and kept as a baseline."""
     start: int | None = None
     """Where it stood before this send, if the session files say. That beats the ledger's word."""
@@ -124,13 +124,13 @@ class Total(NamedTuple):
     """Set by pricing: the part of its growth that is not paid. Baselines stay at list price."""
 
 
-class OwnTotal(NamedTuple):
+class SendTotal(NamedTuple):
     """The whole cost of this send alone, in parts. It replaces all of its charges."""
 
     parts: tuple[Charge, ...]
 
 
-class Gap(NamedTuple):
+class Unmetered(NamedTuple):
     """Something may have been spent that cannot be priced, so the send is unmetered."""
 
     reason: Reason
@@ -146,7 +146,7 @@ class Nested(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """How a send ended. The outcome alone does not make it unmetered: a `Gap` does."""
+    """How a send ended. The outcome alone does not make it unmetered: a `Unmetered` does."""
 
     outcome: Outcome
     error_type: str | None = None
@@ -155,14 +155,14 @@ class Ended(NamedTuple):
     stopped_by: str | None = None
 
 
-Fact = About | Charge | Total | OwnTotal | Gap | Nested | Ended
+Event = SendInfo | Charge | SessionTotal | SendTotal | Unmetered | Nested | Ended
 
 
-class Told(NamedTuple):
+class Numbered(NamedTuple):
     """A fact and its place in its send. Places make the order of arrival irrelevant."""
 
     place: int
-    fact: Fact
+    event: Event
 
 
 def request_key(runtime: str, session_id: str, *names: object) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from agent_spend._model.facts import About, Ended
-from agent_spend._runtimes.decoding import Books, Send
+from agent_spend._model.events import Ended, SendInfo
+from agent_spend._runtimes.decoding import Host, Send
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.steps import Step
 
@@ -12,7 +12,7 @@ _CLOCK_DOUBT = 3000
 
 
 class Mark(NamedTuple):
-    """An `About.bookmark`. Times are in milliseconds, by OpenCode's clock."""
+    """An `SendInfo.saved_state`. Times are in milliseconds, by OpenCode's clock."""
 
     booked: int = 0
     """Earlier sends have had the steps completed by then. A ledger of format 1 has no keys to
@@ -21,14 +21,14 @@ class Mark(NamedTuple):
     """If not zero: the start of a send that ended while the server was still working on it."""
 
     @classmethod
-    def recall(cls, books: Books, send: Send) -> Self:
-        session = books.recall(send.started.runtime, send.about.session_id)
-        booked, _, owed = ((session and session.bookmark) or "").partition(" ")
+    def recall(cls, host: Host, send: Send) -> Self:
+        session = host.stored_session(send.started.runtime, send.about.session_id)
+        booked, _, owed = ((session and session.saved_state) or "").partition(" ")
         return cls(int(booked), int(owed)) if booked.isdecimal() and owed.isdecimal() else cls()
 
     @property
-    def fact(self) -> About:
-        return About(bookmark=f"{self.booked} {self.owed}")
+    def fact(self) -> SendInfo:
+        return SendInfo(saved_state=f"{self.booked} {self.owed}")
 
     def checked(self, now: int) -> "Mark":
         """A mark in the future comes from a clock that was set back, and would hide new steps."""
@@ -49,10 +49,10 @@ class Mark(NamedTuple):
         return [s for s in self.due(steps) if s.completed and 0 < self.owed <= s.created < since]
 
 
-def book_late(books: Books, finder: Send, steps: list[Step], owner: Send | None = None) -> None:
+def book_late(host: Host, finder: Send, steps: list[Step], owner: Send | None = None) -> None:
     """The steps go on an unprompted span, beside that of the send that left them if it is known."""
     if any(step.requests for step in steps):
-        send = books.unprompted(finder.started.runtime, finder.about.session_id, after=owner)
-        send.tell(About(covered_later=False))
+        send = host.unprompted(finder.started.runtime, finder.about.session_id, after=owner)
+        send.report(SendInfo(covered_later=False))
         charge(send, steps, last_word=True)
-        send.tell(Ended("passed"))
+        send.report(Ended("passed"))
