@@ -80,6 +80,28 @@ class Account(NamedTuple):
         return max(cost, self.assumed if settled.reason else 0) - (cost if self.surplus_only else 0)
 
 
+class Destination(NamedTuple):
+    """Where a process exports its sends, and under which resource. It holds no secret."""
+
+    endpoint: str = ""
+    """A fingerprint of the endpoint. Empty if nothing is exported."""
+    name: str = ""
+    """The endpoint as it is shown to people."""
+    resource: str = "{}"
+    """The resource attributes. The ledger does not read them."""
+
+
+class Waiting(NamedTuple):
+    """The closed sends that one endpoint has not received. Money is in nanodollars."""
+
+    endpoint: str
+    name: str
+    sends: int = 0
+    cost: int = 0
+    given_up_sends: int = 0
+    given_up_cost: int = 0
+
+
 class Open(NamedTuple):
     """A send is under way. This replaces its last `Open`, in the accounts too."""
 
@@ -161,6 +183,8 @@ class Pending(NamedTuple):
     mark: str | None
     settlement: Settlement | None
     """Set if it was closed."""
+    destination: Destination | None = None
+    """None if its process did not say."""
 
 
 class Recovered(NamedTuple):
