@@ -30,13 +30,16 @@ def victoriametrics(program: str) -> Path:
     return _from_debian("victoria-metrics", VICTORIAMETRICS) / "usr/bin" / program
 
 
-def _from_conda_forge(name: str, version: str) -> Path:
-    def install(folder: Path) -> None:
-        channel = ["--override-channels", "--channel=conda-forge"]
-        create = ["create", "--yes", "--quiet", f"--prefix={folder / 'env'}", *channel]
-        _run(folder, "micromamba", *create, f"{name}={version}")
+def conda_forge(folder: Path, package: str, *options: str) -> None:
+    """Installs a package into `env` in the folder."""
+    channel = ["--override-channels", "--channel=conda-forge"]
+    create = ["create", "--yes", "--quiet", f"--prefix={folder / 'env'}", *channel]
+    run_tool(folder, "micromamba", *create, *options, package)
 
-    return cached(f"{name}-{version}", install) / "env/bin" / name
+
+def _from_conda_forge(name: str, version: str) -> Path:
+    folder = cached(f"{name}-{version}", lambda empty: conda_forge(empty, f"{name}={version}"))
+    return folder / "env/bin" / name
 
 
 def _from_debian(name: str, version: str) -> Path:
@@ -45,7 +48,7 @@ def _from_debian(name: str, version: str) -> Path:
     def install(folder: Path) -> None:
         work = folder / "apt"
         (work / "lists/partial").mkdir(parents=True)
-        mirrors = _run(work, "apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian")
+        mirrors = run_tool(work, "apt-get", "indextargets", "--format=$(REPO_URI)", "Label: Debian")
         if not mirrors:
             raise Missing(f"{name} comes from Debian, and apt knows no mirror: run apt-get update")
         source = f"deb [signed-by={_DEBIAN_KEYS}] {mirrors.split()[0]} {_DEBIAN_RELEASE} main\n"
@@ -58,16 +61,16 @@ def _from_debian(name: str, version: str) -> Path:
             "Acquire::Languages": "none",
         }
         apt = ["apt-get", *(f"-o{key}={value}" for key, value in settings.items())]
-        _run(work, *apt, "update", "--error-on=any")
-        _run(work, *apt, "download", f"{name}={version}+*")
+        run_tool(work, *apt, "update", "--error-on=any")
+        run_tool(work, *apt, "download", f"{name}={version}+*")
         (package,) = work.glob("*.deb")
-        _run(work, "dpkg-deb", "--extract", str(package), str(folder))
+        run_tool(work, "dpkg-deb", "--extract", str(package), str(folder))
         shutil.rmtree(work)
 
     return cached(f"{name}-{version}", install)
 
 
-def _run(folder: Path, program: str, *args: str) -> str:
+def run_tool(folder: Path, program: str, *args: str) -> str:
     if not shutil.which(program):
         raise Missing(f"{program} is not on PATH, and the tests install a pinned program with it")
     done = subprocess.run(
