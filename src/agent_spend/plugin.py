@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, get_args
 from agent_spend._base.forks import between_forks
 from agent_spend._base.labels import check_name
 from agent_spend._base.wire import text
+from agent_spend._contract.decoder import Decoder
+from agent_spend._contract.runtime import Hook, Launch, Plan, Reader, Runtime, Sdk
 from agent_spend._model.events import Ended, Unmetered
 from agent_spend._model.record import Outcome
-from agent_spend._runtimes.contract import Hook, Launch, Plan, Reader, Runtime, Sdk
-from agent_spend._runtimes.decoding import Decoder
 
 if TYPE_CHECKING:
     from agent_spend._api.usage import Usage

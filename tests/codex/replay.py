@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from openai_codex.client import CodexClient
 from openai_codex.errors import TransportClosedError
 
-from agent_spend._runtimes.contract import Launch
+from agent_spend._contract.runtime import Launch
 from agent_spend._sources.launch import find_runtime
 from agent_spend._sources.lines import Feed
 from tests.exported import catch_up

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from agent_spend._cli.doctor import sdks
-from agent_spend._runtimes.contract import Runtime, Sdk
+from agent_spend._contract.runtime import Runtime, Sdk
 from agent_spend._sources.hooks import locate
 from agent_spend._sources.registry import runtimes
 from harness.sandbox import Sandbox

@@ -18,8 +18,8 @@ import pytest
 from opentelemetry import trace
 
 import agent_spend
+from agent_spend._contract.decoder import Decoder
 from agent_spend._model.events import Ended, SendInfo
-from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
 from harness.ports import reserved_port
 from harness.recordings import case

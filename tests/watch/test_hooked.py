@@ -21,7 +21,7 @@ with agent_spend.labels(team="hooked"), agent_spend.send("toy", session_id="s") 
 LATE = """
 import json, sys, agent_spend
 from agent_spend._model.events import About, Charge, Ended, OwnTotal
-from agent_spend._runtimes.decoding import Decoder
+from agent_spend._contract.decoder import Decoder
 from agent_spend._sources.channels import connect
 from toy import charge
 

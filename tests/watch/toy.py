@@ -5,8 +5,8 @@ from pathlib import Path
 
 from agent_spend._base.json_lines import Tail
 from agent_spend._cli.main import main
+from agent_spend._contract.files import Folder, Turn
 from agent_spend._model.events import Charge, Ended, request_key
-from agent_spend._runtimes.watching import Folder, Turn
 from agent_spend._sources import registry
 
 

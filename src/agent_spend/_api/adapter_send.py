@@ -9,11 +9,11 @@ from agent_spend._api.usage import Usage, session_of, spend_in
 from agent_spend._base.cancellation import is_cancellation
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.wire import text
+from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.channel import Channel
 from agent_spend._engine.send import Send
 from agent_spend._model.events import Ended, Event, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.decoding import Decoder
 
 
 class AdapterSend(Activity):

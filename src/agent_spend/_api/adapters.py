@@ -13,11 +13,11 @@ from agent_spend._api.calls import observe_call
 from agent_spend._api.usage import Usage
 from agent_spend._base.labels import check_name
 from agent_spend._base.wrappers import Wrapper
+from agent_spend._contract.decoder import Decoder
 from agent_spend._engine import lifecycle
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._engine.send import Send
-from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR

@@ -10,10 +10,10 @@ from opentelemetry.trace import TracerProvider
 from agent_spend._base.forks import between_forks
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.versions import installed_version
+from agent_spend._contract.runtime import Sdk
 from agent_spend._engine import lifecycle, sigterm
 from agent_spend._export import telemetry
 from agent_spend._pricing import price_file
-from agent_spend._runtimes.contract import Sdk
 from agent_spend._sources.healing import heal
 from agent_spend._sources.hooks import Patches
 from agent_spend._sources.registry import runtimes

@@ -8,9 +8,9 @@ from typing import Protocol, Self
 
 from agent_spend._base.forks import between_forks
 from agent_spend._base.guard import warn_once
+from agent_spend._contract.decoder import Decoder
+from agent_spend._contract.runtime import Launch
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.decoding import Decoder
 from agent_spend._sources.channels import connect
 from agent_spend._sources.interrupter import Interrupter
 from agent_spend._sources.launch import find_runtime, make_plan

@@ -9,6 +9,8 @@ from typing import Generic, TypeVar, TypeVarTuple
 from opentelemetry.context import Context, get_current
 
 from agent_spend._base.guard import log_fault, warn_once
+from agent_spend._contract import decoder as decoding
+from agent_spend._contract.decoder import Decoder, Done, Exit
 from agent_spend._engine import lifecycle
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.limits import Admission
@@ -20,8 +22,6 @@ from agent_spend._model.events import Ended, Event, SendInfo, Started, Unmetered
 from agent_spend._model.record import Reason
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.totals import Session
-from agent_spend._runtimes import decoding
-from agent_spend._runtimes.decoding import Decoder, Done, Exit
 
 T = TypeVar("T")
 D = TypeVar("D", bound=Decoder)

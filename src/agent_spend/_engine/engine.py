@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from agent_spend._base.guard import guarded
+from agent_spend._contract.decoder import Exit
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.books import Books
 from agent_spend._engine.groups import PhaseSums
@@ -15,7 +16,6 @@ from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane, Worker
 from agent_spend._model.budgets import Share
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.decoding import Exit
 
 _EXIT = Exit("died", "process_exit")
 _ESCALATE_SECONDS = 5.0

@@ -9,11 +9,11 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
+from agent_spend._contract.files import Turn
 from agent_spend._engine.journal import Journal
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.page import SessionKey
 from agent_spend._ledger.store import Store
-from agent_spend._runtimes.watching import Turn
 
 GRACE_NS = 2 * 10**9
 """How long after a turn's start its hook may take to write the send in the ledger."""

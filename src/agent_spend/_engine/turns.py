@@ -12,6 +12,7 @@ from functools import cached_property
 
 from opentelemetry.context import Context
 
+from agent_spend._contract.files import Turn
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.others import Others, Round
 from agent_spend._engine.recovery import revive
@@ -22,7 +23,6 @@ from agent_spend._ledger.entries import WATCHED, is_watched
 from agent_spend._ledger.page import Page, Wanted
 from agent_spend._model.events import Charge, Ended, Event, SendInfo, Started, Unmetered
 from agent_spend._model.record import Origin
-from agent_spend._runtimes.watching import Turn
 
 _ALL_ORPHANS = 1_000_000
 

@@ -1,3 +1,1 @@
-"""What is known of each runtime. Each package here defines `RUNTIME`; see `decoding`."""
-
-BUILT_IN = ("claude", "codex", "copilot", "opencode", "acp")
+"""The built-in runtimes. Each package defines `RUNTIME`, written against `agent_spend.plugin`."""

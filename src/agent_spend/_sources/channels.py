@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from agent_spend._base.wire import Json
+from agent_spend._contract.decoder import Command, Decoder, Exit, Host
+from agent_spend._contract.runtime import Launch
 from agent_spend._engine import lifecycle
 from agent_spend._engine.channel import Channel
 from agent_spend._engine.engine import Engine
 from agent_spend._export import telemetry
-from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.decoding import Command, Decoder, Exit, Host
 
 D = TypeVar("D", bound=Decoder)
 

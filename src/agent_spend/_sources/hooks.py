@@ -6,7 +6,7 @@ from typing import Any
 
 import wrapt
 
-from agent_spend._runtimes.contract import Hook, Sdk
+from agent_spend._contract.runtime import Hook, Sdk
 
 
 def locate(hook: Hook) -> tuple[Any, str]:

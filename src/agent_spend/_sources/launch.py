@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from agent_spend._runtimes.contract import Launch, Plan, Runtime
+from agent_spend._contract.runtime import Launch, Plan, Runtime
 from agent_spend._sources.registry import runtimes
 
 MAX_LINE = 16 << 20

@@ -8,9 +8,9 @@ from opentelemetry.context import attach, get_current
 from agent_spend._base.finalisers import in_collection, restore
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.wire import Json
+from agent_spend._contract.runtime import Plan
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.contract import Plan
 from agent_spend._sources.channels import DecodedLines
 from agent_spend._sources.interrupter import Interrupter
 from agent_spend._sources.launch import MAX_LINE

@@ -10,14 +10,16 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from agent_spend._base.forks import between_forks
-from agent_spend._runtimes import BUILT_IN
-from agent_spend._runtimes.contract import Hook, Launch, Plan, Reader, Runtime, Sdk
-from agent_spend._runtimes.decoding import BuiltIn
-from agent_spend._runtimes.wrapped import own_command
+from agent_spend._contract.decoder import BuiltIn
+from agent_spend._contract.runtime import Hook, Launch, Plan, Reader, Runtime, Sdk
+from agent_spend._contract.wrapped import own_command
 
 if TYPE_CHECKING:
+    from agent_spend._contract.files import Folder
     from agent_spend._model.events import Event
-    from agent_spend._runtimes.watching import Folder
+
+BUILT_IN = ("claude", "codex", "copilot", "opencode", "acp")
+"""The folders under `_runtimes`."""
 
 _HELP = r"--version|-[vV]$|(\w[\w-]* )?(--help|-h)"
 

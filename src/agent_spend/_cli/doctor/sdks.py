@@ -9,7 +9,7 @@ from importlib import import_module
 from agent_spend._base.versions import installed_version
 from agent_spend._cli.doctor import own_telemetry
 from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
-from agent_spend._runtimes.contract import Runtime, Sdk
+from agent_spend._contract.runtime import Runtime, Sdk
 from agent_spend._sources.hooks import locate
 from agent_spend._sources.registry import runtimes
 

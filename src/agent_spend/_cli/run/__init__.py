@@ -11,7 +11,7 @@ import time
 from agent_spend._cli.run import status
 from agent_spend._cli.run.arguments import parse
 from agent_spend._cli.run.interactive import sparing_terminal
-from agent_spend._runtimes.contract import Launch
+from agent_spend._contract.runtime import Launch
 from agent_spend._sources.launch import make_plan
 from agent_spend._sources.registry import is_idle
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from agent_spend._base.labels import check_name, parse_options
 from agent_spend._cli.options import Once
 from agent_spend._cli.run.ci import CiJob, ci_job
+from agent_spend._contract.runtime import Plan, Runtime
 from agent_spend._engine.preflight import preflight
-from agent_spend._runtimes.contract import Plan, Runtime
 from agent_spend._sources.launch import find_runtime
 
 if TYPE_CHECKING:

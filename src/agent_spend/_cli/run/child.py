@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from agent_spend._runtimes.contract import Launch, Plan
+from agent_spend._contract.runtime import Launch, Plan
 
 _NOT_PASSED_ON = "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGTRAP SIGSYS SIGPIPE SIGXFSZ"
 

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from agent_spend._runtimes.contract import Launch, Plan, Runtime
+from agent_spend._contract.runtime import Launch, Plan, Runtime
 from agent_spend._sources.launch import make_plan
 
 # Without such an argument these open their UI on a terminal, even if they are asked for JSON.

@@ -2,7 +2,7 @@
 
 from agent_spend._cli.run.arguments import Request
 from agent_spend._cli.run.inbox import Inbox
-from agent_spend._runtimes.contract import Launch, Plan
+from agent_spend._contract.runtime import Launch, Plan
 
 
 class Job:

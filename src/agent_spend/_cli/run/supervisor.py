@@ -11,8 +11,8 @@ from agent_spend._cli.run.child import Child, release, release_inherited
 from agent_spend._cli.run.job import Job
 from agent_spend._cli.run.relay import InputRelay, OutputRelay
 from agent_spend._cli.run.signals import Signals
+from agent_spend._contract.runtime import Launch, Plan
 from agent_spend._engine import preflight
-from agent_spend._runtimes.contract import Launch, Plan
 
 _UNREAD_SECONDS = 1.0
 _METER_SECONDS = 30.0

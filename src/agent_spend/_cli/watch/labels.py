@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from agent_spend._base.labels import check_label
-from agent_spend._runtimes.watching import Turn
+from agent_spend._contract.files import Turn
 
 _FIELD = re.compile(r"\{([^{}]*)\}")
 

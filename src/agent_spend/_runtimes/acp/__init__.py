@@ -6,9 +6,9 @@ each running total. `ending` says how a prompt ended.
 
 from collections.abc import Sequence
 
+from agent_spend._contract.decoder import BuiltIn, Connect
+from agent_spend._contract.runtime import Hook
 from agent_spend._runtimes import opencode
-from agent_spend._runtimes.contract import Hook
-from agent_spend._runtimes.decoding import BuiltIn, Connect
 
 
 def _hooks(connect: Connect) -> Sequence[Hook]:

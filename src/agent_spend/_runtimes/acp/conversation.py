@@ -12,10 +12,10 @@ from typing import NamedTuple
 from agent_spend._base.guard import warn_once
 from agent_spend._base.recent import Recent
 from agent_spend._base.wire import Json, count, items, obj, text, usd
+from agent_spend._contract.decoder import Decoder, Exit, Host, Send
 from agent_spend._model.events import Ended
 from agent_spend._runtimes.acp.ending import Ending
 from agent_spend._runtimes.acp.session import Session
-from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 from agent_spend._runtimes.opencode import turns
 from agent_spend._runtimes.opencode.history import Reach
 from agent_spend._runtimes.opencode.storage import read_stored

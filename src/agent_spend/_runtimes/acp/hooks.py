@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 from agent_spend._base.guard import guarded
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.decoder import Channel, Connect
+from agent_spend._contract.runtime import Hook
 from agent_spend._runtimes.acp import RUNTIME
 from agent_spend._runtimes.acp.conversation import SESSION_METHODS, Conversation
 from agent_spend._runtimes.acp.ending import of_error, of_result
-from agent_spend._runtimes.contract import Hook
-from agent_spend._runtimes.decoding import Channel, Connect
 
 _Request = Callable[[], Awaitable[object]]
 _FOLLOWED = ("initialize", "session/prompt", *SESSION_METHODS)

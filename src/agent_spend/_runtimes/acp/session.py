@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from agent_spend._contract.decoder import Host, Send
 from agent_spend._model.events import FREE, Charge, Ended, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.record import Reason
 from agent_spend._runtimes.acp import RUNTIME
 from agent_spend._runtimes.acp.ending import Ending
-from agent_spend._runtimes.decoding import Host, Send
 
 # The bookmark says whether the ledger's total holds all that the session's sends have spent.
 _BEHIND, _CURRENT = "behind", "current"

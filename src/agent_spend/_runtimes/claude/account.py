@@ -8,6 +8,7 @@ from collections import defaultdict
 from functools import reduce
 
 from agent_spend._base.wire import Json, obj, text, usd
+from agent_spend._contract.decoder import Host, Send
 from agent_spend._model.events import Charge, SendInfo, SendTotal, SessionTotal, Unmetered
 from agent_spend._model.record import Billing, Reason, Tokens
 from agent_spend._runtimes.claude import charges, follower, models, wire
@@ -16,7 +17,6 @@ from agent_spend._runtimes.claude.session import Session
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.totals import Growth, Totals
 from agent_spend._runtimes.claude.wire import Spend
-from agent_spend._runtimes.decoding import Host, Send
 
 
 class Account:

@@ -10,6 +10,7 @@ import anyio
 from agent_spend._base.cancellation import is_cancellation
 from agent_spend._base.json_lines import parse
 from agent_spend._base.wire import obj
+from agent_spend._contract.decoder import Channel, Connect, Exit, Send
 from agent_spend._model.events import Ended
 from agent_spend._model.record import Outcome
 from agent_spend._model.refusal import BudgetExceeded
@@ -17,7 +18,6 @@ from agent_spend._runtimes.claude.brake import Brake, answers_interrupt, error_m
 from agent_spend._runtimes.claude.decoder import ClaudeDecoder
 from agent_spend._runtimes.claude.plan import is_prompt
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.decoding import Channel, Connect, Exit, Send
 
 
 class Connection:

@@ -8,12 +8,12 @@ from typing import Protocol
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.wire import Json, items, obj, text
+from agent_spend._contract.decoder import Done, Exit, Host, LineDecoder, Send
 from agent_spend._model.events import FREE, Ended, Event, SendTotal, Unmetered
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.claude.account import Account
 from agent_spend._runtimes.claude.prompts import Prompt, Prompts
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.decoding import Done, Exit, Host, LineDecoder, Send
 
 _CUT_OFF = "Your response above was cut off"  # the CLI's own prompt after a dropped connection
 _ABORTED = ("aborted_streaming", "aborted_tools")

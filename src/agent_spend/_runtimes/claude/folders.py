@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from agent_spend._contract.files import Folder, Reader
 from agent_spend._runtimes.claude.start import SESSION_ID, default_config
-from agent_spend._runtimes.watching import Folder, Reader
 
 _FILE = re.compile(rf"[/\\]({SESSION_ID.pattern})([/\\]subagents[/\\].+)?\.jsonl(\.record)?$")
 

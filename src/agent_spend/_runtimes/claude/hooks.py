@@ -17,12 +17,12 @@ from weakref import WeakKeyDictionary
 from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import guarded
 from agent_spend._base.wire import obj, text
+from agent_spend._contract.decoder import Connect
+from agent_spend._contract.runtime import Hook
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.claude.brake import is_built_in
 from agent_spend._runtimes.claude.connection import Connection
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.contract import Hook
-from agent_spend._runtimes.decoding import Connect
 
 _Args = tuple[Any, ...]
 _Keywords = dict[str, Any]

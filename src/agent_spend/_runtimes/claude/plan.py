@@ -6,10 +6,10 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from agent_spend._base.wire import Json
+from agent_spend._contract.decoder import Command, Host, LineDecoder
+from agent_spend._contract.runtime import Launch
+from agent_spend._contract.wrapped import own_command
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.decoding import Command, Host, LineDecoder
-from agent_spend._runtimes.wrapped import own_command
 
 _SHORT_FLAGS = re.compile(r"-([cp]*)(?:([dnrw])(.*))?", re.DOTALL)  # the last may have a value
 _NO_UI = "add -p, or meter what is typed with `agent-spend watch`"

@@ -8,8 +8,8 @@ otherwise waits, to be merged with all that waited. Slash commands always run al
 from dataclasses import dataclass
 
 from agent_spend._base.wire import Json, items, obj, text
+from agent_spend._contract.decoder import Send
 from agent_spend._runtimes.claude.wire import time_ns
-from agent_spend._runtimes.decoding import Send
 
 
 @dataclass(slots=True)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agent_spend._base.json_lines import Tail
+from agent_spend._contract.files import Turn
 from agent_spend._runtimes.claude import processes
 from agent_spend._runtimes.claude.session_files import SessionFiles
 from agent_spend._runtimes.claude.turns import Turns
-from agent_spend._runtimes.watching import Turn
 
 
 class SessionReader:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from agent_spend._base.wire import Json, items, obj, text
+from agent_spend._contract.decoder import Send
 from agent_spend._model.events import Charge, Event, Unmetered, request_key
 from agent_spend._runtimes.claude import models, wire
-from agent_spend._runtimes.decoding import Send
 
 _OWN_ITERATIONS = ("message", "fallback_message")
 

@@ -1,10 +1,10 @@
 """The session that one process is in: its id, and what its files have told."""
 
+from agent_spend._contract.decoder import Host
 from agent_spend._model.events import Charge
 from agent_spend._runtimes.claude import transcript, unnamed
 from agent_spend._runtimes.claude.follower import Follower
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.decoding import Host
 
 
 class Session:

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from agent_spend._base.wire import Json
+from agent_spend._contract.decoder import Host
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.claude import transcript, wire
 from agent_spend._runtimes.claude.start import Start
 from agent_spend._runtimes.claude.wire import NOTHING, Spend
-from agent_spend._runtimes.decoding import Host
 
 _SIGKILL = (-9, 137)
 

@@ -6,13 +6,13 @@ terminal UI marks an end, so the reply that calls no tool stands for it.
 
 from dataclasses import dataclass, field
 
+from agent_spend._contract.files import Turn
 from agent_spend._model.events import FREE, Charge, Ended, Event, SendInfo, Unmetered
 from agent_spend._runtimes.claude import events, models
 from agent_spend._runtimes.claude.events import Paid, Prompted
 from agent_spend._runtimes.claude.hidden import Hidden
 from agent_spend._runtimes.claude.requests import facts_of
 from agent_spend._runtimes.claude.subagents import COMPACTION
-from agent_spend._runtimes.watching import Turn
 
 _MERGED_NS = 10**9
 """Prompts that the CLI answers together are written within this time."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agent_spend._runtimes.contract import Hook, Launch
-from agent_spend._runtimes.decoding import BuiltIn, Command, Connect, Host, LineDecoder
+from agent_spend._contract.decoder import BuiltIn, Command, Connect, Host, LineDecoder
+from agent_spend._contract.runtime import Hook, Launch
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from agent_spend._contract.files import Folder, Reader
     from agent_spend._model.events import Event
-    from agent_spend._runtimes.watching import Folder, Reader
 
 
 def _hooks(connect: Connect) -> Sequence[Hook]:
@@ -49,8 +49,8 @@ def _folders(env: Mapping[str, str]) -> Sequence[Folder]:
 
 
 def _folder(home: Path) -> Folder:
+    from agent_spend._contract.files import Folder
     from agent_spend._runtimes.codex.home import ARCHIVE, SESSIONS, is_rollout
-    from agent_spend._runtimes.watching import Folder
 
     def group_of(path: Path) -> str | None:
         from agent_spend._runtimes.codex.watch import session_in

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opentelemetry.context import Context
 
 from agent_spend._base.wire import Json, items, obj, text
+from agent_spend._contract.decoder import Decoder, Exit, Host, Send
 from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Billing, Outcome
 from agent_spend._runtimes.codex import baseline
@@ -17,7 +18,6 @@ from agent_spend._runtimes.codex.job import Job
 from agent_spend._runtimes.codex.threads import Thread
 from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.usage import NAME, billing_of_plan, error_type, is_search
-from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 
 SENDS = ("turn/start", "turn/steer", "thread/compact/start", "review/start")
 """The requests that make a model work."""

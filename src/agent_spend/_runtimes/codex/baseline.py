@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from agent_spend._base.json_lines import parse
 from agent_spend._base.wire import count, items, text
+from agent_spend._contract.decoder import Host
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.codex.usage import NAME
-from agent_spend._runtimes.decoding import Host
 
 
 class Baseline(NamedTuple):

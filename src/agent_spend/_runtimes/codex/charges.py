@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from agent_spend._contract.decoder import Send
 from agent_spend._model.events import Charge, Ended, SendInfo, Unmetered
 from agent_spend._model.record import Tokens
 from agent_spend._runtimes.codex.recorded_turn import RecordedTurn
@@ -9,7 +10,6 @@ from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.trail import Trail
 from agent_spend._runtimes.codex.turns import Turn
 from agent_spend._runtimes.codex.usage import NOTHING, covers
-from agent_spend._runtimes.decoding import Send
 
 
 class Charges:

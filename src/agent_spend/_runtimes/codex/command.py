@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.wrapped import own_command
+from agent_spend._contract.runtime import Launch
+from agent_spend._contract.wrapped import own_command
 
 _EXEC = ("exec", "e")
 _JSON = ("--json", "--experimental-json")

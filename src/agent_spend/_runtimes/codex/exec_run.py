@@ -7,6 +7,7 @@ from the rollouts, in which this run's turns must be told from those of other pr
 import signal
 
 from agent_spend._base.wire import Json
+from agent_spend._contract.decoder import Exit, Host, LineDecoder, Send
 from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.codex.baseline import Baseline
@@ -20,7 +21,6 @@ from agent_spend._runtimes.codex.rollout_paths import created_ms
 from agent_spend._runtimes.codex.rollouts import Found, Rollouts
 from agent_spend._runtimes.codex.settings import flagged_settings, settings_of
 from agent_spend._runtimes.codex.trail import Trail
-from agent_spend._runtimes.decoding import Exit, Host, LineDecoder, Send
 
 _NO_ROLLOUT = "its session files are out of reach; set CODEX_HOME, and leave out --ephemeral"
 _POLLS_FOR_A_ROLLOUT = 20

@@ -1,6 +1,7 @@
 """The cost of a `codex exec` run whose rollouts are out of reach: the growth of its total."""
 
 from agent_spend._base.guard import warn_once
+from agent_spend._contract.decoder import Host, Send
 from agent_spend._model.events import Charge, Ended, SendInfo, Unmetered
 from agent_spend._model.record import Tokens
 from agent_spend._pricing import prices
@@ -10,7 +11,6 @@ from agent_spend._runtimes.codex.command import CommandLine
 from agent_spend._runtimes.codex.exec_output import Output
 from agent_spend._runtimes.codex.settings import Settings
 from agent_spend._runtimes.codex.usage import NAME, NOTHING, covers, provider_name
-from agent_spend._runtimes.decoding import Host, Send
 
 _MAY_HAVE_COMPACTED = 200_000
 """Input tokens of a turn. Codex compacts a context that is near 272,000, its least window."""

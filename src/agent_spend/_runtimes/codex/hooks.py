@@ -14,12 +14,12 @@ from opentelemetry.context import get_current
 from agent_spend._base.guard import guarded
 from agent_spend._base.recent import Recent
 from agent_spend._base.wire import obj, text
+from agent_spend._contract.decoder import Channel, Connect, Exit, Send
+from agent_spend._contract.runtime import Hook
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.codex.app_server import SENDS, Call, Connection, matters, turn_named_in
 from agent_spend._runtimes.codex.control import Control
 from agent_spend._runtimes.codex.usage import NAME
-from agent_spend._runtimes.contract import Hook
-from agent_spend._runtimes.decoding import Channel, Connect, Exit, Send
 
 _MAX_TURNS = 1000
 _STOP_SECONDS = 15.0

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from agent_spend._contract.decoder import Exit, Host, Send
 from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.codex.baseline import Baseline
@@ -13,7 +14,6 @@ from agent_spend._runtimes.codex.threads import StreamedTurn, Thread
 from agent_spend._runtimes.codex.tiers import Tiers
 from agent_spend._runtimes.codex.trail import Trail
 from agent_spend._runtimes.codex.usage import covers
-from agent_spend._runtimes.decoding import Exit, Host, Send
 
 
 class Job:

@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 from agent_spend._base.guard import warn_once
+from agent_spend._contract.decoder import Exit, Host, Send
 from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._runtimes.codex import rollout_paths as paths
 from agent_spend._runtimes.codex.command import CommandLine
@@ -20,7 +21,6 @@ from agent_spend._runtimes.codex.rollouts import Found
 from agent_spend._runtimes.codex.settings import settings_of
 from agent_spend._runtimes.codex.trail import Trail
 from agent_spend._runtimes.codex.unheard import Unheard
-from agent_spend._runtimes.decoding import Exit, Host, Send
 
 _HINT = "add --json after `codex exec`"
 _ANY_AGE_MS = 10**12

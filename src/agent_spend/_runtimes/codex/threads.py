@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 
 from agent_spend._base.wire import Json, text
+from agent_spend._contract.decoder import Send
 from agent_spend._model.record import Reason, Tokens
 from agent_spend._runtimes.codex.turns import SUBAGENT, Turn
 from agent_spend._runtimes.codex.usage import NOTHING, covers, provider_name, tokens_of
-from agent_spend._runtimes.decoding import Send
 
 
 @dataclass(slots=True)

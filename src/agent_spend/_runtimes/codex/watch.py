@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from agent_spend._contract.files import Turn
 from agent_spend._model.events import Ended
 from agent_spend._runtimes.codex import rollout_paths
 from agent_spend._runtimes.codex.home import is_open
@@ -12,7 +13,6 @@ from agent_spend._runtimes.codex.rollout import Rollout
 from agent_spend._runtimes.codex.rollouts import read_together
 from agent_spend._runtimes.codex.settings import configured_tier
 from agent_spend._runtimes.codex.unheard import Unheard
-from agent_spend._runtimes.watching import Turn
 
 
 def session_in(path: Path) -> str | None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agent_spend._runtimes.contract import Hook, Launch
-from agent_spend._runtimes.decoding import BuiltIn, Command, Connect, Host, LineDecoder
+from agent_spend._contract.decoder import BuiltIn, Command, Connect, Host, LineDecoder
+from agent_spend._contract.runtime import Hook, Launch
 
 if TYPE_CHECKING:
+    from agent_spend._contract.files import Folder
     from agent_spend._model.events import Event
-    from agent_spend._runtimes.watching import Folder
 
 _HINT = "use -p PROMPT, or add --output-format json"
 _DISTRIBUTION = "github-copilot-sdk"

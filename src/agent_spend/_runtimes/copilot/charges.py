@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from agent_spend._contract.decoder import Host
 from agent_spend._model.events import FREE, Charge, Ended, Event, SendInfo, SessionTotal, Unmetered
 from agent_spend._runtimes.copilot.calls import Calls
 from agent_spend._runtimes.copilot.wire import Checkpoint, Usage
-from agent_spend._runtimes.decoding import Host
 
 # Bookmarks: whether the session's next checkpoint may hold spend that was never booked exactly.
 GAP, _LEVEL = "gap", "level"

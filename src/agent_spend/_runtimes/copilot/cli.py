@@ -7,9 +7,10 @@ only in Copilot's own files.
 from pathlib import Path
 
 from agent_spend._base.wire import Json, count, obj, text
+from agent_spend._contract.decoder import Exit, Host, LineDecoder, Send
+from agent_spend._contract.runtime import Launch
 from agent_spend._model.events import Ended, SendInfo, Unmetered
 from agent_spend._model.record import Outcome
-from agent_spend._runtimes.contract import Launch
 from agent_spend._runtimes.copilot import calls, sums, wire
 from agent_spend._runtimes.copilot.charges import Charges
 from agent_spend._runtimes.copilot.files import RunFiles, Trail
@@ -17,7 +18,6 @@ from agent_spend._runtimes.copilot.flags import Flags
 from agent_spend._runtimes.copilot.home import home_of
 from agent_spend._runtimes.copilot.keys import Keys
 from agent_spend._runtimes.copilot.store import Store, in_place
-from agent_spend._runtimes.decoding import Exit, Host, LineDecoder, Send
 
 _MAX_IDS = 256
 _MAX_PRINTED_USAGE = 100_000

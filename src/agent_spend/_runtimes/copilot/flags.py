@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from agent_spend._runtimes.wrapped import own_command
+from agent_spend._contract.wrapped import own_command
 
 _SHORT = re.compile(r"-s*([pirnC])=?(.*)", re.DOTALL)  # `-s` alone takes no value
 _LONG = {"p": "--prompt", "i": "--interactive", "r": "--resume", "n": "--name", "C": "-C"}

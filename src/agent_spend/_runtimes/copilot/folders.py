@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from agent_spend._contract.files import Folder, Reader
 from agent_spend._runtimes.copilot.home import default_home, home_of
-from agent_spend._runtimes.watching import Folder, Reader
 
 
 def folders(env: Mapping[str, str]) -> list[Folder]:

@@ -16,12 +16,12 @@ from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import guarded, log_fault, warn_once
 from agent_spend._base.versions import installed_version
 from agent_spend._base.wire import Json, items, obj, text
+from agent_spend._contract.decoder import Channel, Connect, Exit, Send
+from agent_spend._contract.runtime import Hook
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.contract import Hook
 from agent_spend._runtimes.copilot.remote import Remote
 from agent_spend._runtimes.copilot.session import EVENTS, SessionDecoder
 from agent_spend._runtimes.copilot.turn import fingerprint
-from agent_spend._runtimes.decoding import Channel, Connect, Exit, Send
 
 Args = tuple[Any, ...]
 

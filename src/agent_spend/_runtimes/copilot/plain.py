@@ -5,12 +5,12 @@ from pathlib import Path
 from agent_spend._base.guard import warn_once
 from agent_spend._base.json_lines import Tail
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.decoder import Exit, Send
 from agent_spend._model.events import SendInfo, Unmetered
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.copilot import search, wire
 from agent_spend._runtimes.copilot.cli import CliDecoder
 from agent_spend._runtimes.copilot.journal import Run
-from agent_spend._runtimes.decoding import Exit, Send
 
 _MARKERS = (b'"session.', b'"assistant.', b'"user.message"', b'"abort"')
 _BULKY = ("content", "transformedContent", "toolRequests", "reasoningOpaque", "encryptedContent")

@@ -12,7 +12,7 @@ from pathlib import Path
 from agent_spend._base.json_lines import read_backwards
 from agent_spend._base.processes import PROCESSES, lineage
 from agent_spend._base.wire import obj
-from agent_spend._runtimes.contract import Launch
+from agent_spend._contract.runtime import Launch
 from agent_spend._runtimes.copilot import wire
 from agent_spend._runtimes.copilot.flags import Flags
 from agent_spend._runtimes.copilot.home import holders

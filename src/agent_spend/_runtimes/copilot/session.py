@@ -10,6 +10,7 @@ from pathlib import Path
 
 from agent_spend._base.recent import Recent
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.decoder import Decoder, Exit, Host, Send
 from agent_spend._model.events import SendInfo, Unmetered
 from agent_spend._runtimes.copilot import calls, wire
 from agent_spend._runtimes.copilot.files import Trail
@@ -17,7 +18,6 @@ from agent_spend._runtimes.copilot.home import home_of
 from agent_spend._runtimes.copilot.keys import Keys
 from agent_spend._runtimes.copilot.remote import Remote
 from agent_spend._runtimes.copilot.turn import Turn, fingerprint
-from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 
 _WORK = calls.EVENTS | {"session.compaction_start", "session.compaction_complete"}
 _SUBAGENT = {"subagent.started", "subagent.completed", "subagent.failed"}

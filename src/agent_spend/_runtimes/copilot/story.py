@@ -7,13 +7,13 @@ ended when all its agents are. What wakes one later, such as a background task, 
 from collections.abc import Sequence
 
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.files import Turn
 from agent_spend._model.events import Ended, Event, SendInfo
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.copilot import wire
 from agent_spend._runtimes.copilot.calls import Calls
 from agent_spend._runtimes.copilot.charges import Charges
 from agent_spend._runtimes.copilot.wire import Usage
-from agent_spend._runtimes.watching import Turn
 
 Agent = str | None
 """A subagent's id. None is the main agent."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from agent_spend._contract.decoder import Send
 from agent_spend._model.events import FREE, Ended
 from agent_spend._model.record import Outcome
 from agent_spend._runtimes.copilot.calls import Calls
 from agent_spend._runtimes.copilot.charges import Charges
-from agent_spend._runtimes.decoding import Send
 
 
 class Turn:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from agent_spend._base.json_lines import Tail
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.files import Turn
 from agent_spend._runtimes.copilot import sums, wire
 from agent_spend._runtimes.copilot.home import holders
 from agent_spend._runtimes.copilot.keys import Keys
 from agent_spend._runtimes.copilot.store import Copy, Store
 from agent_spend._runtimes.copilot.story import Story
 from agent_spend._runtimes.copilot.wire import Usage
-from agent_spend._runtimes.watching import Turn
 
 # Few and wide, since each is one more pass over every line.
 _MARKERS = (

@@ -4,7 +4,7 @@ from base64 import b64encode
 from urllib.parse import urlencode, urlsplit
 from urllib.request import Request, urlopen
 
-from agent_spend._runtimes.contract import Launch
+from agent_spend._contract.runtime import Launch
 from agent_spend._runtimes.opencode.server import could_not_abort, path_of
 
 _SECONDS = 3.0

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from agent_spend._contract.decoder import Send
 from agent_spend._model.events import FREE, Charge, Event, SendInfo, Unmetered, request_key
 from agent_spend._pricing import prices
-from agent_spend._runtimes.decoding import Send
 from agent_spend._runtimes.opencode.steps import Request, Step
 
 # OpenCode's ids, where the GenAI conventions have another name.

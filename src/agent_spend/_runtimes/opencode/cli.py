@@ -9,9 +9,9 @@ import signal
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.decoder import Exit, Host, LineDecoder, Send
 from agent_spend._model.events import Ended, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.record import Outcome, Reason
-from agent_spend._runtimes.decoding import Exit, Host, LineDecoder, Send
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.command import CommandLine
 from agent_spend._runtimes.opencode.history import History, Reach

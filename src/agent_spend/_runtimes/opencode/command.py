@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from agent_spend._runtimes.contract import Launch
-from agent_spend._runtimes.wrapped import own_command
+from agent_spend._contract.runtime import Launch
+from agent_spend._contract.wrapped import own_command
 
 _WITH_VALUE = (
     "--agent --attach --command --dir --file -f --format --log-level --model -m --password -p"

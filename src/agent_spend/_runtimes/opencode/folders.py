@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from agent_spend._contract.files import Folder, Reader
 from agent_spend._runtimes.opencode.paths import databases, log_of
-from agent_spend._runtimes.watching import Folder, Reader
 
 
 def folders(env: Mapping[str, str]) -> list[Folder]:

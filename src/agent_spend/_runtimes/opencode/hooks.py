@@ -19,9 +19,9 @@ from agent_spend._base.json_lines import parse
 from agent_spend._base.recent import Recent
 from agent_spend._base.versions import installed_version
 from agent_spend._base.wire import Json, obj, text
+from agent_spend._contract.decoder import Channel, Connect, Send
+from agent_spend._contract.runtime import Hook
 from agent_spend._model.events import Ended
-from agent_spend._runtimes.contract import Hook
-from agent_spend._runtimes.decoding import Channel, Connect, Send
 from agent_spend._runtimes.opencode import RUNTIME, connection
 from agent_spend._runtimes.opencode.server import Server
 from agent_spend._runtimes.opencode.turns import Ending, Turns

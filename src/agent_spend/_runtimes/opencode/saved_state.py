@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+from agent_spend._contract.decoder import Host, Send
 from agent_spend._model.events import Ended, SendInfo
-from agent_spend._runtimes.decoding import Host, Send
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.steps import Step
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent_spend._base.wire import Json, items, obj
+from agent_spend._contract.decoder import Decoder, Exit, Host, Send
 from agent_spend._model.events import FREE, Ended, SendInfo, SessionTotal, Unmetered
-from agent_spend._runtimes.decoding import Decoder, Exit, Host, Send
 from agent_spend._runtimes.opencode.charges import charge
 from agent_spend._runtimes.opencode.history import History, Reach
 from agent_spend._runtimes.opencode.recovery import trail

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from agent_spend._contract.files import Turn
 from agent_spend._model.events import FREE, Ended, Event, SendInfo, Unmetered
 from agent_spend._runtimes.opencode import storage
 from agent_spend._runtimes.opencode.charges import about, charges, gaps
@@ -12,7 +13,6 @@ from agent_spend._runtimes.opencode.history import History, Reach
 from agent_spend._runtimes.opencode.paths import log_of
 from agent_spend._runtimes.opencode.steps import ABORTED
 from agent_spend._runtimes.opencode.stretches import End, Stretch, turns
-from agent_spend._runtimes.watching import Turn
 
 _SECONDS = 60.0
 _SESSIONS_AT_ONCE = 50

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
+from agent_spend._contract.files import Turn
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.others import Others
 from agent_spend._engine.scope import Scope
@@ -13,7 +14,6 @@ from agent_spend._engine.turns import Found, Turns
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.store import Store
 from agent_spend._model.record import Origin
-from agent_spend._runtimes.watching import Turn
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent_spend._base.guard import warn_once
-from agent_spend._runtimes.watching import Folder
+from agent_spend._contract.files import Folder
 
 
 class Place(NamedTuple):

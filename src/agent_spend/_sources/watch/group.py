@@ -6,10 +6,10 @@ from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
+from agent_spend._contract.files import Folder, Reader, Turn
 from agent_spend._engine.others import Round
 from agent_spend._engine.turns import Found
 from agent_spend._model.events import Charge
-from agent_spend._runtimes.watching import Folder, Reader, Turn
 
 _HOUR_NS = 3600 * 10**9
 _SILENCE_NS = {False: -_HOUR_NS, None: _HOUR_NS, True: 12 * _HOUR_NS}

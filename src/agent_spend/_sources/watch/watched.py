@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator
 
 from agent_spend._base.guard import log_fault
+from agent_spend._contract.files import Folder
 from agent_spend._engine.turns import Found
 from agent_spend._ledger.store import Store
-from agent_spend._runtimes.watching import Folder
 from agent_spend._sources.watch.clerk import TURNS_AT_ONCE, Clerk
 from agent_spend._sources.watch.files import Files, Place, warn_unreadable
 from agent_spend._sources.watch.group import Group

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from agent_spend._base.guard import warn_once
+from agent_spend._contract.files import Folder
 from agent_spend._engine.others import GRACE_NS
 from agent_spend._ledger.store import StoreError
-from agent_spend._runtimes.watching import Folder
 from agent_spend._sources.watch.clerk import Clerk
 from agent_spend._sources.watch.watched import Watched
 

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
 
     from agent_spend._base.wire import Json
+    from agent_spend._contract.files import Folder
+    from agent_spend._contract.runtime import Hook, Launch
     from agent_spend._model.events import Event, SendInfo, Started
     from agent_spend._model.record import Outcome
     from agent_spend._model.refusal import BudgetExceeded
     from agent_spend._model.totals import Session
-    from agent_spend._runtimes.contract import Hook, Launch
-    from agent_spend._runtimes.watching import Folder
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
