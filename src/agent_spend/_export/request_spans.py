@@ -34,7 +34,7 @@ class RequestSpans:
             names.REQUEST_TIER: charge.tier,
             names.REQUEST_PROVISIONAL: not charge.final or None,
             **spans.conversation(record),
-            **spans.costing(names.REQUEST_COST, charge.cost, charge.basis == "estimated"),
+            **spans.costing(names.REQUEST_COST, charge.cost, charge.estimated),
         }
         if charge.agent:
             attributes[names.AGENT_NAME] = charge.agent

@@ -69,6 +69,7 @@ Basis = Literal[
     "listed",  # from the runtime's own price list, which the user's price file beats
     "negotiated",  # the same, but at rates that already have any discount
     "estimated",  # from tokens, or in doubt
+    "guessed",  # at a price that may be another model's, so it may be too high or too low
     "in_total",  # only tokens to count: the dollars arrive in a total
 ]
 
@@ -99,6 +100,10 @@ class Charge(NamedTuple):
     summed: bool = False
     """It may be several requests, so a long request's rates do not apply. If it is long enough for
     them, its price is a lower bound."""
+
+    @property
+    def estimated(self) -> bool:
+        return self.basis in ("estimated", "guessed")
 
     @property
     def fullness(self) -> tuple[bool, int, int]:

@@ -14,6 +14,7 @@ Reason = Literal[
     "no_usage",  # the send finished, but the runtime gave no usage for some or all of it
     "no_baseline",  # a running total arrived, and what it started from is unknown
     "unpriced",  # tokens of a model that has no price
+    "guessed_price",  # a price is a guess. Only with this reason can the cost be above the bill
     "invalid",  # a malformed or absurd report
     "nested",  # an adapter's report may or may not include the sends inside it
     "ledger_unavailable",  # the shared ledger that holds the baseline did not answer

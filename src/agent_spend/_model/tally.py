@@ -66,11 +66,12 @@ def tally(events: Sequence[Event]) -> Tally:
     if ended is not None and not any(map(speaks_of_cost, events)):
         sums.take(Unmetered("no_usage" if ended.outcome == "passed" else "no_result"))
     own = sums.own.joined(sums.tail)
+    reason = sums.reason or ("unpriced" if own.unpriced else None)
     weights = sums.weights or {sums.model or UNKNOWN_MODEL: 0}
     return Tally(
         about=about._replace(model=sums.model),
         claim=sums.claim(about),
-        reason=sums.reason or ("unpriced" if own.unpriced else None),
+        reason="guessed_price" if own.guessed else reason,  # the others promise a lower bound
         estimated=own.estimated,
         fallback_estimated=sums.covered.estimated,
         weights=weights if len(weights) > 1 else dict.fromkeys(weights, 1),
@@ -112,6 +113,7 @@ class _Stretch(NamedTuple):
     reported: int = 0
     estimated: bool = False
     unpriced: bool = False
+    guessed: bool = False
 
     def joined(self, other: "_Stretch") -> "_Stretch":
         return _Stretch(
@@ -119,6 +121,7 @@ class _Stretch(NamedTuple):
             self.reported + other.reported,
             self.estimated or other.estimated,
             self.unpriced or other.unpriced,
+            self.guessed or other.guessed,
         )
 
 
@@ -165,7 +168,7 @@ class _Sums:
         )
 
     def _charge(self, charge: Charge) -> None:
-        cost, tokens, estimated = charge.cost, charge.tokens, charge.basis == "estimated"
+        cost, tokens, estimated = charge.cost, charge.tokens, charge.estimated
         if tokens is not None:
             model = self._name(charge.model)
             self.tokens[model] = self.tokens.get(model, Tokens()).plus(tokens)
@@ -177,7 +180,8 @@ class _Sums:
             model = self._name(charge.model)
             self.weights[model] += cost
         reported = 0 if estimated else cost or 0
-        after = before.joined(_Stretch(cost, reported, estimated, charge.unpriced))
+        guessed = charge.basis == "guessed"
+        after = before.joined(_Stretch(cost, reported, estimated, charge.unpriced, guessed))
         if charge.covered:
             self.tail = after
         else:
