@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,11 @@ def openai(days):
         for day, dollars in days.items()
     ]
     return json.dumps({"object": "page", "data": buckets, "has_more": False, "next_page": None})
+
+
+def export(name):
+    """A file in the form that a provider's console exports."""
+    return (Path(__file__).parent / "bills" / f"{name}.csv").read_text()
 
 
 @pytest.fixture
@@ -110,8 +116,8 @@ def test_both_providers_by_utc_day_and_model(reconcile, pairs):
     status, printed = reconcile(*files, args="--tolerance 1%")
     assert status == 1
     assert printed.splitlines() == [
-        "The ledger against the anthropic and openai bill, from 2026-12-01 through 2026-12-02"
-        " (UTC)",
+        "The ledger compared with the anthropic and openai bill, from 2026-12-01 through"
+        " 2026-12-02 (UTC)",
         "",
         "day         bill       model             billed  ledger   difference       %   unmetered",
         "2026-12-01  anthropic  claude-opus-4-5   $10.00  $10.00        $0.00   +0.0%           0",
@@ -121,11 +127,11 @@ def test_both_providers_by_utc_day_and_model(reconcile, pairs):
         "-" * 88,
         "total                                    $16.50  $16.00+      -$0.50   -3.0%           1",
         "",
-        "The difference is the ledger's figure less the bill's.",
+        "The difference is the ledger's figure minus the bill's.",
         "+ means at least: 1 unmetered send may explain where the ledger has less.",
         "Left out of the ledger's figures: $80.00 on days that no file covers, $70.00 from"
         " github.copilot, $60.00 from aws.bedrock, $50.00 on a subscription.",
-        "! marks what is beyond the tolerance of 1%: 1 row.",
+        "! means a difference over the tolerance of 1%: 1 row.",
     ]
     assert [reconcile(*files, args=it)[0] for it in ("", "--tolerance 34%")] == [0, 0]
     assert "| 2026-12-01 | openai | gpt-5.5 | $3.00 |" in reconcile(*files, args="--markdown")[1]
@@ -179,6 +185,71 @@ def test_a_csv_as_it_is_saved(pairs, content):
     ]
 
 
+@pytest.fixture
+def three_providers():
+    book(
+        spent(10, 1),
+        spent(3, 1, "gpt-5.5", runtime="codex"),
+        spent(5, 1, "claude-opus-4.5", runtime="copilot", provider="github.copilot"),
+    )
+
+
+@pytest.mark.usefixtures("three_providers")
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("openai-idle-day", [("(all)", 3, 3)]),
+        ("openai-zero-exponent", [("gpt-5.5", 3, 3)]),
+        ("openai-line-items", [("gpt-5.5", 3, 3)]),
+        ("anthropic-console-web-search", [("claude opus 4.5", 9, 10), ("(no model)", 1, 0)]),
+        ("github-ai-usage", [("claude opus 4.5", 5, 5)]),
+    ],
+)
+def test_a_consoles_export_is_compared_with_that_providers_spend(pairs, name, rows):
+    saved = export(name)
+    on_windows = "\ufeff" + saved.replace("\n", "\r\n")
+    for files in [saved], [on_windows], [saved, on_windows]:
+        assert pairs(*files, args="--tolerance 1%") == [("12-01", *row) for row in rows]
+
+
+@pytest.mark.usefixtures("three_providers")
+def test_the_exports_of_three_providers_together(reconcile):
+    files = map(export, ("openai-line-items", "anthropic-console-web-search", "github-ai-usage"))
+    status, printed = reconcile(*files, args="--json --tolerance 0%")
+    total = json.loads(printed)["total"]
+    assert (status, total["billed_usd"], total["ledger_usd"]) == (0, 18, 18)
+
+
+def test_an_idle_day_of_an_export_is_compared_too(pairs):
+    book(spent(3, 1, "gpt-5.5"), spent(2, 2, "gpt-5.5"))
+    assert pairs(export("openai-idle-day"))[1] == ("12-02", "(all)", 0, 2)
+
+
+def test_github_is_compared_with_all_use_of_models_and_nothing_else(pairs):
+    book(
+        spent(5, 1, "claude-opus-4.5", runtime="copilot", billing="subscription"),
+        spent(1, 1, "gpt-5.5", runtime="copilot", provider="github.copilot"),
+        spent(9, 1, "gpt-5.5", runtime="copilot", billing="api"),  # on the user's own key
+    )
+    more = (
+        "2026-12-01,total,copilot,copilot_ai_credit,Auto: GPT-5.5,100,ai-credits,1.00,0,1.00\n"
+        "2026-12-01,user-1,copilot,copilot_for_business,,0.03,user-months,0.61,0,0.61\n"
+        "2026-12-01,user-1,actions,actions_linux,,10,minutes,0.08,0,0.08\n"
+    )
+    assert pairs(export("github-ai-usage") + more) == [
+        ("12-01", "claude opus 4.5", 5, 5),
+        ("12-01", "gpt-5.5", 1, 1),
+    ]
+
+
+def test_anthropics_display_names_and_rounded_rows_are_no_difference(reconcile):
+    book(spent(0.42, 1, "claude-3-5-haiku-20241022"))
+    heading = "usage_date_utc,model,token_type,cost_usd\n"
+    row = "2026-12-01,Claude Haiku 3.5 2024-10-22,output,{}\n"
+    for rounded, status in ("0.08", 0), ("0.07", 1):  # each of five rows was 0.084
+        assert reconcile(heading + row.format(rounded) * 5, args="--tolerance 1%")[0] == status
+
+
 @pytest.mark.parametrize("dates", [("01.12.2026", "13.12.2026"), ("12/1/2026 0:00", "12/13/2026")])
 def test_one_date_shows_the_order_of_the_others(pairs, dates):
     found = pairs("date,cost\n{},1\n{},2".format(*dates))
@@ -194,8 +265,11 @@ def test_one_date_shows_the_order_of_the_others(pairs, dates):
         ),
         ([anthropic({1: {OPUS: "1"}}), anthropic({1: {OPUS: "2"}})], "differ on 2026-12-01"),
         ([anthropic({1: {}}).replace("01T00", "01T08")], "is not a day in UTC"),
-        ([anthropic({1: {OPUS: "NaN"}})], "no amount of dollars"),
-        ([anthropic({1: {OPUS: "1"}}).replace("amount", "output_tokens")], "it is no reply of"),
+        ([anthropic({1: {OPUS: "NaN"}})], "not an amount of dollars"),
+        (
+            [anthropic({1: {OPUS: "1"}}).replace("amount", "output_tokens")],
+            "it is not a reply from",
+        ),
         ([anthropic({1: {}})[:-9]], "it is not JSON"),
         ([anthropic({})], "cover no day"),
         ([openai({1: {None: 1}}).replace("usd", "eur")], "the currency is 'eur'"),
@@ -209,6 +283,9 @@ def test_one_date_shows_the_order_of_the_others(pairs, dates):
         (["date,cost\n2026-12-01,"], "line 2: '' is not a cost"),
         (["date,cost,amount\n2026-12-01,1,2"], "'cost' and 'amount'"),
         (["date,cost\n2026-12-01,1\n0026-12-01,1"], "over ten years"),
+        (["usage_date_utc,model,token_type,usage\n2026-12-01,m,output,5"], "not the token usage"),
+        (["date,cost\n2026-12-01,1E+6000"], "not an amount of dollars"),
+        ([export("openai-idle-day"), openai({1: {None: 4}})], "differ on 2026-12-01"),
         (["when,what\n"], "no heading names"),
         (["date,cost\n2026-12-01,1".encode("utf-16")], "not UTF-8"),
     ],

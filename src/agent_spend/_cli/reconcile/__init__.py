@@ -1,4 +1,4 @@
-"""`agent-spend reconcile`: holds the ledger against providers' own figures, from saved files."""
+"""Runs `agent-spend reconcile`, which compares the ledger with providers' saved bills."""
 
 import argparse
 import re
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.options import Once
-from agent_spend._cli.reconcile import output, replies, sheet
-from agent_spend._cli.reconcile.bills import BadFile, Day
+from agent_spend._cli.reconcile import csv_files, json_files, output
+from agent_spend._cli.reconcile.bills import BadFile, Day, Page, join
 from agent_spend._cli.reconcile.comparison import compare
 from agent_spend._cli.report.dimensions import filters
 from agent_spend._cli.terminal import printable, screen_width, write
@@ -21,7 +21,7 @@ _MAX_MEGABYTES = 50
 
 
 def main(argv: list[str]) -> int:
-    """Status 1 is kept for a difference, so that CI can tell it from a failure to compare."""
+    """Runs the command. Status 1 always means a difference, and 2 a failure to compare."""
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
     try:
@@ -35,21 +35,21 @@ def main(argv: list[str]) -> int:
         except StoreError as error:
             parser.exit(2, f"{parser.prog}: {ledger_reading.complaint(store, error)}\n")
     beyond = frozenset(() if tolerance is None else comparison.beyond(tolerance))
-    verdict = output.Verdict(comparison, args.tolerance, beyond)
+    result = output.Result(comparison, args.tolerance, beyond)
     if args.json or args.csv:
-        write((output.as_json if args.json else output.as_csv)(verdict), "utf-8")
-        sys.stderr.writelines(f"{note}\n" for note in output.notes(verdict) if args.csv)
+        write((output.as_json if args.json else output.as_csv)(result), "utf-8")
+        sys.stderr.writelines(f"{note}\n" for note in output.notes(result) if args.csv)
     elif args.markdown:
-        write(output.as_markdown(verdict), "utf-8")
+        write(output.as_markdown(result), "utf-8")
     else:
-        write(output.as_table(verdict, screen_width()))
+        write(output.as_table(result, screen_width()))
     return 1 if beyond else 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="agent-spend reconcile",
-        description="Hold the ledger against a provider's own figures, by UTC day and model."
+        description="Compare the ledger with a provider's bill, by UTC day and model."
         " It makes no call to the provider.",
         allow_abbrev=False,
     )
@@ -58,16 +58,21 @@ def _parser() -> argparse.ArgumentParser:
         "files",
         nargs="+",
         metavar="FILE",
-        help="saved replies of Anthropic's cost report or OpenAI's costs API, with all their"
-        " pages, or a CSV of date, cost and optionally model",
+        help="a cost export (CSV) from Anthropic, OpenAI or GitHub; saved replies (JSON) of"
+        " Anthropic's or OpenAI's cost API; or your own CSV of date, cost and optionally model",
     )
-    add("--tolerance", action=Once, metavar="PERCENT", help="such as 1%%: exit 1 beyond it")
+    add(
+        "--tolerance",
+        action=Once,
+        metavar="PERCENT",
+        help="exit with 1 if a row differs by more than this, such as 1%%",
+    )
     add(
         "--where",
         action="append",
         default=[],
         metavar="WHAT=VALUE",
-        help="only this part of the ledger, as in `report`; may be repeated",
+        help="compare only this part of the ledger, as in `report`; may be repeated",
     )
     formats = parser.add_mutually_exclusive_group()
     for name in "JSON", "CSV", "Markdown":
@@ -76,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _tolerance(typed: str | None) -> Fraction | None:
-    """A bare number could be a share, a percentage or dollars."""
+    """Parses `--tolerance`. It needs a % sign, because a bare number could also be dollars."""
     if typed is None:
         return None
     if not (found := re.fullmatch(r"(\d{1,6}(?:\.\d{1,9})?|\.\d{1,9}) ?%", typed.strip())):
@@ -85,18 +90,15 @@ def _tolerance(typed: str | None) -> Fraction | None:
 
 
 def _read(files: list[str]) -> list[Day]:
-    pages: list[replies.Page] = []
-    sheets: dict[str, list[Day]] = {}  # by content, so that a file that is given twice counts once
+    pages: dict[str, list[Page]] = {}  # by content, so that a file that is given twice counts once
     for file in files:
         try:
             content = _content(Path(file))
-            if content.lstrip().startswith(("{", "[")):
-                pages += replies.read(file, content)
-            else:
-                sheets[content] = sheet.read(content)
+            reader = json_files if content.lstrip().startswith(("{", "[")) else csv_files
+            pages[content] = reader.read(file, content)
         except BadFile as error:
             raise BadFile(f"{file}: {error}") from None
-    days = replies.joined(pages) + [day for some in sheets.values() for day in some]
+    days = join([page for some in pages.values() for page in some])
     if not days:
         raise BadFile("the files cover no day")
     return days

@@ -1,4 +1,4 @@
-"""A comparison as a table, Markdown, JSON or CSV."""
+"""Prints a comparison as a table, Markdown, JSON or CSV."""
 
 import json
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _FIGURES = ("billed_usd", "ledger_usd", "difference_usd", "unmetered_sends", "lo
 _FIELDS = ("day", "provider", "model", *_FIGURES, "beyond_tolerance")
 
 
-class Verdict(NamedTuple):
+class Result(NamedTuple):
     comparison: Comparison
     tolerance: str | None
     """As it was typed."""
@@ -28,51 +28,51 @@ class Verdict(NamedTuple):
         return sum(pair.billed for pair in self.comparison.pairs), self.comparison.ours.total
 
 
-def as_table(verdict: Verdict, screen: int | None) -> str:
-    lines = [line.rstrip() for line in grid.align(*_columns(verdict), screen)]
+def as_table(result: Result, screen: int | None) -> str:
+    lines = [line.rstrip() for line in grid.align(*_columns(result), screen)]
     lines.insert(-1, "-" * len(lines[0]))
-    return grid.page(_title(verdict), lines, list(notes(verdict)), screen)
+    return grid.page(_title(result), lines, list(notes(result)), screen)
 
 
-def as_markdown(verdict: Verdict) -> str:
-    return grid.markdown(_title(verdict), *_columns(verdict), list(notes(verdict)))
+def as_markdown(result: Result) -> str:
+    return grid.markdown(_title(result), *_columns(result), list(notes(result)))
 
 
-def as_json(verdict: Verdict) -> str:
+def as_json(result: Result) -> str:
     rows = (
         (
             it.day.isoformat(),
             it.provider,
             it.model,
             *_figures(it.billed, it.ours),
-            it in verdict.beyond,
+            it in result.beyond,
         )
-        for it in verdict.comparison.pairs
+        for it in result.comparison.pairs
     )
     document = {
         "rows": [dict(zip(_FIELDS, row, strict=True)) for row in rows],
-        "total": dict(zip(_FIGURES, _figures(*verdict.total), strict=True)),
-        "left_out_usd": {why: dollars(cost) for why, cost in verdict.comparison.left_out.items()},
+        "total": dict(zip(_FIGURES, _figures(*result.total), strict=True)),
+        "left_out_usd": {why: dollars(cost) for why, cost in result.comparison.left_out.items()},
     }
     return json.dumps(document) + "\n"
 
 
-def as_csv(verdict: Verdict) -> str:
+def as_csv(result: Result) -> str:
     rows = (
         (
             it.day,
             *map(data.cell, (it.provider, it.model)),
             *_figures(it.billed, it.ours),
-            it in verdict.beyond,
+            it in result.beyond,
         )
-        for it in verdict.comparison.pairs
+        for it in result.comparison.pairs
     )
     return data.csv_of(_FIELDS, rows)
 
 
-def notes(verdict: Verdict) -> Iterator[str]:
-    pairs, ours, left_out = verdict.comparison
-    yield "The difference is the ledger's figure less the bill's."
+def notes(result: Result) -> Iterator[str]:
+    pairs, ours, left_out = result.comparison
+    yield "The difference is the ledger's figure minus the bill's."
     if ours.total.unmetered:
         sends = counted(ours.total.unmetered, "unmetered send")
         yield f"+ means at least: {sends} may explain where the ledger has less."
@@ -83,14 +83,14 @@ def notes(verdict: Verdict) -> Iterator[str]:
         parts = ", ".join(f"{money(cost)} {printable(why)}" for why, cost in left_out.items())
         yield f"Left out of the ledger's figures: {parts}."
     if pairs and pairs[-1].day >= datetime.now(UTC).date():
-        yield "Today is not over in UTC, and a provider's figures lag."
+        yield "Today is not over in UTC, and a provider's figures can be late."
     if any(pair.provider is None and pair.ours.known and not pair.billed for pair in pairs):
-        yield "A CSV names no provider, so it stands for all charged spend; --where narrows it."
-    if verdict.beyond:
-        rows = counted(len(verdict.beyond), "row")
-        yield f"! marks what is beyond the tolerance of {verdict.tolerance}: {rows}."
-    elif verdict.tolerance:
-        yield f"No difference is beyond the tolerance of {verdict.tolerance}."
+        yield "A CSV names no provider, so all charged spend is compared. See --where."
+    if result.beyond:
+        rows = counted(len(result.beyond), "row")
+        yield f"! means a difference over the tolerance of {result.tolerance}: {rows}."
+    elif result.tolerance:
+        yield f"No difference is over the tolerance of {result.tolerance}."
 
 
 def _figures(billed: int, ours: Total) -> tuple[float, ...]:
@@ -98,35 +98,35 @@ def _figures(billed: int, ours: Total) -> tuple[float, ...]:
     return *map(dollars, amounts), ours.unmetered, ours.lower_bound
 
 
-def _title(verdict: Verdict) -> str:
-    pairs, ours, _ = verdict.comparison
+def _title(result: Result) -> str:
+    pairs, ours, _ = result.comparison
     bills = sorted({pair.provider or "CSV" for pair in pairs}) or ["provider's"]
     query = ours.query._replace(where=ours.query.where[:-1])  # the last is the comparison's own
-    return f"The ledger against the {' and '.join(bills)} bill, {table.describe(query)} (UTC)"
+    return f"The ledger compared with the {' and '.join(bills)} bill, {table.describe(query)} (UTC)"
 
 
-def _columns(verdict: Verdict) -> tuple[list[Column], list[Column]]:
-    pairs = verdict.comparison.pairs
+def _columns(result: Result) -> tuple[list[Column], list[Column]]:
+    pairs = result.comparison.pairs
     names = [
         ["day", *(pair.day.isoformat() for pair in pairs), "total"],
         grid.shown(["model", *(pair.model for pair in pairs), " "]),
     ]
     if len({pair.provider for pair in pairs}) > 1:
         names.insert(1, ["bill", *(pair.provider or "CSV" for pair in pairs), " "])
-    rows = [*((pair.billed, pair.ours) for pair in pairs), verdict.total]
-    marks = [*("!" if pair in verdict.beyond else " " for pair in pairs), " "]
+    rows = [*((pair.billed, pair.ours) for pair in pairs), result.total]
+    flags = [*("!" if pair in result.beyond else " " for pair in pairs), " "]
     figures = [
         ["billed", *(money(billed) for billed, _ in rows)],
         ["ledger ", *(money(it.known) + ("+" if it.lower_bound else " ") for _, it in rows)],
         ["difference", *(_difference(it.known - billed) for billed, it in rows)],
-        ["% ", *(_percent(b, it.known) + mark for (b, it), mark in zip(rows, marks, strict=True))],
+        ["% ", *(_percent(b, it.known) + flag for (b, it), flag in zip(rows, flags, strict=True))],
         ["unmetered", *(f"{it.unmetered:,}" for _, it in rows)],
     ]
     return names, figures
 
 
 def _difference(nanos: int) -> str:
-    """To the cent, since a bill is rounded."""
+    """Formats a difference to the cent, since a bill is rounded."""
     cents = round(nanos, -7)
     return "+" * (cents > 0) + money(cents)
 
