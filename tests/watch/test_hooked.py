@@ -20,7 +20,7 @@ with agent_spend.labels(team="hooked"), agent_spend.send("toy", session_id="s") 
 # A hook that learns its session only at the end, and whose total replaces its requests.
 LATE = """
 import json, sys, agent_spend
-from agent_spend._model.events import About, Charge, Ended, OwnTotal
+from agent_spend._model.events import SendInfo, Charge, Ended, SendTotal
 from agent_spend._contract.decoder import Decoder
 from agent_spend._sources.channels import connect
 from toy import charge
@@ -33,8 +33,8 @@ channel.wait()
 channel.engine.collect()
 print(flush=True)
 usd, *lines = json.loads(input())
-total = OwnTotal((Charge(cost=round(usd * 1e9)),))
-channel.post(send.report, About("s"), *(charge("s", it) for it in lines), total, Ended("passed"))
+total = SendTotal((Charge(cost=round(usd * 1e9)),))
+channel.post(send.report, SendInfo("s"), *(charge("s", it) for it in lines), total, Ended("passed"))
 channel.wait()
 """
 

@@ -60,6 +60,16 @@ def descendants(pid: int) -> list[int]:
     return []
 
 
+def are_children_suspended(pid: int) -> bool:
+    """Says whether a process has children that are all suspended, as after Ctrl-Z."""
+    import psutil
+
+    with suppress(psutil.Error, ValueError, OverflowError):
+        states = {child.status() for child in psutil.Process(pid).children()}
+        return states == {psutil.STATUS_STOPPED}
+    return False
+
+
 def open_files(pid: int) -> list[Path]:
     """Returns the regular files that a process has open, with symbolic links resolved."""
     import psutil

@@ -122,8 +122,9 @@ class Books:
             guarded(send.detail.show)(send.own_charge, record, ended=False)
         if record.cost:
             self._spending[record.runtime, record.session_id].add(send)
-            for allowance in send.scope.allowances:
-                allowance.cost += allowance.held(record)
+        send.spent = send.with_all_requests(record)
+        for allowance in send.scope.allowances:
+            allowance.cost += allowance.held(send.spent)
         if record.cost or record.tokens or send.counted != Amounts():
             self.counters.note(send)
 
@@ -134,14 +135,17 @@ class Books:
             self._spending[session].discard(send)
             if not self._spending[session]:
                 del self._spending[session]
+        if (spent := send.spent) is not None:
+            send.spent = None
             for allowance in send.scope.allowances:
-                allowance.cost -= allowance.held(before)
+                allowance.cost -= allowance.held(spent)
 
     def _close(self, send: Send, record: Record) -> None:
         scope, send_id = send.scope, send.started.id
         send.record, send.closed = record, True
         self.open.pop(send_id, None)
         _end_spans(send, record)
+        spent = send.with_all_requests(record)
         send.evidence = Evidence()
         for phase in scope.phases:
             phase.open.discard(send_id)
@@ -151,7 +155,7 @@ class Books:
             if not enclosure.closed:
                 enclosure.costs[record.runtime, record.session_id] += record.cost or 0
         for allowance in scope.allowances:
-            allowance.add(record)
+            allowance.add(spent)
         if send.enclosure is not None:
             send.enclosure.close(record)
         if self.journal.is_open:

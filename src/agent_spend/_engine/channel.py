@@ -9,6 +9,7 @@ from typing import Generic, TypeVar, TypeVarTuple
 from opentelemetry.context import Context, get_current
 
 from agent_spend._base.guard import log_fault, warn_once
+from agent_spend._base.notices import Notice
 from agent_spend._contract import decoder as decoding
 from agent_spend._contract.decoder import Decoder, Done, Exit
 from agent_spend._engine import lifecycle
@@ -135,6 +136,8 @@ class Channel(Lane, Generic[D]):
         send = Send(started, get_current(), self._outlet(), self.engine.books, self)
         send.enclosure = enclosure
         send.start_span()
+        if (notice := Notice(runtime, session_id, started.started_ns)).is_posted:
+            self.post(self.engine.notices.__setitem__, send, notice)
         self.post(self._enter, send, session_id)
         return send
 

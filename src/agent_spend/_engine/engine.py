@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from agent_spend._base.guard import guarded
+from agent_spend._base.notices import Notice
 from agent_spend._contract.decoder import Exit
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.books import Books
@@ -54,6 +55,8 @@ class Engine:
         self.limits = Limits(self.books)
         self.followed: dict[Followed, None] = {}
         self.stoppable: dict[Send, Followed] = {}
+        self.notices: dict[Send, Notice] = {}
+        """Each keeps watchers away from a send until the ledger shows it with its session."""
         self.phases: dict[PhaseSums, Callable[[], None]] = {}
         """The open phases, each with what ends it when the process exits."""
         self.chore: tuple[float, Callable[[], object]] | None = None
@@ -137,14 +140,26 @@ class Engine:
         books.counters.upkeep()
         if books.journal.is_open:
             books.take_late(books.journal.ledger.upkeep())
+            if self.notices and not books.journal.ledger.is_behind:
+                self._withdraw_notices()
         if self.chore is not None and now >= self.chore[0]:
             job, self.chore = self.chore[1], None
             self.worker.post(Lane(), job)
         if self.followed or books.open:
             return None
-        if books.counters.busy or (books.journal.is_open and books.journal.ledger.busy):
+        if (
+            books.counters.busy
+            or self.notices
+            or (books.journal.is_open and books.journal.ledger.busy)
+        ):
             return _UPKEEP_SECONDS
         return max(_UPKEEP_SECONDS, self.chore[0] - now) if self.chore else _IDLE_SECONDS
+
+    def _withdraw_notices(self) -> None:
+        for send, notice in self.notices.items():
+            if send.closed or (send.record is not None and send.record.session_id):
+                notice.withdraw()
+        self.notices = {send: notice for send, notice in self.notices.items() if notice.is_posted}
 
     async def _close_channels(self) -> None:
         """In waves, so that when time runs out some sends have ended, instead of all being half
@@ -171,3 +186,4 @@ class Engine:
             books.counters.show()
             books.counters.release(math.inf)
             books.journal.close(deadline)
+        self._withdraw_notices()

@@ -79,7 +79,8 @@ def _stops(rule: Rule, send: Send) -> bool:
 
 
 def _own_limits(send: Send) -> Iterator[tuple[str, BudgetExceeded]]:
-    cost = (send.record and send.record.cost) or 0
+    # A request counts here even if the ledger has it under another send.
+    cost = ((send.record and send.record.cost) or 0) + send.cost_of(send.taken)
     for rule in send.scope.rules:
         if rule.kind == "send" and _stops(rule, send) and cost >= rule.limit:
             yield rule.spelled(), BudgetExceeded(f"{Share(rule)} is used up: {money(cost)} spent")

@@ -1,7 +1,10 @@
-"""Tells a watcher which turns a hook or `run` meters. Those have the labels, so it yields to them.
+"""Tells a watcher which turns a hook or `run` meters, so that they keep those and their labels.
 
-Keys cannot tell it all: a hook may not have read a request yet, may know only a total, or may be
-of the first release, which wrote no keys. So this also goes by when their sends began and ended.
+The keys of requests are not enough. A hook may not have read a request yet, or may know only a
+total. So this also uses the notices of other processes, and the times of their sends.
+
+Sessions are compared by their ids alone, because a send that goes through a protocol or an adapter
+has another runtime's name than the agent's own files.
 """
 
 import math
@@ -9,20 +12,19 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
+from agent_spend._base import processes
+from agent_spend._base.notices import Posted, read_notices
 from agent_spend._contract.files import Turn
 from agent_spend._engine.journal import Journal
 from agent_spend._ledger.entries import Open, is_watched
-from agent_spend._ledger.page import SessionKey
 from agent_spend._ledger.store import Store
 
 GRACE_NS = 2 * 10**9
-"""How long after a turn's start its hook may take to write the send in the ledger."""
+"""On a shared server, how long a new turn waits for a hook whose notice we may be unable to see."""
 _LAUNCH_NS = 120 * 10**9
-"""How long after its launch a CLI may take to begin its turn."""
+"""Without a notice, how long after its launch a CLI may take to begin its turn."""
 _DAY_NS = 86_400 * 10**9
 _NEVER = 2**63 - 1
-_PROTOCOL = "acp"
-"""Its sends are an agent's turns under another runtime's name, and keep the session's id."""
 
 
 @dataclass
@@ -38,64 +40,92 @@ class Round:
 
 
 class Others:
-    """For one pass over the files, on the worker. Its methods raise `StoreError`."""
+    """Serves one pass over the files, on the worker. Its methods raise `StoreError`."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._notices = list(read_notices())
         self._open: list[Open] = []
-        self._ends: defaultdict[SessionKey, list[tuple[int, int | None]]] = defaultdict(list)
+        self._is_remote = False
+        self._ends: defaultdict[str, list[tuple[int, int | None]]] = defaultdict(list)
         self._ends_since_ns = math.inf
-        self._ends_until_ns = self._looked_ns = 0
+        self._ends_until_ns = self._refreshed_ns = 0
         self.is_early = False
-        """Some turn was too young to tell."""
+        """Some turn was so new that it is worth trying again in a moment."""
 
-    def look(self) -> None:
-        """Call it after reading the files: a hook's send is open before its turn is in them."""
-        self._open = self._journal.ledger.directly(lambda store: store.open_sends())
-        self._looked_ns = time.time_ns()
+    def refresh(self) -> None:
+        """Reads what other processes are metering. Call it after reading the files.
 
-    def may_yet_book(self, runtime: str, turn: Turn, last_ns: int) -> bool:
-        if not turn.typed and 0 <= time.time_ns() - turn.started_ns < GRACE_NS:
+        The order matters: a notice is there before its turn is in the files, and is withdrawn
+        after its send is in the ledger.
+        """
+        self._notices = list(read_notices())
+        self._is_remote, self._open = self._journal.ledger.directly(
+            lambda store: (store.remote, store.open_sends())
+        )
+        self._refreshed_ns = time.time_ns()
+
+    def may_be_metering(self, runtime: str, turn: Turn, last_ns: int) -> bool:
+        """Says whether the turn may belong to a send of another process that has not ended."""
+        is_new = 0 <= time.time_ns() - turn.started_ns < GRACE_NS
+        if is_new and self._is_remote and not turn.typed:
             self.is_early = True
             return True
+        if any(_covers(notice, runtime, turn, last_ns) for notice in self._notices):
+            return True
         for send in self._open:
-            if is_watched(send.send_id) or send.row.runtime not in (runtime, _PROTOCOL):
+            if is_watched(send.send_id):
                 continue
             if send.row.session_id == turn.session_id and send.started_ns <= last_ns:
                 return True
-            just_launched = 0 <= turn.started_ns - send.started_ns < _LAUNCH_NS
-            if send.row.session_id is None and just_launched and not turn.typed:
+            is_unnamed = send.row.runtime == runtime and send.row.session_id is None
+            if (
+                is_unnamed
+                and not turn.typed
+                and 0 <= turn.started_ns - send.started_ns < _LAUNCH_NS
+            ):
                 return True
         return False
 
-    def has_booked(self, session: SessionKey, turns: Round, *, paid: bool) -> bool:
-        """A send ended between this round's first request and the next round's.
+    def has_recorded(self, session_id: str, turns: Round, *, paid: bool) -> bool:
+        """Says whether a send ended between this round's first request and the next round's.
 
-        One that booked nothing leaves what was `paid` to the watcher.
+        A send that has no cost leaves a round that was `paid` to the watcher.
         """
-        names = session, (_PROTOCOL, session[1])
-        if turns.is_hooked or turns.typed or not any(self._journal.session(*it) for it in names):
+        if turns.is_hooked or turns.typed:
             return turns.is_hooked
         is_old = turns.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
-        is_stale = self._ends_until_ns < self._looked_ns and not is_old
+        is_stale = self._ends_until_ns < self._refreshed_ns and not is_old
         if turns.opened_ns < self._ends_since_ns or is_stale:
             self._read_ends(0 if is_old else turns.opened_ns)
         until_ns = turns.next.opened_ns if turns.next else math.inf
-        ends = (end for name in names for end in self._ends[name])
+        ends = self._ends.get(session_id, ())
         return any(turns.opened_ns <= at < until_ns and (cost or not paid) for at, cost in ends)
 
     def open_watched(self, turn_id: str) -> str | None:
-        """The id of the turn's send, if a watcher has one open."""
+        """Returns the id of the turn's send, if a watcher has one open."""
         return next((it.send_id for it in self._open if it.send_id.startswith(turn_id)), None)
 
     def _read_ends(self, since_ns: int) -> None:
         def read(store: Store) -> None:
             self._ends.clear()
-            names = "runtime", "session_id", "ended_ns", "cost", "send_id"
-            for runtime, session_id, at_ns, cost, send_id in store.columns(names, since_ns, _NEVER):
+            names = "session_id", "ended_ns", "cost", "send_id"
+            for session_id, at_ns, cost, send_id in store.columns(names, since_ns, _NEVER):
                 if not is_watched(send_id):
-                    self._ends[runtime, session_id].append((at_ns, cost))
+                    self._ends[session_id].append((at_ns, cost))
 
         self._ends_since_ns = math.inf
         self._journal.ledger.directly(read)
         self._ends_since_ns, self._ends_until_ns = since_ns, time.time_ns()
+
+
+def _covers(notice: Posted, runtime: str, turn: Turn, last_ns: int) -> bool:
+    if notice.session_id == turn.session_id:
+        return notice.started_ns <= last_ns
+    if notice.runtime != runtime or turn.started_ns < notice.started_ns:
+        return False
+    if not notice.interactive:
+        return not turn.typed
+    # A UI can open a new session at any time, but not after Ctrl-Z, which can last for days.
+    is_suspended = notice.pid is not None and processes.are_children_suspended(notice.pid)
+    return turn.started_ns >= notice.recorded_until_ns and not is_suspended

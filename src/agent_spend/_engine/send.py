@@ -78,6 +78,8 @@ class Send:
         self.watched: set[str] = set()
         """Those of them that a watcher saw first."""
         self.record: Record | None = None
+        self.spent: Record | None = None
+        """The record that its block budgets count: see `with_all_requests`."""
         self.closed = False
         self.counted = Amounts()
         self.inherited: tuple[Account, ...] | None = None
@@ -119,6 +121,17 @@ class Send:
 
     def own_charges(self) -> Iterator[Charge]:
         return filter(None, map(self.own_charge, self.evidence.charges))
+
+    def cost_of(self, keys: Iterable[str]) -> int:
+        """Returns the cost of those of these requests that were made since the send began."""
+        events = (self.evidence.charges[key].event for key in keys if key in self.evidence.charges)
+        since_ns = self.started.started_ns
+        return sum(it.cost or 0 for it in events if isinstance(it, Charge) and it.at_ns >= since_ns)
+
+    def with_all_requests(self, record: Record) -> Record:
+        """Adds the cost of its requests that a watcher, or a recovery, recorded first."""
+        keys = self.watched if self.ledger_id == self.started.id else self.taken
+        return record._replace(cost=(record.cost or 0) + self.cost_of(keys)) if keys else record
 
     @property
     def context(self) -> Context:

@@ -74,8 +74,10 @@ class Turns:
         """Returns the sends that it began. After a `StoreError` the turns can be given again."""
         books, self._begun = self._engine.books, []
         if unowned := [found for found in turns if found.send is None and found.has_news]:
-            others.look()
-        unowned = [it for it in unowned if not others.may_yet_book(it.runtime, it.turn, it.last_ns)]
+            others.refresh()
+        unowned = [
+            it for it in unowned if not others.may_be_metering(it.runtime, it.turn, it.last_ns)
+        ]
         if unowned:
             keys = (key for found in unowned for key in _keys(found.turn.events))
             wanted = Wanted(tuple(found.id for found in unowned), (), tuple(keys))
@@ -106,8 +108,8 @@ class Turns:
         rest = [event for event in events if not _is_booked(event, page)]
         begun = found.id in page.sends or bool(holders)
         is_unbooked = any(_keys(rest)) if keys else found.is_new and not begun
-        session = found.runtime, found.turn.session_id
-        if not is_unbooked or others.has_booked(session, found.round, paid=bool(keys)):
+        session_id = found.turn.session_id
+        if not is_unbooked or others.has_recorded(session_id, found.round, paid=bool(keys)):
             found.told, found.settled = len(events), found.is_over
             return
         found.told = len(events)

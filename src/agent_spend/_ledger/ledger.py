@@ -62,6 +62,11 @@ class Ledger:
         unwell = self._health.fault or self._store.untidy
         return bool(self._backlog or self._recovered or lease or unwell)
 
+    @property
+    def is_behind(self) -> bool:
+        """Some entries wait to be written, so other processes cannot see them yet."""
+        return bool(self._backlog)
+
     def post(self, entries: Sequence[Entry]) -> list[Receipt]:
         """Write the entries in order, or answer from the mirror and write them later."""
         parts = (

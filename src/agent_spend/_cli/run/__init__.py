@@ -8,6 +8,7 @@ import os
 import sys
 import time
 
+from agent_spend._base.notices import Notice
 from agent_spend._cli.run import status
 from agent_spend._cli.run.arguments import parse
 from agent_spend._cli.run.interactive import sparing_terminal
@@ -30,6 +31,7 @@ def main(argv: list[str]) -> int:
             plan = sparing_terminal(request.runtime, launch, make_plan(request.runtime, launch))
             if refusal := request.refusal(plan):
                 return status.fail(status.REFUSED, refusal)
+        notice = Notice(request.runtime.name, plan.session_id, launch.started_ns) if plan else None
         try:
             child = start(launch, plan, inherited)
         except FileNotFoundError:
@@ -40,7 +42,7 @@ def main(argv: list[str]) -> int:
         from agent_spend._cli.run.supervisor import supervise
 
         sys.setswitchinterval(0.0005)  # how long a relay may wait while the meter computes
-        return status.exit_as(supervise(child, request, launch, plan))
+        return status.exit_as(supervise(child, request, launch, plan, notice))
 
 
 def _cwd() -> str:

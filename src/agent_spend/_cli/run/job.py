@@ -1,5 +1,6 @@
 """What the supervisor and the meter's thread share."""
 
+from agent_spend._base.notices import Notice
 from agent_spend._cli.run.arguments import Request
 from agent_spend._cli.run.inbox import Inbox
 from agent_spend._contract.runtime import Launch, Plan
@@ -14,6 +15,7 @@ class Job:
         """The child's, until it has exited."""
         self.quiet = quiet
         """Warnings wait for the child's end, since they would land amid its output."""
+        self.notice: Notice | None = None
         self.exit_code = 0
         self.ended_ns = 0
         self.exited_at = 0.0

@@ -84,6 +84,8 @@ def _in_ci(ci: CiJob, context: Context) -> Context:
 def _read(job: Job) -> None:
     interrupter = Interrupter(lambda: job.pid)
     feed = Feed(job.plan, interrupter)
+    if job.notice:
+        job.notice.withdraw()
     printed, typed = Splitter(), Splitter()
     for stream, data, at_ns, verdict in job.inbox:
         if verdict is not None:

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+from agent_spend._base.notices import Notice
 from agent_spend._cli.run import status
 from agent_spend._cli.run.arguments import Request
 from agent_spend._cli.run.child import Child, release, release_inherited
@@ -18,11 +19,14 @@ _UNREAD_SECONDS = 1.0
 _METER_SECONDS = 30.0
 
 
-def supervise(child: Child, request: Request, launch: Launch, plan: Plan | None) -> int:
+def supervise(
+    child: Child, request: Request, launch: Launch, plan: Plan | None, notice: Notice | None
+) -> int:
     """The code to exit with; a signal is negative."""
     release_inherited()
     has_screen = child.stdout is None and os.isatty(1)
     job = Job(request, launch, plan, child.pid, quiet=child.merged or has_screen)
+    job.notice = notice
     output = None if child.stdout is None else OutputRelay(child.stdout, job.inbox)
     if output is None:
         release(1)
