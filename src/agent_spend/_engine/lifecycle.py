@@ -41,6 +41,7 @@ def engine(outlet: Callable[[], Outlet]) -> Engine:
         with forks.between_forks(), _process.making:
             if _process.engine is None:
                 _process.engine = Engine(outlet)
+                _process.engine.worker.start()  # second: under gevent, this lets other callers in
                 _arm()
     assert _process.engine is not None
     return _process.engine
@@ -122,6 +123,8 @@ def _park_worker() -> None:
             found.books.journal.ledger.let_go()
         parked.set()
         released.wait(forks.WAIT_SECONDS)
+        if found.worker.retired:  # a greenlet, in the child: the parent does the rest of its jobs
+            threading.Event().wait()
 
     found.worker.post(lane := Lane(), park)
     found.worker.ticket(lane)

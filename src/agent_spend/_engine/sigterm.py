@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 Die = Callable[[], None]
@@ -38,7 +40,14 @@ def _handle(signum: int, frame: FrameType | None) -> None:
     # A handler of the program's that calls the one it replaced has its own plan for the signal.
     if _is_ours() and _last_work is not None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        _last_work(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        die = partial(os.kill, os.getpid(), signal.SIGTERM)
+        monkey = sys.modules.get("gevent.monkey")
+        if monkey and monkey.is_module_patched("threading"):
+            # The signal may have interrupted gevent's event loop, which must not wait.
+            gevent = sys.modules["gevent"]
+            gevent.get_hub().loop.run_callback_threadsafe(gevent.spawn, _last_work, die)
+        else:
+            _last_work(die)
 
 
 def block_for_fork() -> None:

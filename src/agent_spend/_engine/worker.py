@@ -1,7 +1,10 @@
-"""The one thread that changes the books, and the queue by which everything else reaches it.
+"""Runs the one thread that changes sends and the ledger, and the queue that feeds it.
 
 Posting takes no lock and does no I/O, so a hook, a finaliser or a signal handler may do it. Jobs
-run in their order. One that awaits a look-up holds up only its own lane.
+run in order. One that awaits a slow read holds up only its own lane.
+
+gevent can replace threads and locks at any time, even after the worker has started. So nothing
+here waits on a lock that was made earlier, or on a C queue: that would freeze every greenlet.
 """
 
 import threading
@@ -9,13 +12,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Generator
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from contextvars import ContextVar
 from types import CoroutineType
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from agent_spend._base.finalisers import in_collection
 from agent_spend._base.guard import guarded, log_fault
-from agent_spend._engine.lookups import Lookups
 from agent_spend._engine.waiting import PATIENCE_SECONDS, Ticket, on_event_loop
 
 T = TypeVar("T")
@@ -27,17 +29,20 @@ TICK_SECONDS = 0.1
 MAX_WAITING = 50_000
 _BATCH = 1000
 _LOOP_SECONDS = 0.005
+_MAX_READ_THREADS = 16
+
+_on_worker = ContextVar("agent_spend.on_worker", default=False)  # gevent changes a thread's id
 
 
 class Lane:
-    """Jobs that must not overtake one another."""
+    """Keeps a series of jobs in order, also while one of them awaits something."""
 
     def __init__(self) -> None:
         self.held: deque[_Job] = deque()
         self.paused: tuple[Coroutine[Any, Any, Any], Pause[Any]] | None = None
 
     def failed(self) -> None:
-        """One of its jobs raised."""
+        """Called when one of its jobs has raised."""
 
 
 class Pause(Generic[T]):
@@ -50,22 +55,53 @@ class Pause(Generic[T]):
         return (yield self)
 
 
+class _ReadThreads:
+    """Reads session files and servers for the worker, which must never hang on one.
+
+    An executor would refuse work at exit, which is when the last reads are made.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._waiting, self._free = threading.Semaphore(0), threading.Semaphore(0)
+        self._threads = 0
+
+    def run(self, task: Callable[[], None]) -> None:
+        if not self._free.acquire(blocking=False) and self._threads < _MAX_READ_THREADS:
+            try:
+                threading.Thread(target=self._work, name="agent-spend-files", daemon=True).start()
+            except RuntimeError:  # from Python 3.12 on, no thread starts during exit
+                task()
+                return
+            self._threads += 1
+        self._tasks.append(task)
+        self._waiting.release()
+
+    def _work(self) -> None:
+        while self._waiting.acquire():
+            self._tasks.popleft()()
+            self._free.release()
+
+
 class Worker:
     def __init__(self, commit: Callable[[], None], tick: Callable[[], float | None]) -> None:
         """`commit` follows each batch. `tick` says in how many seconds it is next wanted."""
         self._commit, self._tick = guarded(commit), guarded(tick)
         self._queue: deque[tuple[Lane, _Job]] = deque()
-        self._bell: SimpleQueue[None] = SimpleQueue()
-        self._lookups = Lookups()
+        self._sleep = threading.Lock()
+        self._read_threads = _ReadThreads()
         self._paused: set[Lane] = set()
         self._reached: list[Ticket] = []
         self._overdue: Ticket | None = None
-        self._resting = self._hurried = False
+        self._resting = self._hurried = self._woken = self._has_no_thread = False
         self.retired = False
-        """Set in a forked child, where this thread does not exist."""
-        self._thread = threading.Thread(target=self._work, name="agent-spend", daemon=True)
-        with suppress(RuntimeError):  # Python 3.12 during exit: `_block` does the work instead
-            self._thread.start()
+        """Set in a forked child, which has a worker of its own."""
+
+    def start(self) -> None:
+        try:
+            threading.Thread(target=self._work, name="agent-spend", daemon=True).start()
+        except RuntimeError:  # Python 3.12 during exit: `_block` does the work instead
+            self._has_no_thread = True
 
     # For any thread
 
@@ -74,7 +110,7 @@ class Worker:
             self._queue.append((lane, (job, args)))
             if self._resting or len(self._queue) == _BATCH:
                 self._resting = False
-                self._bell.put(None)
+                self._wake()
 
     def has_room(self, lane: Lane) -> bool:
         """A thread that runs ahead of the worker is slowed down before anything is dropped."""
@@ -85,7 +121,7 @@ class Worker:
     def ticket(self, lane: Lane) -> Ticket:
         ticket = Ticket()
         self.post(lane, self._reached.append, ticket)
-        self._bell.put(None)
+        self._wake()
         return ticket
 
     def wait(self, lane: Lane) -> None:
@@ -97,7 +133,7 @@ class Worker:
             self._overdue = ticket
 
     def wait_fully(self, lane: Lane, seconds: float = PATIENCE_SECONDS) -> bool:
-        """For an answer that the caller cannot do without. False if it has not come."""
+        """Wait for the lane, even on an event loop. Return False if the time ran out."""
         return self._block(self.ticket(lane), seconds)
 
     async def settled(self, lane: Lane) -> None:
@@ -105,20 +141,25 @@ class Worker:
             await self.ticket(lane).sleep()
 
     def hurry(self, hurried: bool = True) -> None:
-        """Let every look-up, also those under way, find nothing."""
+        """Make every slow read return nothing, also those under way."""
         self._hurried = hurried
-        self._bell.put(None)
+        self._wake()
+
+    def _wake(self) -> None:
+        self._woken = True
+        with suppress(RuntimeError):  # it is awake
+            self._sleep.release()
 
     def _is_behind(self) -> bool:
         return self._overdue is not None and not self._overdue.done
 
     def _may_wait(self) -> bool:
-        return not (self.retired or in_collection() or threading.get_ident() == self._thread.ident)
+        return not (self.retired or in_collection() or _on_worker.get())
 
     def _block(self, ticket: Ticket, seconds: float) -> bool:
         if not self._may_wait():
             return False
-        while self._thread.ident is None and self._queue:
+        while self._has_no_thread and self._queue:
             self._run_batch()
         return ticket.block(seconds)
 
@@ -126,12 +167,12 @@ class Worker:
 
     def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Pause[T]:
         def start(resume: Callable[[T | None], None]) -> None:
-            self._lookups.run(lambda: resume(None if self._hurried else guarded(read)(*args)))
+            self._read_threads.run(lambda: resume(None if self._hurried else guarded(read)(*args)))
 
         return Pause(start, slow=True)
 
     async def behind(self, lanes: Collection[Lane]) -> None:
-        """Until what has been posted to these lanes is done."""
+        """Wait until all that has been posted to these lanes is done."""
         left = set(lanes)
 
         def start(resume: Callable[[None], None]) -> None:
@@ -153,20 +194,22 @@ class Worker:
     # The thread
 
     def _work(self) -> None:
+        _on_worker.set(True)
         tick_at = 0.0
-        while True:
+        while not self.retired:  # a greenlet, unlike a thread, lives on in a forked child
+            self._woken = False
             self._run_batch()
             rest: float | None = None
             if time.monotonic() >= tick_at:
                 tick_at, rest = time.monotonic() + TICK_SECONDS, self._tick()
             self._resting = rest is not None and rest > TICK_SECONDS
-            if not self._queue:
-                with suppress(Empty):
-                    self._bell.get(timeout=rest or max(0, tick_at - time.monotonic()))
+            sleep = threading.Lock()
+            sleep.acquire()
+            self._sleep = sleep
+            if not (self._queue or self._woken):
+                sleep.acquire(timeout=rest or max(0, tick_at - time.monotonic()))
 
     def _run_batch(self) -> None:
-        for _ in range(self._bell.qsize()):
-            self._bell.get()
         for _ in range(min(len(self._queue), _BATCH)):
             lane, job = self._queue.popleft()
             lane.held.append(job)
@@ -192,7 +235,7 @@ class Worker:
     def _step(self, lane: Lane, job: Coroutine[Any, Any, Any], value: object) -> None:
         def resume(found: object) -> None:
             self.post(Lane(), self._resume, lane, pause, found)
-            self._bell.put(None)
+            self._wake()
 
         try:
             pause = job.send(value)
