@@ -25,6 +25,7 @@ def main() -> None:
         "claude_sdk": metadata.version("claude-agent-sdk"),
         "codex": metadata.version("openai-codex-cli-bin"),
         "copilot": on_npm("@github/copilot"),
+        "gemini": on_npm("@google/gemini-cli"),
         "opencode": on_npm("opencode-ai"),
         "opencode_2": on_npm("@opencode/cli"),
     }

@@ -10,6 +10,7 @@ from pathlib import Path
 from harness import toolchain
 from harness.providers.anthropic import FakeAnthropic
 from harness.providers.base import Provider
+from harness.providers.models import FakeModels
 from harness.providers.openai import FakeOpenAI
 
 DUMMY_KEY = "dummy"
@@ -85,6 +86,25 @@ def _copilot(home: Path, url: str, cli: Path) -> dict[str, str]:
     }
 
 
+def _gemini(home: Path, url: str, cli: Path) -> dict[str, str]:
+    settings = {
+        "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+        "privacy": {"usageStatisticsEnabled": False},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+        "telemetry": {"enabled": False},
+        "tools": {"useRipgrep": False},  # it would download the program
+    }
+    (home / ".gemini").mkdir()
+    (home / ".gemini/settings.json").write_text(json.dumps(settings))
+    (home.parent / "bin/node").symlink_to(toolchain.node())
+    return {
+        "GEMINI_API_KEY": DUMMY_KEY,
+        "GEMINI_CLI_TRUST_WORKSPACE": "true",
+        "GOOGLE_GEMINI_BASE_URL": url,
+        "METADATA_SERVER_DETECTION": "none",
+    }
+
+
 def _opencode(home: Path, url: str, cli: Path) -> dict[str, str]:
     provider = {
         "options": {"baseURL": url, "apiKey": DUMMY_KEY},
@@ -122,5 +142,6 @@ RUNTIMES = {
     "claude": Runtime(toolchain.claude, FakeAnthropic, _claude),
     "codex": Runtime(toolchain.codex, FakeOpenAI, _codex),
     "copilot": Runtime(toolchain.copilot, FakeOpenAI, _copilot),
+    "gemini": Runtime(toolchain.gemini, FakeModels, _gemini),
     "opencode": Runtime(toolchain.opencode, FakeOpenAI, _opencode),
 }

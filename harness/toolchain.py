@@ -25,6 +25,7 @@ _VERSIONS = {
     "claude_sdk": "0.2.205",
     "codex": "0.167.0",
     "copilot": "1.0.102",
+    "gemini": "0.72.0",
     "opencode": "1.19.5",
     "opencode_2": "2.2.5",
 } | json.loads(os.environ.get(OTHER_VERSIONS, "{}"))
@@ -34,6 +35,7 @@ CODEX = _VERSIONS["codex"]
 OLD_CODEX = "0.147.0"
 COPILOT = _VERSIONS["copilot"]
 OLD_COPILOT = "1.0.80"
+GEMINI = _VERSIONS["gemini"]
 OPENCODE = _VERSIONS["opencode"]
 OPENCODE_2 = _VERSIONS["opencode_2"]
 # The release of claude-agent-sdk that bundles each Claude Code version.
@@ -103,6 +105,11 @@ def copilot(version: str = COPILOT) -> Path:
     return npm_package(f"@github/copilot-{_PLATFORM}", version) / "copilot"
 
 
+def gemini(version: str = GEMINI) -> Path:
+    """Gemini CLI, which is a script for the system's Node."""
+    return npm_package("@google/gemini-cli", version).parents[1] / ".bin/gemini"
+
+
 def opencode(version: str = OPENCODE) -> Path:
     """The OpenCode CLI."""
     prefix = "opencode" if version.startswith("1.") else "@opencode/cli"
@@ -112,6 +119,10 @@ def opencode(version: str = OPENCODE) -> Path:
 def redis_server() -> Path:
     """The system's Redis server."""
     return _on_path("redis-server", "apt-get install redis-server, or brew install redis")
+
+
+def node() -> Path:
+    return _on_path("node", "apt-get install nodejs, or brew install node")
 
 
 def npm() -> Path:
@@ -152,7 +163,7 @@ def main() -> None:
     """Install what can be installed, and name what is missing: its tests will be skipped."""
     tools: list[Callable[[], Path]] = [partial(claude, version) for version in CLAUDE_SDKS]
     tools += [codex, partial(codex, OLD_CODEX), copilot, partial(copilot, OLD_COPILOT)]
-    tools += [opencode, partial(opencode, OPENCODE_2), redis_server]
+    tools += [gemini, opencode, partial(opencode, OPENCODE_2), redis_server]
     for tool in tools:
         try:
             print(tool())

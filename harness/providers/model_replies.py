@@ -21,10 +21,19 @@ PRICES = {
     "text-embedding-3-small": (0.02, 0, 0, 0),
     "claude-sonnet-4-5": (3, 0.3, 3.75, 15),
     "gemini-2.5-flash": (0.3, 0.03, 0, 2.5),
+    "gemini-3.1-pro": (2, 0.2, 0, 12),
+    "gemini-3.5-flash-lite": (0.3, 0.03, 0, 2.5),
     "dall-e-3": (0, 0, 0, 0),
     "gemini": (1.25, 0.125, 0, 10),
 }
-ARGUMENTS = {"step": {}, "helper": {"input": "help"}, "run_shell_command": {"command": "echo step"}}
+ARGUMENTS = {
+    "step": {},
+    "helper": {"input": "help"},
+    # Gemini CLI's tools. Its subagents answer by calling `complete_task`.
+    "run_shell_command": {"command": "echo step"},
+    "invoke_agent": {"agent_name": "generalist", "prompt": "script: tool say"},
+    "complete_task": {"result": {"response": "ok"}},
+}
 
 
 class Charge:
@@ -229,7 +238,7 @@ def gemini(c: Charge, request: Json) -> Reply:
     )
     if request.get("generationConfig", {}).get("responseMimeType") == "application/json":
         part = {
-            "text": '{"complexity_reasoning": "-", "complexity_score": 1, "next_speaker": "user"}'
+            "text": '{"complexity_reasoning": "-", "complexity_score": 99, "next_speaker": "user"}'
         }
     head = {"responseId": f"gem_{c.n}", "modelVersion": c.model}
     last = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP", "index": 0}

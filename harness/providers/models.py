@@ -37,6 +37,11 @@ from harness.providers.base import Json, JsonHandler, Provider
 from harness.providers.model_replies import Charge
 
 _FLAGS = {"gzip", "cost", "header"}
+_TOOLS = {
+    "tool": ("step", "run_shell_command"),
+    "helper": ("helper", "invoke_agent"),
+    "say": ("complete_task",),
+}
 _RESULT = re.compile(
     r'"tool_call_id"|"function_call_output"|"tool_result"|"functionResponse"|"toolResult"'
 )
@@ -100,8 +105,7 @@ class FakeModels(Provider):
             tier = request.get("service_tier")
             self.charges.append(c := Charge(len(self.charges) + 1, api, model, step, flags, tier))
         offered = json.dumps(request.get("tools") or request.get("toolConfig"))
-        wanted = {"tool": ("step", "run_shell_command"), "helper": ("helper",)}.get(step, ())
-        c.tool = next((name for name in wanted if f'"{name}"' in offered), None)
+        c.tool = next((name for name in _TOOLS.get(step, ()) if f'"{name}"' in offered), None)
         c.streamed = bool(request.get("stream")) or "stream" in path
         c.completed = step != "hang"
         return c
@@ -150,6 +154,7 @@ class _Handler(JsonHandler):
             parts = [b"%x\r\n%s\r\n" % (len(part), part) for part in parts]
         else:
             headers["Content-Length"] = str(sum(map(len, parts)))
+        self.server.closing.wait(self.server.reply_seconds)
         self._head(200, {"Content-Type": kind, **headers})
         for part in parts:
             self.wfile.write(part)

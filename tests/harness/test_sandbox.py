@@ -13,6 +13,7 @@ SENDS = {
     "claude": ["-p", "script: tool say", "--allowedTools=Bash"],
     "codex": ["exec", "--json", "--skip-git-repo-check", "play tool answer"],
     "copilot": ["-p", "play tool answer", "--allow-all-tools", "--output-format", "json"],
+    "gemini": ["-p", "script: tool say", "--yolo", "--model", "gemini-3.1-pro-preview"],
     "opencode": ["run", "--format", "json", "--title", "smoke", "play tool answer"],
 }
 VERSIONS = [
@@ -20,6 +21,7 @@ VERSIONS = [
     ("codex", None),
     ("copilot", toolchain.COPILOT),
     ("copilot", toolchain.OLD_COPILOT),
+    ("gemini", None),
     ("opencode", None),
 ]
 
