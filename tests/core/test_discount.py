@@ -168,7 +168,7 @@ def test_a_price_that_a_runtime_takes_from_us_is_discounted_once(exported, use_p
     [
         *(
             (f'["*"]\ndiscount = {value}', "such as 0.15 for 15% off")
-            for value in ("15", "1", "-0.15", '"15%"', '"0.15"', "nan", "true")
+            for value in ("15", "1", "-0.15", '"15%"', "nan", "true")
         ),
         ("discount = 0.15", '["*"]'),
         ('["*"]\ndiscount = 15%', "line 2"),

@@ -1,24 +1,29 @@
 import decimal
+import json
 import random
-import time
-from datetime import UTC, datetime
+import re
+import sys
+import threading
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import genai_prices
 import pytest
-from genai_prices import data, data_snapshot
+from genai_prices import data
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.events import Charge, SendInfo
+from agent_spend._model.events import Charge, SendInfo, SendTotal, Unmetered
 from agent_spend._model.record import Tokens
-from agent_spend._pricing import list_rates
+from agent_spend._pricing import listing, prices
+from harness.sandbox import Sandbox
 from tests.core.support import spend, tell
 
 HAIKU = "claude-haiku-4-5"
-TIER_KEYS = "speed", "service_tier"
+TIER_KEYS = "speed", "service_tier", "processing"
 MILLION = Tokens(input=10**6)
-FLAT = "[m]\ninput = 2\noutput = 1\n"
+FLAT = "input = 2\noutput = 1\n"
 PRICES = """\
 # Dollars per million tokens
 [acme-coder]
@@ -43,8 +48,10 @@ output = 0.5
 """
 
 
-def request(model, tokens, *, provider=None, tier=None):
-    tell("acme", SendInfo(provider=provider), Charge(model=model, tokens=tokens, tier=tier))
+def request(model, tokens, *, provider=None, tier=None, at=None):
+    at_ns = int(datetime.fromisoformat(f"{at}+00:00").timestamp()) * 10**9 if at else 0
+    charge = Charge(at_ns=at_ns, model=model, tokens=tokens, tier=tier)
+    tell("acme", SendInfo(provider=provider), charge)
 
 
 def runtime_priced(model, dollars, tokens):
@@ -82,33 +89,39 @@ def test_the_long_context_rate_begins_past_its_threshold(exported):
     assert exported.costs == [0.6, 1.200006]
 
 
-def test_a_price_that_depends_on_the_hour_follows_the_clock(exported, monkeypatch):
-    class Clock(datetime):
-        @classmethod
-        def now(cls, tz):
-            return datetime.fromtimestamp(time.time(), tz)
-
-    monkeypatch.setattr(data_snapshot, "datetime", Clock)
-    for moment in (16, 29, 59), (16, 30, 0):
-        monkeypatch.setattr(time, "time", datetime(2025, 6, 2, *moment, tzinfo=UTC).timestamp)
-        request("deepseek-chat", MILLION, provider="deepseek")
+def test_a_price_that_depends_on_the_hour_goes_by_the_requests_time(exported):
+    for moment in "16:29:59", "16:30:00":
+        request("deepseek-chat", MILLION, provider="deepseek", at=f"2025-06-02T{moment}")
     assert exported.costs == [0.27, 0.135]
 
 
+def test_a_request_has_the_price_of_its_day(exported):
+    for moment in "2026-11-20T12:00", "2026-11-30T23:59:59", "2026-12-01T00:00":
+        request("gpt-5.6-sol", Tokens(100_000, 2000, 80_000), provider="openai", at=moment)
+    assert (exported.costs, exported.reasons) == ([0.152, 0.152, 0.2], [None] * 3)
+
+
+def test_a_tier_that_the_list_has_only_from_a_later_day(exported):
+    request(HAIKU, MILLION, tier="batch", at="2026-01-05T12:00")
+    # This model's price has changed since, so the tier's price on that day is not certain.
+    request("gpt-5.6-sol", Tokens(100_000), tier="flex", at="2026-08-01T12:00")
+    assert (exported.costs, exported.reasons) == ([0.5, 0.25], [None, "guessed_price"])
+
+
 @pytest.mark.parametrize("seller", data.providers, ids=lambda seller: seller.id)
-def test_every_listed_model_costs_what_the_list_itself_works_out(seller, monkeypatch):
-    noon = datetime(2026, 6, 1, 12, tzinfo=UTC)
-    ask = partial(genai_prices.calc_price, genai_request_timestamp=noon)
-    monkeypatch.setattr(genai_prices, "calc_price", ask)
-    monkeypatch.setattr(time, "time", noon.timestamp)
-    by_id = {model.id: (seller, model) for model in seller.models}  # not every id finds its model
-    monkeypatch.setattr(
-        data_snapshot.DataSnapshot, "find_provider_model", lambda _, name, *__: by_id[name]
-    )
+def test_every_listed_model_costs_what_the_list_itself_works_out(seller):
     rng = random.Random(seller.id)
     for model in seller.models:
-        tiers = [tier for variant in model.price_variants or () for tier in variant.when.items()]
-        for key, tier in [(None, None), *(pair for pair in tiers if pair[0] in TIER_KEYS)]:
+        listed = listing.Listing(seller, model, guessed=False)
+        now = datetime(2027, 6, 1, 12, tzinfo=UTC)
+        earlier = now - timedelta(minutes=rng.randrange(10**6))
+        variants = [pair for variant in model.price_variants or () for pair in variant.when.items()]
+        tiers = [(now, dict([pair])) for pair in variants if pair[0] in TIER_KEYS]
+        for moment, context in [(earlier, {}), *tiers]:
+            second = int(moment.timestamp())
+            rates = listed.standard(second)
+            if tier := listed.tier(*context.values(), second) if context else None:
+                rates = tier.tier
             for most in 10, 100_000, 1_000_000:
                 hour, write, read, whole = sorted(rng.randint(0, most) for _ in range(4))
                 output, searches = rng.randint(0, most), rng.randint(0, 3)
@@ -120,13 +133,12 @@ def test_every_listed_model_costs_what_the_list_itself_works_out(seller, monkeyp
                     cache_write_1h_tokens=hour,
                     web_searches=searches,
                 )
-                context = key and {key: tier}
-                listed = ask(usage, model.id, provider_id=seller.id, price_context=context)
+                theirs = model.calc_price(
+                    usage, seller, genai_request_timestamp=moment, price_context=context
+                )
                 tokens = Tokens(whole, output, read - write, write, hour, searches)
-                standard = list_rates.in_force(model.id, seller.id, None)
-                rates = list_rates.in_force(model.id, seller.id, tier) or standard
                 ours = rates.price(tokens, whole)
-                assert abs(ours - listed.total_price * 10**9) <= 0.5001, (model.id, tier, tokens)
+                assert abs(ours - theirs.total_price * 10**9) <= 0.5001, (model.id, context, tokens)
 
 
 @pytest.mark.parametrize(
@@ -143,23 +155,101 @@ def test_every_listed_model_costs_what_the_list_itself_works_out(seller, monkeyp
         (HAIKU, "gcp.vertex_ai", 1),
         ("gpt-4.1", "a-gateway", 2),
         ("gpt-4.1[1m]", "anthropic", 2),
+        ("anthropic/claude-haiku-4-5", "a-gateway", 1),
+        ("gpt-4.1", "azure.ai.openai", 2),
+        ("openai/gpt-oss-120b", "togetherai", 0.15),
+        ("together_ai/openai/gpt-oss-120b", None, 0.15),
+        ("gpt-oss-120b", "fireworks-ai", 0.15),
+        ("gpt-oss-120b", "cerebras", 0.35),
+        ("claude-haiku-4-5", "openrouter", 1),
     ],
 )
 def test_a_model_is_found_under_each_of_its_names(exported, warnings, model, provider, cost):
     request(model, MILLION, provider=provider)
-    assert exported.costs == [cost]
-    assert warnings() == []
+    assert (exported.costs, exported.reasons, warnings()) == ([cost], [None], [])
 
 
-@pytest.mark.parametrize("model", ["claude-haiku-4-5-acme", "ollama/claude-haiku-4-5"])
-def test_a_name_that_only_resembles_a_listed_one_is_priced_with_a_warning(
-    exported, warnings, model
-):
-    request(model, MILLION)
-    request(model, MILLION)
-    assert exported.costs == [1, 1]
-    (warning,) = warnings()
-    assert f"{model!r} is priced as 'claude-haiku-4-5'" in warning
+@pytest.mark.parametrize(
+    ("model", "provider", "cost"),
+    [
+        ("claude-haiku-4-5-acme", None, 1),
+        ("claude-haiku-4-5", "groq", 1),
+        ("gpt-oss-120b", "openai", 0.039),
+        ("deepseek-chat", "anthropic", 0.27),  # some server with Anthropic's API
+    ],
+)
+def test_a_guessed_price_is_flagged_and_budgets_count_it(exported, warnings, model, provider, cost):
+    with agent_spend.budget(max_cost_usd=cost):
+        request(model, MILLION, provider=provider, at="2025-06-02T12:00")
+        with pytest.raises(agent_spend.BudgetExceeded):
+            spend(cost_usd=1)
+    assert (exported.costs, exported.reasons) == ([cost], ["guessed_price"])
+    assert f"{model!r} is a guess" in warnings()[0]
+
+
+def test_a_guess_is_never_called_a_lower_bound(exported):
+    guess = Charge(model="claude-haiku-4-5-acme", tokens=MILLION)
+    tell("acme", Unmetered("cut_request"), Charge(model="acme", tokens=MILLION), guess)
+    assert (exported.costs, exported.reasons) == ([1], ["guessed_price"])
+
+
+def test_the_price_file_or_reported_dollars_settle_a_guess(exported, use_prices):
+    guess = Charge(model="claude-haiku-4-5-acme", tokens=MILLION)
+    tell("acme", guess, SendTotal((guess._replace(cost=3 * 10**9),)))
+    use_prices("[claude-haiku-4-5-acme]\ninput = 2\noutput = 2")
+    tell("acme", guess)
+    tell("acme", guess._replace(cost=10**9, basis="guessed"))
+    assert (exported.costs, exported.reasons) == ([3, 2, 2], [None] * 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "provider"),
+    [
+        ("deepseek-r1", "ollama"),
+        ("ollama/deepseek-r1", None),
+        ("ollama/claude-haiku-4-5", None),
+        ("openai/gpt-oss-120b", "lmstudio"),
+        ("openai/gpt-oss-120b", "a-gateway"),
+        ("deepseek-r1", "openai-compatible"),
+        ("deepseek-chat", "groq"),
+    ],
+)
+def test_a_local_or_unknown_provider_does_not_get_another_sellers_price(exported, model, provider):
+    request(model, MILLION, provider=provider)
+    assert (exported.costs, exported.reasons) == ([None], ["unpriced"])
+    assert not prices.has_price(model, provider)
+
+
+def test_a_cost_is_split_by_kind_of_use():
+    tokens = Tokens(300_000, 1000, 200_000, 50_000, 10_000, web_searches=2)
+    long = Charge(model="claude-sonnet-4-5", tokens=tokens)
+    assert [part / 1e9 for part in prices.split(long, None)] == [0.3, 0.12, 0.42, 0.0225, 0.02]
+    assert sum(prices.split(long._replace(cost=1001), None)) == 1001
+    assert prices.split(long._replace(model="acme"), None) is None
+
+
+@pytest.mark.parametrize(("served", "cost"), [(True, 7), (False, 1)])
+def test_the_list_is_updated_if_the_setting_asks(tmp_path, served, cost):
+    model = {"id": HAIKU, "match": {"equals": HAIKU}, "prices": {"input_mtok": 7}}
+    seller = {"id": "anthropic", "name": "A", "api_pattern": "x", "models": [model]}
+    (tmp_path / "list").write_text(json.dumps([seller | {"model_match": {"contains": "claude"}}]))
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    program = f"""if True:
+        import agent_spend, genai_prices
+        start = genai_prices.UpdatePrices.start  # a busy machine may need longer than we wait
+        genai_prices.UpdatePrices.start = lambda self, wait: start(self, wait=60)
+        with agent_spend.budget(max_cost_usd=0.1):
+            for _ in range(2):
+                with agent_spend.send("acme") as send:
+                    send.report(agent_spend.Usage(model={HAIKU!r}, input_tokens=10**6))
+    """
+    with HTTPServer(("127.0.0.1", 0), handler) as server, Sandbox() as box:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/{'list' if served else 'missing'}"
+        done = box.run([sys.executable, "-c", program], AGENT_SPEND_PRICE_UPDATES=url)
+        server.shutdown()
+    assert f"is used up: ${cost}.00 spent" in done.stderr
+    assert ("could not be updated" in done.stderr) is not served
 
 
 @pytest.mark.parametrize("model", ["acme-coder", "haiku", "/", None])
@@ -200,8 +290,10 @@ def test_the_programs_decimal_precision_does_not_matter(exported, use_prices):
         PRICES.encode("utf-8-sig"),
         PRICES.replace("\n", "\r\n").rstrip(),
         PRICES.replace("input = 2\n", "\tinput=2.000  # agreed in €\n"),
+        re.sub(r"= (\S+)", r'= "\1"', PRICES),
+        PRICES.replace('"', ""),
     ],
-    ids=["plain", "byte order mark", "CRLF", "as typed"],
+    ids=["plain", "byte order mark", "CRLF", "as typed", "quoted numbers", "unquoted names"],
 )
 def test_every_rate_of_a_price_file(exported, use_prices, warnings, saved):
     use_prices(saved)
@@ -245,43 +337,83 @@ def test_a_rate_that_is_left_out(exported, use_prices, warnings):
     assert "no cache_read for 'claude-sonnet-4-5'; using its input rate" in warnings()[0]
 
 
+@pytest.mark.parametrize("heading", ["[gpt-5.5]", "[ 'gpt-5.5' ]  # ours", "[gpt-5.*]", "[*]"])
+def test_a_heading_is_read_as_it_was_meant(exported, use_prices, warnings, heading):
+    name = heading.strip("[ ").partition("]")[0].strip()
+    use_prices(f"""
+        [gpt-5]
+        input = 3
+        output = 3
+        {heading}
+        input = 1
+        output = 1
+        [{name}.tiers]
+        flex = "0.25"
+        [[{name}.long_context]]
+        above = "1_000_000"
+        input = 2
+        output = 2
+    """)
+    request("gpt-5", MILLION)
+    request("gpt-5.5", MILLION, tier="flex")
+    request("gpt-5.5", Tokens(2 * 10**6))
+    assert (exported.costs, warnings()) == ([3, 0.25, 4], [])
+
+
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("entry", "message"),
     [
-        (None, "No such file"),
-        ("[m]\ninput = $2\noutput = 1", "line 2"),
-        ("[m]\ninput = 1,5\noutput = 1", "line 2"),
-        ('[m]\ninput = "2"\noutput = 1', "[m] input must be a plain number"),
-        ("[m]\ninput = -2\noutput = 1", "[m] input must be"),
-        ("[m]\ninput = nan\noutput = 1", "[m] input must be"),
-        ("[m]\ninput = true\noutput = 1", "[m] input must be"),
-        ("[m]\ninput = 2", "[m] lacks output"),
-        ("[m]\ninput = 2\nouptut = 1", "'ouptut'; use input, output"),
-        ("[gpt-5.5]\ninput = 2\noutput = 1", "in quotes if it has a dot"),
-        ("input = 2", "under a model's heading"),
-        (PRICES.encode("utf-16"), "save it as UTF-8"),
-        ("#" * (2 << 20), "1 MiB"),
+        ("input = $2\noutput = 1", "line 5"),
+        ("input = 1,5\noutput = 1", "line 5"),
+        ('input = "1,5"\noutput = 1', "] input must be a plain number"),
+        ("input = -2\noutput = 1", "] input must be"),
+        ("input = nan\noutput = 1", "] input must be"),
+        ("input = true\noutput = 1", "] input must be"),
+        ("input = 2", "] lacks output"),
+        ("input = 2\nouptut = 1", "'ouptut'; use input, output"),
         ("a = " + "[" * 10_000, "recursion"),
         (FLAT + "tiers = 2", "like tiers = { priority = 2 }"),
-        (FLAT + 'tiers = { priority = "2x" }', "[m.tiers] priority must be a plain number"),
+        (FLAT + 'tiers = { priority = "2x" }', ".tiers] priority must be a plain number"),
         (FLAT + "long_context = 200_000", "must say where it begins"),
         (FLAT + 'long_context = { above = "200k", input = 1, output = 1 }', "where it begins"),
-        (FLAT + "long_context = { above = 9, input = 1 }", "[m.long_context] lacks output"),
-        (FLAT + "[[m.long_context]]\nabove = 9\ninput = 1\noutput = 1\n" * 2, "two tiers above 9"),
+        (FLAT + "long_context = { above = 9, input = 1 }", ".long_context] lacks output"),
+        (FLAT + f"[[{HAIKU}.long_context]]\nabove = 9\n{FLAT}" * 2, "two tiers above 9"),
     ],
-    ids=range(20),
+    ids=range(15),
 )
-def test_a_broken_file_is_named_at_start_up_and_list_prices_become_estimates(
-    exported, use_prices, warnings, content, message
+def test_a_bad_entry_is_named_at_start_up_and_the_others_stay(
+    exported, use_prices, warnings, entry, message
 ):
-    use_prices(content)
+    use_prices(f"[before]\n{FLAT}[{HAIKU}]\n{entry}\n[after]\n{FLAT}")
     agent_spend.instrument()
     (warning,) = warnings()
     assert "prices.toml" in warning
     assert message in warning
 
-    request(HAIKU, MILLION)
+    for model in "before", "after", HAIKU:
+        request(model, MILLION)
     runtime_priced(HAIKU, 9, MILLION)
-    assert exported.costs == [1, 9]
-    assert exported.values("agent_spend.cost.source") == ["estimated"] * 2
+    assert exported.costs == [2, 2, 1, 9]
+    assert exported.reasons == [None, None, "guessed_price", "guessed_price"]
     assert len(warnings()) == 1
+
+
+def test_a_mistyped_heading_leaves_its_neighbours(exported, use_prices, warnings):
+    use_prices(f"input = 2\n[before]\n{FLAT}[{HAIKU}\n{FLAT}[after]\n{FLAT}")
+    for model in "before", "after", HAIKU:
+        request(model, MILLION)
+    assert (exported.costs, exported.reasons) == ([2, 2, 1], [None, None, "guessed_price"])
+    assert "under a model's heading" in warnings()[0]
+    assert "line 5" in warnings()[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), (PRICES.encode("utf-16"), "save it as UTF-8"), ("#" * 2**21, "1 MiB")],
+    ids=range(3),
+)
+def test_without_the_file_list_prices_are_guesses(exported, use_prices, warnings, content, message):
+    use_prices(content)
+    request(HAIKU, MILLION)
+    assert (exported.costs, exported.reasons) == ([1], ["guessed_price"])
+    assert message in warnings()[0]

@@ -1,1 +1,1 @@
-"""What tokens cost, by the user's price file or the public list."""
+"""Prices tokens, from the user's price file or from the public price list."""

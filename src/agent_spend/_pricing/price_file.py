@@ -1,46 +1,103 @@
-"""Reads the TOML file of private models, rates and discounts that AGENT_SPEND_PRICES names."""
+"""Reads the user's rates and discounts from the TOML file that AGENT_SPEND_PRICES names.
+
+Each model's entry is parsed alone, so that a mistake in one leaves the others in force.
+"""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.wire import MAX_USD, NANOS_PER_USD, count
-from agent_spend._pricing.own_rates import Entry, Rates
+from agent_spend._model.record import Tokens
 
 _MAX_BYTES = 1 << 20
 _RELEASE = re.compile(r"(?:[-@]\d{8}|-\d{4}-\d\d-\d\d)?(?:\[\w+\])?$")  # a date, and `[1m]`
+_HEADING = re.compile(
+    r"""\[(?P<list>\[)?[ \t]*+(?P<model>"[^"]+"|'[^']+'|[^\s"'#]+?)"""
+    r"(?P<table>\.long_context|\.tiers)?[ \t]*+\](?(list)\])\s*+(?:#.*)?"
+)
+_OTHER_TIER_NAME = {"fast": "priority", "priority": "fast"}
 
 
-class PriceFileError(ValueError):
-    """The price file cannot be used. The message names the file, and the key or line."""
+class Rates(NamedTuple):
+    """Nanodollars per million tokens. None is a rate that was left out."""
+
+    input: int
+    output: int
+    cache_read: int | None = None
+    cache_write: int | None = None
+    cache_write_1h: int | None = None
+
+    def price(self, model: str, tokens: Tokens) -> int:
+        short_writes = tokens.cache_write - tokens.cache_write_1h
+        per_million = (
+            tokens.uncached * self.input
+            + tokens.output * self.output
+            + self._cached(model, tokens.cache_read, "cache_read")
+            + self._cached(model, short_writes, "cache_write")
+            + self._cached(model, tokens.cache_write_1h, "cache_write_1h")
+        )
+        return (per_million + 500_000) // 10**6
+
+    def _cached(self, model: str, count: int, key: str) -> int:
+        rate: int | None = getattr(self, key)
+        if rate is not None or not count:
+            return count * (rate or 0)
+        fallback = "cache_write" if key == "cache_write_1h" else "input"
+        message = "the price file has no %s for %r; using its %s rate"
+        warn_once(("rate", model, key), message, key, model, fallback)
+        return self._cached(model, count, fallback)
+
+
+class Entry(NamedTuple):
+    """All the rates that the file gives for one model."""
+
+    short: Rates
+    long: Mapping[int, Rates]
+    """By the number of input tokens above which they apply, to the whole request."""
+    tiers: Mapping[str, Fraction]
+    web_search: int | None
+
+    def is_long(self, length: int) -> bool:
+        return any(length > above for above in self.long)
+
+    def rates(self, length: int) -> Rates:
+        passed = [above for above in self.long if length > above]
+        return self.long[max(passed)] if passed else self.short
+
+    def multiplier(self, tier: str) -> Fraction | None:
+        return self.tiers.get(tier, self.tiers.get(_OTHER_TIER_NAME.get(tier, tier)))
 
 
 class Terms(NamedTuple):
-    """What stands under one heading. Without rates, the discount is off the list price."""
+    """What the file says under one heading. Without rates, the discount is off the list price."""
 
     rates: Entry | None = None
     discount: float = 0
+    broken: bool = False
+    """The entry cannot be read. The user does not pay the list price, so that is only a guess."""
 
 
 class PriceFile:
-    def __init__(self, models: Mapping[str, Terms], *, broken: bool = False) -> None:
+    def __init__(self, models: Mapping[str, Terms], mistakes: Sequence[str] = ()) -> None:
         self.models = {name.strip().lower(): terms for name, terms in models.items()}
-        self.broken = broken
+        self.mistakes = mistakes
+        """Each names the file, and the key or line."""
         self._patterns = sorted((n for n in self.models if "*" in n), key=len, reverse=True)
+        self.terms_for = lru_cache(maxsize=1024)(self._terms_for)
 
-    def terms_for(self, model: str | None) -> Terms:
-        """Under that name, else its plainer spellings, else the longest `*` pattern.
+    def _terms_for(self, model: str | None) -> Terms:
+        """Find the model's exact name, else a shorter spelling, else the longest `*` pattern.
 
-        One heading decides all, so a general discount does not come off negotiated rates.
+        One heading decides everything, so a general discount does not come off negotiated rates.
         """
-        if not self.models:
-            return Terms()
         whole = (model or "").lower()
         short = whole.rpartition("/")[2]
         names = whole, _RELEASE.sub("", whole), short, _RELEASE.sub("", short)
@@ -55,33 +112,79 @@ class PriceFile:
 
 @cache
 def configured() -> PriceFile:
-    """The user's prices. A file with an error is reported once and left out whole.
-
-    List prices then stay in force, so that a typing error does not blind budgets and alerts.
-    """
-    if path := os.environ.get("AGENT_SPEND_PRICES", "").strip():
-        try:
-            return load(Path(os.path.expanduser(path)))  # noqa: PTH111 - this one never raises
-        except PriceFileError as error:
-            warn_once("price file", "%s; until it is mended, list prices are used", error)
-            return PriceFile({}, broken=True)
-    return PriceFile({})
+    """Load the user's price file once, and warn of its mistakes."""
+    if not (path := os.environ.get("AGENT_SPEND_PRICES", "").strip()):
+        return PriceFile({})
+    found = load(Path(os.path.expanduser(path)))  # noqa: PTH111 - this one never raises
+    for mistake in found.mistakes:
+        warn_once(("price file", mistake), "%s; until it is fixed, that is left out", mistake)
+    return found
 
 
 def load(path: Path) -> PriceFile:
+    """Read a price file. This never raises: see `PriceFile.mistakes`."""
+    try:
+        text = _read(path)
+    except (OSError, ValueError) as error:
+        return PriceFile({"*": Terms(broken=True)}, [f"price file {path}: {error}"])
+    models, mistakes = {}, []
+    for heading, lines in _sections(text).items():
+        try:
+            document = _parse(lines)
+        except (ValueError, RecursionError) as error:
+            mistakes.append(str(error))
+            models[heading] = Terms(broken=True)
+            continue
+        for name, table in document.items():
+            model = heading or name  # before any heading, one can write `name = { input = ... }`
+            try:
+                models[model] = _terms(model, table)
+            except ValueError as error:
+                mistakes.append(str(error))
+                models[model] = Terms(broken=True)
+    models.pop("", None)
+    return PriceFile(models, [f"price file {path}: {mistake}" for mistake in mistakes])
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ValueError("it is larger than the limit of 1 MiB")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8; save it as UTF-8") from None
+
+
+def _sections(text: str) -> dict[str, dict[int, str]]:
+    """Group the numbered lines by model. Those before the first heading are under "".
+
+    Each heading's name is replaced by `model`, because TOML would split `gpt-5.5` at the dot and
+    refuse `local/*`.
+    """
+    sections: dict[str, dict[int, str]] = {}
+    model = ""
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        renamed = line
+        if heading := _HEADING.fullmatch(line):
+            model = heading["model"].strip("\"'")
+            renamed = line[: heading.start("model")] + "model" + line[heading.end("model") :]
+        elif line.startswith("["):  # a mistyped heading must not spoil the entry above it
+            model = line.strip("[]\"' ")
+        sections.setdefault(model, {})[number] = renamed
+    return sections
+
+
+def _parse(lines: Mapping[int, str]) -> dict[str, Any]:
     import tomllib
 
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        document = tomllib.loads(data.decode("utf-8-sig"))
-        return PriceFile({name: _terms(name, table) for name, table in document.items()})
-    except UnicodeDecodeError as error:
-        raise PriceFileError(f"price file {path}: it is not UTF-8; save it as UTF-8") from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise PriceFileError(f"price file {path}: {error}") from error
+        return tomllib.loads("\n".join(lines.values()))
+    except tomllib.TOMLDecodeError as error:
+        what, _, where = str(error).rpartition(" (at ")
+        index = int(found[1]) - 1 if (found := re.match(r"line (\d+)", where)) else -1
+        raise ValueError(f"line {list(lines)[index]}: {what}") from None
 
 
 def _terms(model: str, table: Any) -> Terms:
@@ -89,7 +192,7 @@ def _terms(model: str, table: Any) -> Terms:
         raise ValueError(
             f'{model!r} must stand under a model\'s heading, such as ["acme-coder"] or ["*"]'
         )
-    discount = table.get("discount", 0)
+    discount = _unquoted(table.get("discount", 0))
     # A 1 may be meant as 1%, and would make everything free.
     if type(discount) not in (int, float) or not 0 <= discount < 1:
         raise ValueError(
@@ -113,8 +216,7 @@ def _entry(model: str, entry: dict[str, Any]) -> Entry:
 def _rates(heading: str, table: dict[str, Any], *other_keys: str) -> Rates:
     for key in table.keys() - {*Rates._fields, *other_keys}:
         known = ", ".join((*Rates._fields, *other_keys))
-        dot = "; a name goes in quotes if it has a dot" if isinstance(table[key], dict) else ""
-        raise ValueError(f"[{heading}] has the key {key!r}; use {known}{dot}")
+        raise ValueError(f"[{heading}] has the key {key!r}; use {known}")
     given = {key: _number(heading, key, table[key]) for key in Rates._fields if key in table}
     if missing := [key for key in ("input", "output") if key not in table]:
         raise ValueError(f"[{heading}] lacks {' and '.join(missing)}")
@@ -122,10 +224,10 @@ def _rates(heading: str, table: dict[str, Any], *other_keys: str) -> Rates:
 
 
 def _long_context(model: str, given: Any, short: Rates) -> dict[int, Rates]:
-    """A cache rate that is left out rises as the input rate does."""
+    """Read the long-context rates. A cache rate that is left out rises as the input rate does."""
     heading, found = f"{model}.long_context", {}
     for table in given if isinstance(given, list) else [given]:
-        if not isinstance(table, dict) or (above := count(table.get("above"))) is None:
+        if not isinstance(table, dict) or (above := count(_unquoted(table.get("above")))) is None:
             raise ValueError(
                 f"[{heading}] must say where it begins, like"
                 " long_context = { above = 272_000, input = 10, output = 45 }"
@@ -148,7 +250,16 @@ def _tiers(model: str, given: Any) -> dict[str, Fraction]:
     return {name.lower(): _number(f"{model}.tiers", name, value) for name, value in given.items()}
 
 
-def _number(heading: str, key: str, value: Any) -> Fraction:
+def _number(heading: str, key: str, given: Any) -> Fraction:
+    value = _unquoted(given)
     if type(value) not in (int, float) or not 0 <= value <= MAX_USD:
-        raise ValueError(f"[{heading}] {key} must be a plain number such as 1.25, not {value!r}")
+        raise ValueError(f"[{heading}] {key} must be a plain number such as 1.25, not {given!r}")
     return Fraction(str(value))
+
+
+def _unquoted(value: Any) -> Any:
+    """Read a number that was written in quotes. Anything else is returned as it is."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return kind(value)
+    return value

@@ -1,132 +1,188 @@
-"""Prices one model request: from the user's price file, else from genai-prices.
+"""Prices one model request at its own time: from the user's price file, else from the price list.
 
-What changes a request's price applies to both: its length, its service tier and its region.
-A discount is not taken off here, so that a runtime can hold these prices against its own.
+A request's length, service tier and region change its price in both. The discount is not taken off
+here, so that a runtime can compare these prices with its own.
 """
 
 import re
+import time
 from fractions import Fraction
 from typing import NamedTuple
 
 from agent_spend._base.guard import warn_once
+from agent_spend._model import record
 from agent_spend._model.events import Charge
 from agent_spend._model.record import Tokens
-from agent_spend._pricing import list_rates, price_file
-from agent_spend._pricing.listing import Listing, find
-from agent_spend._pricing.own_rates import Entry
+from agent_spend._pricing import listing, price_file
 
 _ADVICE = "add it to the file that AGENT_SPEND_PRICES names"
-_STANDARD = (None, "", "auto", "default", "standard")
-_DEARER = ("fast", "priority", "ultrafast")
-"""Tiers for which the standard price is a lower bound."""
+_STANDARD_TIERS = (None, "", "auto", "default", "standard")
+_EXPENSIVE_TIERS = ("fast", "priority", "ultrafast")
+"""For these, the standard price is a lower bound."""
 _CLAUDE = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")
 _REGIONAL_SINCE = (4, 5)
 _REGIONAL_PREMIUM = Fraction(11, 10)
+_LAST_SECOND = 2**33  # in the year 2242; `datetime` cannot hold every time that a file may have
 
 
 class Quote(NamedTuple):
     cost: int | None
-    """Nanodollars. With either flag it is a lower bound."""
+    """Nanodollars. With `unpriced` or `too_long` it is a lower bound, unless it is `guessed`."""
     unpriced: bool = False
     """The model, its tier or its web searches have no known price."""
     too_long: bool = False
     """It is a sum, and long enough for one of its requests to have had a higher rate."""
+    guessed: bool = False
+    """The price may be that of another model, seller or day, so it may be too high."""
+
+
+class Costs(NamedTuple):
+    """Nanodollars for each kind of use. `input` is the input that was not cached."""
+
+    input: int
+    cache_read: int
+    cache_write: int
+    output: int
+    web_search: int
 
 
 def quote(charge: Charge, provider: str | None) -> Quote:
-    """Goes by its model, tokens, tier, `regional` and `summed`."""
-    model, tokens = charge.model, charge.tokens or Tokens()
-    if not any(tokens):
+    """Price a charge by its time, model, tokens, tier, `regional` and `summed`."""
+    model, tokens = charge.model, charge.tokens
+    if tokens is None or not any(tokens):
         return Quote(0)
     if model is None:
         return Quote(None, unpriced=True)
-    tier = None if charge.tier in _STANDARD else charge.tier
-    found = _tokens(model, provider, tokens._replace(web_searches=0), tier, summed=charge.summed)
-    if found.cost is None:
+    second = min(charge.at_ns // 10**9, _LAST_SECOND) if charge.at_ns > 0 else int(time.time())
+    request = _Request(model, provider, second, charge.summed)
+    tier = None if charge.tier in _STANDARD_TIERS else charge.tier
+    searches = tokens.web_searches
+    found = _price_tokens(request, tokens._replace(web_searches=0) if searches else tokens, tier)
+    if found.cost is None or not (searches or charge.regional):
         return found
-    cost = round(found.cost * _premium(model)) if charge.regional else found.cost
-    each = _search(model, provider) if tokens.web_searches else 0
-    cost += tokens.web_searches * (each or 0)
-    return found._replace(cost=cost, unpriced=found.unpriced or each is None)
+    cost = round(found.cost * _regional_premium(model)) if charge.regional else found.cost
+    each = _price_search(request) if searches else 0
+    return found._replace(
+        cost=cost + searches * (each or 0), unpriced=found.unpriced or each is None
+    )
 
 
-def price(
-    model: str | None, tokens: Tokens, provider: str | None = None, tier: str | None = None
-) -> int | None:
-    """What one request cost at least, in nanodollars."""
-    return quote(Charge(model=model, tokens=tokens, tier=tier), provider).cost
+def has_price(model: str | None, provider: str | None, tier: str | None = None) -> bool:
+    """Say whether a request to this model would now get a cost, which may be a guess."""
+    return quote(Charge(model=model, tokens=Tokens(1), tier=tier), provider).cost is not None
 
 
-def _tokens(
-    model: str, provider: str | None, tokens: Tokens, tier: str | None, *, summed: bool
-) -> Quote:
+def split(charge: Charge, provider: str | None) -> Costs | None:
+    """Divide a charge's cost by kind of use. Return None if its model has no price.
+
+    If the charge has a cost, the parts add up to it exactly, in the proportions of the rates.
+    """
+    tokens = charge.tokens or Tokens()
+    read, write = tokens.cache_read, tokens.cache_write
+    whole = quote(charge, provider).cost
+    if whole is None or (charge.cost and not whole):
+        return None
+    # Each part is measured on a request of the same length, so that the same rates apply.
+    uncached = tokens._replace(cache_read=0, cache_write=0, cache_write_1h=0, web_searches=0)
+    plain = uncached._replace(output=0)
+
+    def cost(counts: Tokens) -> int:
+        return quote(charge._replace(tokens=counts), provider).cost or 0
+
+    all_input = cost(plain)
+    each = Fraction(all_input, tokens.input or 1)
+    writes = plain._replace(cache_write=write, cache_write_1h=tokens.cache_write_1h)
+    parts = Costs(
+        input=round(each * tokens.uncached),
+        cache_read=round(cost(plain._replace(cache_read=read)) - all_input + each * read),
+        cache_write=round(cost(writes) - all_input + each * write),
+        output=cost(uncached) - all_input,
+        web_search=whole - cost(tokens._replace(web_searches=0)),
+    )
+    return Costs(**record.split(whole if charge.cost is None else charge.cost, parts._asdict()))
+
+
+class _Request(NamedTuple):
+    model: str
+    provider: str | None
+    second: int
+    summed: bool
+
+
+def _price_tokens(request: _Request, tokens: Tokens, tier: str | None) -> Quote:
+    model = request.model
     if (entry := price_file.configured().terms_for(model).rates) is not None:
-        found = _own(entry, model, provider, tokens, tier, summed=summed)
-    elif (listing := _listed(model, provider)) is None:
-        return Quote(None, unpriced=True)
-    elif (rates := list_rates.in_force(listing.name, listing.provider, tier)) is None:
-        found = None
+        found = _from_file(entry, request, tokens, tier)
+    elif (listed := listing.find(model, request.provider)) is not None:
+        found = _from_list(listed, request, tokens, tier)
     else:
-        cost = rates.price(tokens, 0 if summed else tokens.input)
-        found = Quote(cost, too_long=summed and rates.is_long(tokens.input))
+        seller = f" from {request.provider!r}" if request.provider else ""
+        message = "no price is known for the model %r%s; %s"
+        warn_once(("unpriced", model), message, model, seller, _ADVICE)
+        return Quote(None, unpriced=True)
     if found is not None:
         return found
     message = "no price is known for the service tier %r of the model %r; %s"
     warn_once(("tier", model, tier), message, tier, model, _ADVICE)
     # Anthropic's priority tier is capacity that was bought beforehand, at any price.
-    if tier in _DEARER and not (tier == "priority" and _CLAUDE.search(model)):
-        return _tokens(model, provider, tokens, None, summed=summed)._replace(unpriced=True)
+    if tier in _EXPENSIVE_TIERS and not (tier == "priority" and _CLAUDE.search(model)):
+        return _price_tokens(request, tokens, None)._replace(unpriced=True)
     return Quote(None, unpriced=True)
 
 
-def _own(
-    entry: Entry,
-    model: str,
-    provider: str | None,
-    tokens: Tokens,
-    tier: str | None,
-    *,
-    summed: bool,
+def _from_list(
+    listed: listing.Listing, request: _Request, tokens: Tokens, tier: str | None
 ) -> Quote | None:
-    """A tier that the file does not name multiplies its rates as it does the list's."""
-    length = tokens.input if entry.is_long(tokens.input) and not summed else 0
-    factor = Fraction(1) if tier is None else entry.multiplier(tier)
-    if factor is None and (listing := find(model, provider)) is not None:
-        standard, tiered = (
-            list_rates.in_force(listing.name, listing.provider, name) for name in (None, tier)
-        )
-        if standard and tiered:
-            factor = Fraction(tiered.price(tokens, length), standard.price(tokens, length) or 1)
-    if factor is None:
+    """Price tokens by the list. Return None if it does not have the tier."""
+    if guessed := listed.guessed:
+        message = "the price of the model %r is a guess: that of %r; to make it certain, %s"
+        warn_once(("guessed", request.model), message, request.model, listed.name, _ADVICE)
+    standard, length = listed.standard(request.second), 0 if request.summed else tokens.input
+    if tier is None:
+        cost = standard.price(tokens, length)
+    elif (rates := listed.tier(tier, request.second)) is None:
         return None
-    cost = round(entry.rates(length).price(model, tokens) * factor)
-    return Quote(cost, too_long=summed and entry.is_long(tokens.input))
+    elif rates.standard is standard:
+        cost = rates.tier.price(tokens, length)
+    else:  # the tier is listed only from a later day, when the model had another price
+        cost = round(standard.price(tokens, length) * rates.multiplier(tokens, length))
+        guessed = True
+    return Quote(cost, too_long=request.summed and standard.is_long(tokens.input), guessed=guessed)
 
 
-def _listed(model: str, provider: str | None) -> Listing | None:
-    listing = find(model, provider)
-    if listing is None:
-        warn_once(("unpriced", model), "no price is known for the model %r; %s", model, _ADVICE)
-    elif listing.guess:
-        message = "the model %r is priced as %r; if that is wrong, %s"
-        warn_once(("guessed", model), message, model, listing.guess, _ADVICE)
-    return listing
+def _from_file(
+    entry: price_file.Entry, request: _Request, tokens: Tokens, tier: str | None
+) -> Quote | None:
+    """Price tokens by the file. A tier that it does not name gets the list's multiplier."""
+    is_long = entry.is_long(tokens.input)
+    length = tokens.input if is_long and not request.summed else 0
+    cost = entry.rates(length).price(request.model, tokens)
+    if tier is not None:
+        factor = entry.multiplier(tier)
+        if factor is None:
+            listed = listing.find(request.model, request.provider)
+            if listed is None or (rates := listed.tier(tier, request.second)) is None:
+                return None
+            factor = rates.multiplier(tokens, length)
+        cost = round(cost * factor)
+    return Quote(cost, too_long=request.summed and is_long)
 
 
-def _premium(model: str) -> Fraction:
-    """The list has Bedrock's regional prices, by id, but not Vertex's or Anthropic's own."""
+def _regional_premium(model: str) -> Fraction:
+    """Return a region's multiplier. The list has Bedrock's, but not Vertex's or Anthropic's."""
     found = _CLAUDE.search(model.lower())
     version = (int(found[1]), int(found[2] or 0)) if found else (0, 0)
     return _REGIONAL_PREMIUM if version >= _REGIONAL_SINCE else Fraction(1)
 
 
-def _search(model: str, provider: str | None) -> int | None:
-    """What one web search costs. The list lacks that for many sellers."""
+def _price_search(request: _Request) -> int | None:
+    model = request.model
     entry = price_file.configured().terms_for(model).rates
     if entry is not None and entry.web_search is not None:
         return entry.web_search
-    if (listing := find(model, provider)) and listing.web_search is not None:
-        return listing.web_search
+    listed = listing.find(model, request.provider)
+    if listed and (each := listed.standard(request.second).web_search()):
+        return each
     message = "no web_search price is known for the model %r; %s"
     warn_once(("searches", model), message, model, _ADVICE)
     return None

@@ -20,6 +20,7 @@ _STALE_DAYS = 60
 _NAMES = (
     "LEDGER",
     "PRICES",
+    "PRICE_UPDATES",
     "LABELS",
     "BUDGETS",
     "SIGTERM",
@@ -75,13 +76,12 @@ def _last_price_change() -> date:
 
 def _price_file() -> Iterator[Finding]:
     if setting := os.environ.get("AGENT_SPEND_PRICES"):
-        try:
-            models = price_file.load(Path(setting).expanduser()).models
-        except price_file.PriceFileError as error:
-            remedy = "Mend the file or AGENT_SPEND_PRICES. Until then, list prices are used."
-            yield problem("prices", str(error), remedy)
-        else:
-            yield ok("prices", f"{setting} prices {counted(len(models), 'model')}")
+        found = price_file.load(Path(setting).expanduser())
+        for mistake in found.mistakes:
+            remedy = "Fix the file or AGENT_SPEND_PRICES. Until then, those prices are guesses."
+            yield problem("prices", mistake, remedy)
+        if not found.mistakes:
+            yield ok("prices", f"{setting} prices {counted(len(found.models), 'model')}")
 
 
 def _labels(labels: dict[str, str], mistakes: list[str]) -> Iterator[Finding]:
