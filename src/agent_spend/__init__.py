@@ -1,9 +1,8 @@
 """OpenTelemetry instrumentation that tells a team what its coding agents cost."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from agent_spend._base.forks import between_forks as _between_forks
+from agent_spend._base.lazy_names import lazy_names as _lazy_names
 from agent_spend._version import __version__
 
 if TYPE_CHECKING:
@@ -15,8 +14,8 @@ if TYPE_CHECKING:
     from agent_spend._api.labels import labels
     from agent_spend._api.line_reader import LineReader
     from agent_spend._api.phase import PhaseSummary, phase
-    from agent_spend._api.usage import Usage
     from agent_spend._model.refusal import BudgetExceeded
+    from agent_spend._model.usage import Usage
 
 __all__ = [
     "AgentSpendInstrumentor",
@@ -36,31 +35,22 @@ __all__ = [
 ]
 
 # Names load on first use, so that `agent-spend run` starts its child before OpenTelemetry loads.
-_HOMES = {
-    "AgentSpendInstrumentor": "_api.instrumentor",
-    "BudgetExceeded": "_model.refusal",
-    "LineReader": "_api.line_reader",
-    "PhaseSummary": "_api.phase",
-    "Usage": "_api.usage",
-    "budget": "_api.budget",
-    "configure": "_api.configure",
-    "instrument": "_api.instrument",
-    "labels": "_api.labels",
-    "phase": "_api.phase",
-    "send": "_api.adapters",
-    "uninstrument": "_api.instrument",
-    "wrap": "_api.adapters",
-}
-
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _between_forks():
-            home = import_module(f"{__name__}.{_HOMES[name]}")
-        value = globals()[name] = getattr(home, name)
-        return value
+    __getattr__ = _lazy_names(
+        globals(),
+        {
+            "_api.adapters": "send wrap",
+            "_api.budget": "budget",
+            "_api.configure": "configure",
+            "_api.instrument": "instrument uninstrument",
+            "_api.instrumentor": "AgentSpendInstrumentor",
+            "_api.labels": "labels",
+            "_api.line_reader": "LineReader",
+            "_api.phase": "PhaseSummary phase",
+            "_model.refusal": "BudgetExceeded",
+            "_model.usage": "Usage",
+        },
+    )
 
     def __dir__() -> list[str]:
         return sorted(__all__)

@@ -3,41 +3,48 @@
 import sys
 from pathlib import Path
 
-from agent_spend._base.json_lines import Tail
+from agent_spend import plugin
 from agent_spend._cli.main import main
-from agent_spend._contract.files import Folder, Turn
-from agent_spend._model.events import Charge, Ended, request_key
 from agent_spend._sources import registry
+from agent_spend.plugin import Ended, InTurn, Prompt, Usage
+from agent_spend.plugin.tools import Tail, request_key
 
 
-def charge(session, line):
+def usage(session, line):
     key = request_key("toy", session, line["request"])
-    return Charge(key, line["at"], "toy-model", cost=round(line["usd"] * 1e9))
+    return Usage(request_id=key, at_ns=line["at"], model="toy-model", cost_usd=line["usd"])
 
 
-class Reader:
-    def __init__(self, session, since_ns):
-        self.session, self.tails, self.turns = session, {}, {}
+class Parser(plugin.Parser):
+    def __init__(self, session):
+        self.session, self.tails = session, {}
 
     def read(self, paths):
-        grown = {}
         for path in paths:
-            for line in self.tails.setdefault(path, Tail(path, whole=True)).read(b"{"):
-                if (turn := self.turns.get(line["turn"])) is None:
-                    turn = Turn(line["turn"], self.session, line["at"], **line["about"])
+            for line in self.tails.setdefault(path, Tail(path, whole=True)).read():
+                if "about" in line:
+                    yield Prompt(line["turn"], line["at"], overlaps=True, **line["about"])
                 elif "request" in line:
-                    turn.events.append(charge(self.session, line))
+                    yield InTurn(line["turn"], usage(self.session, line))
                 else:
-                    turn.events.append(Ended("passed", None, line["at"]))
-                self.turns[turn.id] = grown[turn.id] = turn
-        yield from grown.values()
+                    yield InTurn(line["turn"], Ended("passed", None, line["at"]))
 
-    def is_at_work(self, turn):
-        return False if (Path.home() / f"{self.session}.gone").exists() else None
+
+class Files(plugin.SessionFiles):
+    def is_session_file(self, path):
+        return path.endswith(".jsonl")
+
+    def group_of(self, path):
+        return path.stem
+
+    def parser(self, group, since_ns):
+        return Parser(group)
+
+    def is_running(self, turn):
+        return False if (Path.home() / f"{turn.session_id}.gone").exists() else None
 
 
 if __name__ == "__main__":
-    roots = [Path.home() / "toy", Path.home() / "archive"]
-    folder = Folder(roots, lambda path: path.endswith(".jsonl"), lambda path: path.stem, Reader)
-    registry.folders = lambda env: [("toy", folder)]
+    files = Files(Path.home() / "toy", Path.home() / "archive")
+    registry.session_files = lambda env: [("toy", files)]
     sys.exit(main())

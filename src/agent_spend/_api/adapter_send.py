@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from agent_spend._api.calls import Activity
-from agent_spend._api.usage import Usage, session_of, spend_in
 from agent_spend._base.cancellation import is_cancellation
 from agent_spend._base.guard import guarded, warn_once
-from agent_spend._base.wire import text
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.channel import Channel
 from agent_spend._engine.send import Send
 from agent_spend._model.events import Ended, Event, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._model.usage import Usage, events_of, id_text
 
 
 class AdapterSend(Activity):
@@ -101,19 +100,14 @@ class AdapterSend(Activity):
 
     @guarded
     def _pass_on(self, usage: Usage) -> None:
-        session_id, spend = session_of(usage), list(spend_in(usage))
+        session_id, spend = id_text(usage.session_id), events_of(usage)
         self._named = self._named or session_id is not None
         # With a name that cannot be used, a running total must not be taken for a new session's.
         nameless = usage.session_id is not None and not self._named
         self._resumed = self._resumed or nameless
         self._has_total = self._has_total or any(isinstance(event, SessionTotal) for event in spend)
         self._up_to_date = self._up_to_date or bool(spend)
-        self._channel.offer(
-            self._take, SendInfo(session_id, resumed=nameless or None), usage, spend
-        )
-
-    def _take(self, about: SendInfo, usage: Usage, spend: list[Event]) -> None:
-        self._send.report(about._replace(model=self._send.about.model or text(usage.model)), *spend)
+        self._channel.offer(self._send.report, SendInfo(resumed=nameless or None), usage)
 
     def _may_be_stopped(self) -> bool:
         if asks := self._send.can_be_stopped and not self._left:

@@ -10,7 +10,6 @@ from opentelemetry.context import get_current
 from agent_spend._api.adapter_send import AdapterSend
 from agent_spend._api.block import Block
 from agent_spend._api.calls import observe_call
-from agent_spend._api.usage import Usage
 from agent_spend._base.labels import check_name
 from agent_spend._base.wrappers import Wrapper
 from agent_spend._contract.decoder import Decoder
@@ -18,6 +17,7 @@ from agent_spend._engine import lifecycle
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._engine.send import Send
+from agent_spend._model.usage import Usage
 from agent_spend._sources.channels import connect
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR

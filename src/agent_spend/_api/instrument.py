@@ -21,7 +21,8 @@ from agent_spend._sources.registry import runtimes
 _HEAL_AFTER_SECONDS = 1.0  # the program's own start comes first
 
 _lock = threading.RLock()
-_patches: dict[str, Patches | None] | None = None  # by runtime; None while not instrumented
+_patches: dict[tuple[str, str], Patches | None] | None = None
+"""By runtime and module. It is None while the program is not instrumented."""
 
 
 @between_forks()
@@ -48,9 +49,8 @@ def instrument(
         _patches = {}
     guarded(heal)(_HEAL_AFTER_SECONDS)
     for runtime in runtimes():
-        if runtime.sdk is not None:
-            hook = partial(_patch, runtime.name, runtime.sdk)
-            wrapt.register_post_import_hook(hook, runtime.sdk.module)
+        for sdk in runtime.sdks:
+            wrapt.register_post_import_hook(partial(_patch, runtime.name, sdk), sdk.module)
 
 
 def uninstrument() -> None:
@@ -69,13 +69,15 @@ def uninstrument() -> None:
 @between_forks()
 def _patch(runtime: str, sdk: Sdk, _module: object) -> None:
     with _lock:
-        if _patches is None or runtime in _patches:
+        if _patches is None or (runtime, sdk.module) in _patches:
             return
-        _patches[runtime] = None
+        _patches[runtime, sdk.module] = None
         try:
-            _patches[runtime] = Patches(sdk)
+            _patches[runtime, sdk.module] = Patches(sdk)
         except (LookupError, ImportError) as missing:
             # Without the distribution, this is some other package of the same name.
             if (version := installed_version(sdk.distribution)) is not None:
                 message = "%s is not metered: %s %s has no %s; try a newer agent-spend"
-                warn_once(("hooks", runtime), message, runtime, sdk.distribution, version, missing)
+                warn_once(
+                    ("hooks", sdk.module), message, runtime, sdk.distribution, version, missing
+                )

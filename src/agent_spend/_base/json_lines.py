@@ -1,30 +1,55 @@
-"""Reads the accounting lines of a runtime's JSON Lines files, in bounded time and memory.
+"""Reads the lines that matter from a runtime's JSON Lines files, in bounded time and memory.
 
 The files are private to their runtimes, so one that is missing or damaged simply gives nothing.
 """
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
 
 from agent_spend._base.wire import Json
+
+T = TypeVar("T")
 
 MAX_LINE = 8 << 20
 MAX_SCAN = 256 << 20
 """How much of a file one call reads."""
 _CHUNK = 1 << 16
 
+_decoder: Callable[[Any], Any] = cache(msgspec.json.Decoder)
 
-def parse(line: bytes | str) -> Json | None:
+
+def decode(line: bytes | str, shape: type[T]) -> T | None:
+    """Decode a line as a msgspec type, or return None if it does not fit.
+
+    The fields that the type does not name are skipped, which is much quicker than parsing them.
+    """
+    found: T
     try:
-        value = json.loads(line)
+        try:
+            found = _decoder(shape).decode(line)
+        except msgspec.ValidationError:
+            return None
+        except ValueError:
+            # JavaScript writes half of an emoji when it cuts a text. Only `json` accepts that.
+            found = msgspec.convert(json.loads(line), shape)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return found
+
+
+def parse(line: bytes | str) -> Json | None:
+    """Decode a line as a JSON object, or return None."""
+    return decode(line, dict)
 
 
 def size(path: Path) -> int:
+    """Return a file's size, or zero if it is out of reach."""
     try:
         return path.stat().st_size
     except (OSError, ValueError):
@@ -35,17 +60,29 @@ class Tail:
     """Follows a file from an offset. A half-written last line is left for the next read."""
 
     def __init__(self, path: Path, offset: int = 0, *, whole: bool = False) -> None:
-        """With `whole` it passes over nothing for its size, and raises `OSError`."""
+        """With `whole`, it reads a file of any size, and raises `OSError`."""
         self.path = path
         self._whole = whole
         self.offset = offset
         self.complete = True
-        """False once something was passed over that might have been an accounting line."""
+        """False once something was skipped that may have been a line that matters."""
 
     def read(self, *markers: bytes) -> Iterator[Json]:
-        """The new lines that contain one of the markers."""
+        """Yield the new lines that contain one of the markers, as JSON objects."""
+        return self.read_as(dict, *markers)
+
+    def read_as(self, shape: type[T], *markers: bytes) -> Iterator[T]:
+        """Yield the new lines that contain one of the markers, as a msgspec type."""
+        for line in self.lines(*markers):
+            if (message := decode(line, shape)) is None:  # also a piece of an overlong line
+                self.complete = False
+            else:
+                yield message
+
+    def lines(self, *markers: bytes) -> Iterator[bytes]:
+        """Yield the new lines that contain one of the markers, or all if there are no markers."""
         end = size(self.path)
-        if 0 < end < self.offset:  # rewritten: what is new cannot be told from what is old
+        if 0 < end < self.offset:  # it was rewritten, so nothing shows which part is new
             self.offset, self.complete = end, False
         if end <= self.offset:
             return
@@ -62,22 +99,32 @@ class Tail:
                         if not line.endswith(b"\n") and len(line) < MAX_LINE:
                             return
                         self.offset += len(line)
-                        if _has(line, markers) and (message := self._parse(line)) is not None:
-                            yield message
+                        if _has(line, markers):
+                            yield line
         except OSError:
             if self._whole:
                 raise
             self.complete = False
 
-    def _parse(self, line: bytes) -> Json | None:
-        """The pieces of an overlong line are no JSON, so they count as damage too."""
-        message = parse(line)
-        self.complete &= message is not None
-        return message
+
+def offset_before(path: Path, at_ns: int, marker: bytes, time_of: Callable[[Json], int]) -> int:
+    """Find the start of a line from which to read all that was written after a time.
+
+    The search goes back from the end in growing steps. `time_of` gives the time of a line that
+    has the marker, or zero.
+    """
+    end, back = size(path), 1 << 16
+    while at_ns and back < end:
+        tail = Tail(path, end - back, whole=True)
+        line = next(filter(time_of, tail.read(marker)), None)
+        if line is not None and time_of(line) < at_ns:
+            return tail.offset
+        back *= 4
+    return 0
 
 
 def read_backwards(path: Path, *markers: bytes, end: int | None = None) -> Iterator[Json]:
-    """The lines before offset `end` that contain one of the markers, the last one first."""
+    """Yield the lines before offset `end` that contain one of the markers, the last one first."""
     position = size(path) if end is None else min(end, size(path))
     if not position:  # also a pipe, which would never open
         return
@@ -101,4 +148,4 @@ def read_backwards(path: Path, *markers: bytes, end: int | None = None) -> Itera
 
 
 def _has(data: bytes, markers: tuple[bytes, ...]) -> bool:
-    return any(marker in data for marker in markers)
+    return not markers or any(map(data.__contains__, markers))

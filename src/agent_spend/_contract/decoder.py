@@ -1,10 +1,9 @@
-"""What a built-in runtime supplies, and what the engine lends it in return.
+"""Defines how a runtime turns its live messages into reports, away from the program's threads.
 
-A runtime is knowledge, not machinery. Its hooks pass messages down a `Channel`, and its `Decoder`
-turns them into facts. Decoders run on the engine's one worker, a call at a time, so they have no
-lock, thread or clock, and they reach a file or a server only through `Host.in_thread`.
+Hooks put messages on a `Channel`, and its `Decoder` reads them on the engine's one worker thread, a
+call at a time. So a decoder needs no lock, and it reads files only through `Host.in_thread`.
 
-`agent-spend run` loads this before its child starts: keep it light.
+`agent-spend run` loads this before its child starts, so it imports nothing heavy.
 """
 
 from __future__ import annotations
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from agent_spend._model.record import Outcome
     from agent_spend._model.refusal import BudgetExceeded
     from agent_spend._model.totals import Session
+    from agent_spend._model.usage import Report, Usage
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -30,38 +30,40 @@ D = TypeVar("D", bound="Decoder")
 D_co = TypeVar("D_co", bound="Decoder", covariant=True)
 
 Done = Awaitable[None] | None
-"""A decoder's method is `async` if it looks something up. It may await nothing else."""
+"""A decoder's method may be `async`, but it may await only `Host.in_thread`."""
 
 
-class Send(Protocol):
-    """An open send. Hooks may use `refusal`, `can_be_stopped` and `current`; the rest is for
-    decoders."""
+class OpenSend(Protocol):
+    """A send as a decoder has it. Hooks may use only `refusal`, `can_be_stopped` and `current`."""
 
     started: Started
     about: SendInfo
-    """All the `SendInfo` facts so far, and the first model that was charged."""
+    """All the `SendInfo` so far, with the model of the first request."""
     has_evidence: bool
-    """Something has been said of its cost."""
+    """Something has been reported about its cost."""
     ended: bool
     refusal: BudgetExceeded | None
-    """Set once a budget stops it. Its hook raises this when the runtime has come to rest."""
+    """Set once a budget stops it. The hook raises this after the runtime has stopped."""
 
     @property
     def can_be_stopped(self) -> bool:
-        """It falls under a budget that stops sends."""
+        """Whether it falls under a budget that stops sends."""
 
     @property
     def pid(self) -> int | None:
-        """That of the command that makes it, while it is known to run. An SDK's send has none."""
+        """The id of the command's process, while it runs. An SDK's send has none."""
 
-    def report(self, *events: Event) -> None:
-        """Add facts. `Ended` comes last: what follows it is ignored."""
+    def report(self, *reports: Report | Event) -> None:
+        """Add reports. `Ended` comes last, and what follows it is ignored."""
+
+    def report_total(self, parts: Iterable[Usage]) -> None:
+        """Give the whole cost of this send. It replaces the cost of its requests."""
 
     def warn_cannot_stop(self, why: str) -> None:
-        """Its requests show only at its end, so warn the user if a budget is to stop it."""
+        """Say that its cost shows only at its end. The user is warned if a budget is to stop it."""
 
     def current(self) -> AbstractContextManager[None]:
-        """Makes its span the current one."""
+        """Make its span the current one."""
 
 
 class Host(Protocol):
@@ -72,92 +74,97 @@ class Host(Protocol):
         runtime: str,
         session_id: str | None,
         *,
-        after: Send | Context | None = None,
+        after: OpenSend | Context | None = None,
         agent_name: str | None = None,
         started_ns: int | None = None,
         as_child: bool = False,
-    ) -> Send:
-        """Opens a send for spend that no prompt caused, with the labels, phase and budgets of the
-        one that it comes `after`. Its span is that one's sibling, or its child. A call that is no
-        send, but sets the runtime to work, is given as its context."""
+    ) -> OpenSend:
+        """Open a send for spend that no prompt caused.
+
+        It has the labels, phase and budgets of the send or the context that it comes `after`. Its
+        span is that send's sibling, or its child.
+        """
 
     def stored_session(self, runtime: str, session_id: str | None) -> Session | None:
-        """What the ledger knows of a session, all the sends that have ended included."""
+        """Return the ledger's `spent`, `total` and `saved_state` for a session."""
 
     def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Awaitable[T | None]:
-        """Runs `read` on another thread, while this decoder's messages wait.
+        """Call `read` on another thread, while this decoder's messages wait.
 
-        None if it failed, or if the process is ending and has no time left for it.
+        The result is None if it failed, or if the process is exiting and has no time left.
         """
 
 
 class Exit(NamedTuple):
-    """Why no more messages will come. The sends that a decoder leaves open end like this."""
+    """Says why no more messages will come. The sends that a decoder leaves open end like this."""
 
     outcome: Outcome
     error_type: str | None = None
     code: int | None = None
     """The exit code of the runtime's process, if known. A signal is negative."""
     at_ns: int = 0
-    """Filled in by the channel."""
+    """The channel fills this in."""
 
     @property
     def is_ours(self) -> bool:
-        """It is this process that ends, and the runtime may still be at work."""
+        """Whether it is this process that exits, so that the runtime may still be running."""
         return self.error_type == "process_exit"
 
 
 class Decoder:
-    """Turns the messages of one connection, or one process, into facts."""
+    """Turns the messages of one connection, or one process, into reports."""
 
     @property
     def spending(self) -> bool:
-        """Money may be spent with no send open, so `poll` and `close` are wanted all the same."""
+        """Whether money may be spent with no send open, so that `poll` and `close` are needed."""
         return False
 
     @property
     def ignores_sigint(self) -> bool:
-        """Its CLI would go on spending after SIGINT, so a stop begins with SIGTERM."""
+        """Whether its CLI would go on spending after SIGINT, so that a stop begins with SIGTERM."""
         return False
 
     def poll(self) -> Done:
-        """Tell what is new in the session files. Called at least once a second during a send."""
+        """Report what is new in the session files. This is called each second, or more often."""
         return None
 
-    def stop(self, send: Send, attempt: int) -> Done:
-        """Have the runtime end a send. Attempt 0 is its own interrupt; later ones, which come five
-        seconds apart, should use force. The engine itself signals a CLI's process."""
+    def stop(self, send: OpenSend, attempt: int) -> Done:
+        """Make the runtime end a send. The engine itself signals a CLI's process.
+
+        Attempt 0 is the runtime's own interrupt. Later ones, five seconds apart, should use force.
+        """
         return None
 
     def close(self, how: Exit) -> Done:
-        """Tell what is left to tell. It can be called again, and messages can follow it."""
+        """Report what is left. This can be called again, and messages can follow it."""
         return None
 
 
 class LineDecoder(Decoder):
-    """Decodes a CLI's JSON lines. Times are when the line passed."""
+    """Decodes a CLI's JSON lines. Each `at_ns` is the time when the line passed."""
 
-    def prompted(self, send: Send, message: Json | None, at_ns: int) -> Done:
-        """A send has begun: by this line of input, or else by the launch itself."""
+    def prompted(self, send: OpenSend, message: Json | None, at_ns: int) -> Done:
+        """Take a send that has begun: by this line of input, or else by the launch itself."""
         raise NotImplementedError
 
     def received(self, message: Json, at_ns: int) -> Done:
+        """Take a line that the process printed."""
         raise NotImplementedError
 
     def skipped(self) -> None:
-        """The process printed a line that was too long or too damaged to read."""
+        """Note that the process printed a line that was too long or too damaged to read."""
 
 
 class Channel(Protocol[D_co]):
-    """The way from hooks, on any thread, to one decoder. Calls reach it in their order."""
+    """Carries calls from hooks, on any thread, to one decoder, in their order."""
 
     @property
     def decoder(self) -> D_co:
-        """Only to name the methods that are posted. Its state belongs to the worker."""
+        """Use it only to name the methods to post. Its state belongs to the worker."""
 
     @property
     def session_id(self) -> str | None:
-        """That of its latest send, for a hook that must name the next one's to a budget."""
+        """The session of its latest send, for a hook that must name the next one's to a budget."""
 
     def begin(
         self,
@@ -167,28 +174,31 @@ class Channel(Protocol[D_co]):
         agent_name: str | None = None,
         started_ns: int | None = None,
         refusable: bool = True,
-    ) -> Send:
-        """Starts a send in the current context. Raises `BudgetExceeded` if one is used up."""
+    ) -> OpenSend:
+        """Start a send in the current context, or raise `BudgetExceeded`."""
 
     async def begin_async(
         self, runtime: str, session_id: str | None, *, agent_name: str | None = None
-    ) -> Send:
-        """`begin`, for an event loop. It suspends only if there is a budget to check."""
+    ) -> OpenSend:
+        """Do `begin` on an event loop. It suspends only if there is a budget to check."""
 
     def post(self, job: Callable[[*Args], Done], *args: *Args) -> None:
-        """Have the worker call `job`. For what must not be lost, such as a send's start or end."""
+        """Have the worker call `job`. Use it for what must not be lost, such as a send's end."""
 
     def offer(self, job: Callable[[*Args], Done], *args: *Args) -> None:
-        """`post`, for a message. If too many wait it is dropped, and the sends are unmetered."""
+        """Post a message. If too many wait, it is dropped, and the sends are unmetered."""
 
     def close(self, how: Exit) -> None:
         """Post the decoder's `close`, and end the sends that it leaves open."""
 
     def wait(self) -> None:
-        """Until what was posted is booked and exported. On an event loop, a few milliseconds."""
+        """Wait until what was posted is recorded. An event loop waits a few milliseconds."""
 
     async def settled(self) -> None:
-        """`wait`, on asyncio or trio. Not for a task that is being cancelled."""
+        """Do `wait` on asyncio or trio. Do not call it in a task that is being cancelled."""
+
+
+Send = OpenSend  # OLD
 
 
 class Connect(Protocol):

@@ -1,11 +1,19 @@
-"""What a runtime supplies. `agent-spend run` loads this before its child starts: keep it light."""
+"""Defines what a runtime supplies. `agent-spend run` loads this before its child starts."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from agent_spend._contract.wrapped import own_command
+
+if TYPE_CHECKING:
+    from agent_spend._contract.files import FindFiles
 
 
 class Launch(NamedTuple):
-    """How a runtime's process was started."""
+    """Describes how a runtime's process was started, and reads its command line."""
 
     args: Sequence[str]
     """The whole command, which may begin with a wrapper such as `docker run`."""
@@ -14,51 +22,95 @@ class Launch(NamedTuple):
     started_ns: int
 
     def has(self, *flags: str) -> bool:
+        """Return whether one of the flags, or words, is given."""
         return any(arg.partition("=")[0] in flags for arg in self.args)
 
     def value(self, *flags: str) -> str | None:
-        """The last value given as `--flag value` or `--flag=value`."""
-        found = None
+        """Return the last value given as `--flag value` or `--flag=value`."""
+        return (self.values(*flags) or [None])[-1]
+
+    def values(self, *flags: str) -> list[str | None]:
+        """Return the value at each use of the flags, with None where a flag has no value."""
+        found = []
         for arg, following in zip(self.args, [*self.args[1:], "-"], strict=False):
             name, equals, attached = arg.partition("=")
             if name in flags:
-                found = attached if equals else None if following.startswith("-") else following
+                found.append(attached if equals else None if following[:1] == "-" else following)
         return found
+
+    def unwrapped(self, program: str) -> "Launch | None":
+        """Return the launch from the agent's program on, or None if no argument names it.
+
+        A wrapper's flags must not be taken for the agent's. A script can still add unseen ones.
+        """
+        own = own_command(self.args, program)
+        return None if own is None else self._replace(args=own)
+
+    def flags(self, switches: str = "", with_value: str = "") -> "Launch":
+        """Return the launch without what follows `--`, and with short flags written one by one.
+
+        With the letters `switches="p"` and `with_value="r"`, `-prID` becomes `-p -r=ID`.
+        """
+        joined = re.compile(rf"-([{switches}\0]*)(?:([{with_value}\0])=?(.*))?", re.DOTALL)
+        args = []
+        for arg in takewhile("--".__ne__, self.args):
+            if arg == "-" or (short := joined.fullmatch(arg)) is None:
+                args.append(arg)
+                continue
+            args += [f"-{letter}" for letter in short[1]]
+            if short[2]:
+                args.append(f"-{short[2]}={short[3]}" if short[3] else f"-{short[2]}")
+        return self._replace(args=args)
+
+    def operands(self, *flags_with_value: str) -> Iterator[str]:
+        """Yield the arguments after the program that are neither a flag nor a flag's value."""
+        words = iter(self.args[1:])
+        for word in words:
+            if word == "--":
+                yield from words
+            elif word in flags_with_value:
+                next(words, None)
+            elif not word.startswith("-"):
+                yield word
 
 
 class Reader(Protocol):
     """Meters one CLI process. Calls come one at a time, in the context of its sends."""
 
     def sent(self, message: dict[str, Any], at_ns: int) -> None:
-        """A JSON line went to the process. `BudgetExceeded` from here means: do not pass it on."""
+        """Take a JSON line that goes to the process. Raise `BudgetExceeded` to hold it back."""
 
     def received(self, message: dict[str, Any], at_ns: int) -> None:
-        """The process printed a JSON line."""
+        """Take a JSON line that the process printed."""
 
     def skipped(self) -> None:
-        """The process printed a line that was too long or too damaged to read."""
+        """Note that the process printed a line that was too long or too damaged to read."""
 
     def close(self, exit_code: int | None, at_ns: int) -> None:
-        """The process is gone: end every send. A signal is a negative code; None is unknown."""
+        """End every send, as the process is gone. A signal is a negative code; None is unknown."""
 
 
 class Plan(NamedTuple):
-    """How to meter one launch."""
+    """Says how to meter one launch."""
 
     reader: Callable[[], Reader]
     """Called once the process is running. It may import what is heavy."""
     reads_input: bool = False
     """The prompts arrive as JSON lines on stdin. Otherwise the launch itself is one send."""
     session_id: str | None = None
-    """The session that the command resumes, if it says."""
+    """The session that the command resumes, so that its budget can be checked first."""
     hint: str | None = None
-    """If the output will have nothing to meter: what to add to the command."""
+    """If nothing can be metered: what to add to the command."""
     reads_output: bool = True
     """False if it is metered from session files alone, so that the process keeps its stdout."""
+    interactive: bool = False
+    """The command opens a UI when it runs at a terminal, so it must keep the terminal."""
+    cannot_stop: str | None = None
+    """If its cost will show only at its end: why, and what to change. A limit cannot stop it."""
 
 
 class Hook(NamedTuple):
-    """A wrapt wrapper for one function of an SDK."""
+    """Names one function of an SDK, with the wrapt wrapper to put around it."""
 
     module: str
     name: str
@@ -67,6 +119,8 @@ class Hook(NamedTuple):
 
 
 class Sdk(NamedTuple):
+    """Names a Python library, with the hooks that meter it."""
+
     distribution: str
     module: str
     """The top-level package. Its hooks go in when the program imports it."""
@@ -74,9 +128,24 @@ class Sdk(NamedTuple):
 
 
 class Runtime(NamedTuple):
+    """Describes one kind of agent. Every part but the name may be left out."""
+
     name: str
-    sdk: Sdk | None = None
+    sdk: Sdk | list[Sdk] | None = None
     commands: tuple[str, ...] = ()
     """The names of its executables."""
     plan: Callable[[Launch], Plan] | None = None
     """Called just before the process starts, so it must be quick and import nothing heavy."""
+    files: "FindFiles | None" = None
+    """Given the environment, returns the folders of its session files."""
+    idle: str | None = None
+    """A pattern for the subcommands that make no request, matched at the start of the arguments."""
+
+    @property
+    def sdks(self) -> list[Sdk]:
+        return [self.sdk] if isinstance(self.sdk, Sdk) else self.sdk or []
+
+
+def lazy(module: str, name: str) -> Callable[..., Any]:
+    """Stand in for a function or a class, whose module is imported at the first call."""
+    return lambda *args, **kwargs: getattr(import_module(module), name)(*args, **kwargs)

@@ -1,8 +1,7 @@
 """Finishes the work of dead processes: closes their sends, and exports what they had not."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from opentelemetry.context import Context
 
@@ -12,11 +11,12 @@ from agent_spend._engine.scope import Scope, with_scope
 from agent_spend._engine.send import Keeper, Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Exported, Pending
-from agent_spend._model.events import Charge, Ended, Event, Unmetered
+from agent_spend._model.events import Charge, Ended, Event, SendInfo, Unmetered
 from agent_spend._model.notes import read_mark, read_notes
+from agent_spend._model.usage import Report
 
-Recover = Callable[[str, Mapping[str, Any]], Iterable[Event]]
-"""Reads a send's session files, by its runtime and its trail."""
+Recover = Callable[[str, SendInfo], Iterable[Report | Event]]
+"""Reads a send's session files, by its runtime and its location."""
 
 _EVERY_SECONDS = 30.0
 _AT_ONCE = 500
@@ -61,9 +61,9 @@ class Recovery:
         books.write_ended()
 
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
-        if (trail := send.about.trail) is not None:
-            runtime = send.started.runtime
-            found = await self._engine.worker.in_thread(lambda: list(self._recover(runtime, trail)))
+        if send.about.location or send.about.trail:
+            runtime, info = send.started.runtime, send.about
+            found = await self._engine.worker.in_thread(lambda: list(self._recover(runtime, info)))
             send.report(*(event for event in found or () if not isinstance(event, Ended)))
         paid = (event.at_ns for event in send.evidence.in_order() if isinstance(event, Charge))
         ended_ns = min(max([last_seen_ns, *paid]), time.time_ns())

@@ -11,6 +11,7 @@ from opentelemetry.context import Context, attach
 
 from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import guarded, warn_once
+from agent_spend._base.wire import text
 from agent_spend._engine.detail import Detail
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.outlet import Nowhere, Outlet
@@ -36,6 +37,7 @@ from agent_spend._model.record import Record
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.shares import shares
 from agent_spend._model.tally import speaks_of_cost
+from agent_spend._model.usage import Report, Usage, charge_of, check, events_of, id_text
 from agent_spend._pricing.charges import priced, priced_total
 
 
@@ -171,10 +173,30 @@ class Send:
                 ("unstoppable", self.started.runtime, why), message, self.started.runtime, why
             )
 
-    def report(self, *events: Event) -> None:
-        for event in events:
-            if not self.ended and (ready := self._prepared(event)) and self.add(ready):
-                self._keeper.changed(self)
+    def report(self, *reports: Report | Event) -> None:
+        for report in reports:
+            if self.ended:
+                return
+            if isinstance(report, Usage):
+                self._report_usage(report)
+            else:
+                self._take(report)
+
+    def report_total(self, parts: Iterable[Usage]) -> None:
+        self.report(SendTotal(tuple(map(charge_of, parts))))
+
+    def _report_usage(self, usage: Usage) -> None:
+        known, provider = self.about, text(usage.provider)
+        if usage.session_id is not None or not known.model or (provider and not known.provider):
+            model = known.model or text(usage.model)
+            self._take(SendInfo(id_text(usage.session_id), model, known.provider or provider))
+        for event in events_of(usage):
+            self._take(event, provider)
+
+    def _take(self, event: Event, provider: str | None = None) -> None:
+        ready = self._priced(event, provider) if isinstance(event, Charge) else self._ready(event)
+        if ready is not None and self.add(ready):
+            self._keeper.changed(self)
 
     def add(self, event: Event) -> bool:
         """Keep a fact that is ready for the books. False if it was known."""
@@ -204,10 +226,9 @@ class Send:
             self.ended, self._ended_ns = True, event.at_ns
         return True
 
-    def _prepared(self, event: Event) -> Event | None:
-        """With its price and its time; None if it says nothing new."""
-        if isinstance(event, Charge):
-            return self._priced(event)
+    def _ready(self, event: Event) -> Event | None:
+        """Check an event, and give it its price and its time. Return None if it is no news."""
+        check(event)
         if isinstance(event, SendTotal):
             return SendTotal(tuple(filter(None, map(self._priced, event.parts))))
         if isinstance(event, SessionTotal):
@@ -220,10 +241,10 @@ class Send:
             return event._replace(at_ns=event.at_ns or time.time_ns())
         return event
 
-    def _priced(self, charge: Charge) -> Charge | None:
+    def _priced(self, charge: Charge, provider: str | None = None) -> Charge | None:
         if charge.model and not self.about.model:
             self.report(SendInfo(model=charge.model))
-        found, gap = priced(charge, self.about.model, self.about.provider)
+        found, gap = priced(charge, self.about.model, provider or self.about.provider)
         if gap is not None:
             self.report(gap)
         if found is None:

@@ -21,8 +21,9 @@ from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import WATCHED, is_watched
 from agent_spend._ledger.page import Page, Wanted
-from agent_spend._model.events import Charge, Ended, Event, SendInfo, Started, Unmetered
+from agent_spend._model.events import Charge, Ended, Event, SendInfo, Started
 from agent_spend._model.record import Origin
+from agent_spend._model.usage import Report, Usage
 
 _ALL_ORPHANS = 1_000_000
 
@@ -38,8 +39,8 @@ class Found:
     """When its folder was first watched."""
     is_new: bool
     """It began after all that earlier watchers have settled in its files."""
-    abandoned: bool = False
-    """It will never end by itself."""
+    last_reports: Sequence[Report] = ()
+    """What ends it, if it will never end by itself."""
     settled: bool = False
     send: Send | None = None
     told: int | None = None
@@ -51,12 +52,14 @@ class Found:
 
     @property
     def last_ns(self) -> int:
-        times = (event.at_ns for event in self.turn.events if isinstance(event, Charge | Ended))
+        times = (
+            event.at_ns for event in self.turn.events if isinstance(event, Usage | Charge | Ended)
+        )
         return max(self.turn.started_ns, max(times, default=0))
 
     @property
     def is_over(self) -> bool:
-        return self.abandoned or self.turn.ended
+        return bool(self.last_reports) or self.turn.ended
 
     @property
     def has_news(self) -> bool:
@@ -117,18 +120,16 @@ class Turns:
         if found.is_over and found.last_ns < past:
             self._tell(found, self._begin(found, "history", rest, follows=begun), rest)
             return
-        if earlier := [event for event in _requests(rest) if event.at_ns < past]:
+        if earlier := [event for event in requests(rest) if event.at_ns < past]:
             send = self._begin(found, "history", earlier, follows=True)
             about = (event for event in rest if isinstance(event, SendInfo))
             send.report(*about, *earlier, Ended("passed", None, max(it.at_ns for it in earlier)))
             keys = set(_keys(earlier))
-            rest = [
-                event for event in rest if not (isinstance(event, Charge) and event.key in keys)
-            ]
+            rest = [it for it in rest if getattr(it, "request_id", None) not in keys]
         self._tell(found, self._begin(found, "watch", rest, follows=begun), rest)
 
     def _begin(
-        self, found: Found, origin: Origin, events: Sequence[Event], *, follows: bool
+        self, found: Found, origin: Origin, events: Sequence[Report | Event], *, follows: bool
     ) -> Send:
         """One that `follows` holds the rest of a turn that is counted as a send elsewhere."""
         engine, turn = self._engine, found.turn
@@ -151,28 +152,29 @@ class Turns:
                 engine.books.enter(send)
                 found.send, found.told = send, None
 
-    def _tell(self, found: Found, send: Send, events: list[Event]) -> None:
+    def _tell(self, found: Found, send: Send, events: list[Report | Event]) -> None:
         found.send, found.told = send, len(found.turn.events)
         send.report(*events)
-        if found.abandoned:
-            send.report(
-                Unmetered("no_result"), Ended("died", None, min(found.last_ns, time.time_ns()))
-            )
+        for report in found.last_reports:
+            if isinstance(report, Ended):
+                report = report._replace(at_ns=min(found.last_ns, time.time_ns()))
+            send.report(report)
 
 
-def _requests(events: Iterable[Event]) -> Iterable[Charge]:
-    return (event for event in events if isinstance(event, Charge) and event.key is not None)
+def requests(events: Iterable[Report | Event]) -> Iterable[Usage | Charge]:
+    """Yield the requests that have an id."""
+    return (it for it in events if isinstance(it, Usage | Charge) and it.request_id is not None)
 
 
-def _keys(events: Iterable[Event]) -> Iterable[str]:
-    return (str(request.key) for request in _requests(events))
+def _keys(events: Iterable[Report | Event]) -> Iterable[str]:
+    return (str(request.request_id) for request in requests(events))
 
 
-def _is_booked(event: Event, page: Page) -> bool:
-    """Or it may have been, and its key pruned."""
-    if not isinstance(event, Charge) or event.key is None:
+def _is_booked(event: Report | Event, page: Page) -> bool:
+    """Return whether the ledger has a request, or may have had it before it was pruned."""
+    if not isinstance(event, Usage | Charge) or event.request_id is None:
         return False
-    return event.key in page.charges or 0 < event.at_ns <= page.horizon_ns
+    return event.request_id in page.charges or 0 < event.at_ns <= page.horizon_ns
 
 
 def _digest(*parts: str) -> str:

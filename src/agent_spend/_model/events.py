@@ -36,6 +36,24 @@ class Started(NamedTuple):
     """By its process's setting, for when the runtime does not say."""
 
 
+class Location(NamedTuple):
+    """Leads another process to a send's requests in the session files, should this one die."""
+
+    env: Mapping[str, str]
+    """The variables from which `Runtime.files` finds the folder. They are stored: give no secret."""
+    group: str
+    since_ns: int
+    """Earlier requests belong to earlier sends."""
+    prompted_ns: int = 0
+    """A turn that is prompted after this time begins a later send."""
+    turn_ids: tuple[str, ...] = ()
+    """The send's turns, if they are known. They replace `prompted_ns`."""
+    runtime: str | None = None
+    """The runtime that wrote the files, if it is not the send's."""
+    options: Mapping[str, Any] | None = None
+    """JSON for a runtime that replaces `SessionFiles.recover`."""
+
+
 class SendInfo(NamedTuple):
     """What has been learnt of a send. None says nothing, and a later word replaces an earlier."""
 
@@ -57,6 +75,7 @@ class SendInfo(NamedTuple):
     """JSON that leads `BuiltIn.recover` to the session files, should this process die."""
     billing: Billing | None = None
     """Only if the runtime says so. That no key is in sight says nothing."""
+    location: Location | None = None
 
     def updated(self, later: "SendInfo") -> "SendInfo":
         return SendInfo._make(
@@ -104,6 +123,10 @@ class Charge(NamedTuple):
     @property
     def estimated(self) -> bool:
         return self.basis in ("estimated", "guessed")
+
+    @property
+    def request_id(self) -> str | None:  # OLD
+        return self.key
 
     @property
     def fullness(self) -> tuple[bool, int, int]:

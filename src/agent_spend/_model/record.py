@@ -1,6 +1,6 @@
 """What a send comes to. Spans, metrics, phases and budgets all read one `Record`, so they agree."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import add, sub
 from typing import Literal, NamedTuple, TypeVar
 
@@ -62,6 +62,15 @@ class Tokens(NamedTuple):
 
     def minus(self, other: "Tokens") -> "Tokens":
         return Tokens._make(map(sub, self, other))
+
+    def since(self, earlier: "Tokens") -> "Tokens | None":
+        """Return how far a running total has grown, or None if it cannot come from `earlier`."""
+        growth = self.minus(earlier)
+        return growth if growth.consistent else None
+
+    @staticmethod
+    def sum(parts: "Iterable[Tokens | None]") -> "Tokens":
+        return Tokens(*map(sum, zip(*filter(None, parts), strict=True)))
 
 
 class Record(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from agent_spend._base.wire import Json
-from agent_spend._contract.decoder import Command, Decoder, Exit, Host
+from agent_spend._contract.decoder import Decoder, Exit, Host, LineDecoder
 from agent_spend._contract.runtime import Launch
 from agent_spend._engine import lifecycle
 from agent_spend._engine.channel import Channel
@@ -23,16 +23,25 @@ def connect(make: Callable[[Host], D]) -> Channel[D]:
 
 
 class DecodedLines:
-    """The `Reader` of a built-in runtime's CLI. It only passes lines on to the worker."""
+    """A `Reader` that only passes a CLI's lines on to a decoder on the worker."""
 
-    def __init__(self, runtime: str, command: Command, launch: Launch) -> None:
-        self._runtime, self._command = runtime, command
-        self.channel = connect(command.decoder)
-        if command.is_prompt is None:
+    def __init__(
+        self,
+        runtime: str,
+        make: Callable[[Host], LineDecoder],
+        launch: Launch,
+        session_id: str | None,
+        agent_name: str | None,
+        is_prompt: Callable[[Json], bool] | None,
+    ) -> None:
+        self._runtime, self._session_id, self._agent_name = runtime, session_id, agent_name
+        self._is_prompt = is_prompt
+        self.channel = connect(make)
+        if is_prompt is None:
             self._begin(None, launch.started_ns)
 
     def sent(self, message: Json, at_ns: int) -> None:
-        if self._command.is_prompt is not None and self._command.is_prompt(message):
+        if self._is_prompt is not None and self._is_prompt(message):
             self._begin(message, at_ns)
 
     def received(self, message: Json, at_ns: int) -> None:
@@ -48,8 +57,8 @@ class DecodedLines:
         """A launch cannot be refused here: its process is running."""
         send = self.channel.begin(
             self._runtime,
-            self.channel.session_id or self._command.session_id,
-            agent_name=self._command.agent_name,
+            self.channel.session_id or self._session_id,
+            agent_name=self._agent_name,
             started_ns=at_ns,
             refusable=prompt is not None,
         )

@@ -15,8 +15,9 @@ from agent_spend._contract.runtime import Hook, Launch, Plan, Reader, Runtime, S
 from agent_spend._contract.wrapped import own_command
 
 if TYPE_CHECKING:
-    from agent_spend._contract.files import Folder
-    from agent_spend._model.events import Event
+    from agent_spend._contract.files import SessionFiles
+    from agent_spend._model.events import Event, SendInfo
+    from agent_spend._model.usage import Report
 
 BUILT_IN = ("claude", "codex", "copilot", "opencode", "acp")
 """The folders under `_runtimes`."""
@@ -25,56 +26,68 @@ _HELP = r"--version|-[vV]$|(\w[\w-]* )?(--help|-h)"
 
 
 def runtimes() -> Iterator[Runtime]:
-    """Ours come first, so a search that finds one of them never pays for the entry points."""
+    """Yield ours first, so that a search which finds one never pays for the entry points."""
     for name in BUILT_IN:
-        yield _as_runtime(_built_in(name))
+        found = import_module(f"agent_spend._runtimes.{name}").RUNTIME
+        yield _as_runtime(found) if isinstance(found, BuiltIn) else found
 
     from importlib.metadata import entry_points
 
     from agent_spend._base.guard import warn_once
+    from agent_spend._base.labels import check_name
 
     for entry in entry_points(group="agent_spend.runtimes"):
         try:
             runtime = entry.load()
             if not isinstance(runtime, Runtime):
                 raise TypeError(f"{entry.value} is not an agent_spend.plugin.Runtime")
+            check_name("its name", runtime.name)
         except Exception as error:
             warn_once(("plugin", entry.name), "the runtime %r did not load: %r", entry.name, error)
         else:
             yield runtime
 
 
+def named(name: str) -> Runtime | None:
+    return next((runtime for runtime in runtimes() if runtime.name == name), None)
+
+
 @between_forks()
-def recover(runtime: str, trail: Mapping[str, Any]) -> Iterable["Event"]:
-    """What the session files have of a send whose process died."""
-    read = _built_in(runtime).recover if runtime in BUILT_IN else None
-    return read(trail) if read else ()
+def recover(runtime: str, info: "SendInfo") -> Iterable["Report | Event"]:
+    """Return what the session files have of a send whose process died."""
+    if info.trail is not None and runtime in BUILT_IN:  # OLD
+        old = import_module(f"agent_spend._runtimes.{runtime}").RUNTIME
+        if isinstance(old, BuiltIn) and old.recover:
+            return old.recover(info.trail)
+    if info.location is None:
+        return ()
+    from agent_spend._model.events import Location
+
+    location = Location(*info.location)
+    owner = named(location.runtime or runtime)
+    files = owner.files(location.env) if owner and owner.files else ()
+    found = next((it for it in files if it.paths_of(location.group, location.since_ns)), None)
+    return found.recover(location) if found else ()
 
 
-def folders(env: Mapping[str, str]) -> Iterator[tuple[str, "Folder"]]:
-    """The folders of session files, each with its runtime."""
-    for name in BUILT_IN:
-        find = _built_in(name).folders
-        yield from ((name, folder) for folder in (find(env) if find else ()))
+def session_files(env: Mapping[str, str]) -> Iterator[tuple[str, "SessionFiles"]]:
+    """Yield the folders of session files, each with the name of its runtime."""
+    for runtime in runtimes():
+        yield from ((runtime.name, it) for it in (runtime.files(env) if runtime.files else ()))
 
 
 def is_idle(runtime: str, args: Sequence[str]) -> bool:
-    """Whether a command surely makes no request, so that it is no send and no budget refuses it."""
-    if runtime not in BUILT_IN or (idle := _built_in(runtime).idle) is None:
+    """Return whether a command surely makes no request, so that no budget refuses it."""
+    if (found := named(runtime)) is None or found.idle is None:
         return False
     own = own_command(args, runtime)
     if own is None or own != list(args[-len(own) :]):  # a script can run more than this
         return False
     words = " ".join(takewhile(lambda arg: len(arg.split()) == 1, own[1:3]))  # no prompt
-    return bool(re.match(rf"({idle}|{_HELP})( |$)", words))
+    return bool(re.match(rf"({found.idle}|{_HELP})( |$)", words))
 
 
-def _built_in(name: str) -> BuiltIn:
-    found: BuiltIn = import_module(f"agent_spend._runtimes.{name}").RUNTIME
-    return found
-
-
-def _as_runtime(built_in: BuiltIn) -> Runtime:
+def _as_runtime(built_in: BuiltIn) -> Runtime:  # OLD
     def hooks() -> Sequence[Hook]:
         from agent_spend._sources.channels import connect
 
@@ -82,15 +95,19 @@ def _as_runtime(built_in: BuiltIn) -> Runtime:
 
     def plan(launch: Launch) -> Plan:
         assert built_in.plan is not None
-        command = built_in.plan(launch)
+        it = built_in.plan(launch)
 
         def reader() -> Reader:
             from agent_spend._sources.channels import DecodedLines
 
-            return DecodedLines(built_in.name, command, launch)
+            return DecodedLines(
+                built_in.name, it.decoder, launch, it.session_id, it.agent_name, it.is_prompt
+            )
 
-        reads_input = command.is_prompt is not None
-        return Plan(reader, reads_input, command.session_id, command.hint, command.reads_output)
+        return Plan(reader, it.is_prompt is not None, it.session_id, it.hint, it.reads_output)
 
     sdk = Sdk(built_in.distribution, built_in.module, hooks)
-    return Runtime(built_in.name, sdk, built_in.commands, plan if built_in.plan else None)
+    files: Any = built_in.folders
+    return Runtime(
+        built_in.name, sdk, built_in.commands, plan if built_in.plan else None, files, built_in.idle
+    )

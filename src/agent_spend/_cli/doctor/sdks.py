@@ -22,7 +22,7 @@ def check() -> Iterator[Finding]:
             yield from found
             yield from own_telemetry.check(runtime.name)
         else:
-            names = [runtime.sdk.distribution] if runtime.sdk else []
+            names = [sdk.distribution for sdk in runtime.sdks]
             names += [f"`{command}` on PATH" for command in runtime.commands[:1]]
             yield Finding("absent", runtime.name, f"no {' and no '.join(names) or 'SDK'}")
     if not any_installed:
@@ -42,8 +42,9 @@ def check() -> Iterator[Finding]:
 
 
 def _installed(runtime: Runtime) -> Iterator[Finding]:
-    if runtime.sdk and (version := installed_version(runtime.sdk.distribution)):
-        yield _fit(runtime.name, runtime.sdk, f"{runtime.sdk.distribution} {version}")
+    for sdk in runtime.sdks:
+        if version := installed_version(sdk.distribution):
+            yield _fit(runtime.name, sdk, f"{sdk.distribution} {version}")
     if command := next(filter(shutil.which, runtime.commands), None):
         yield ok(runtime.name, f"`{command}` is on PATH; `agent-spend run` meters it")
 

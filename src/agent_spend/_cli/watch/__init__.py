@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
     export = Export()
     price_file.configured()  # says now if the file is broken
     try:
-        _watch(asked, since_ns, stop, once=args.once)
+        failed = _watch(asked, since_ns, stop, once=args.once)
     except StoreError as error:
         problem = f"the ledger cannot be used: {printable(str(error))}"
         remedy = ledger_reading.remedy(open_store(), error)
@@ -52,17 +52,20 @@ def main(argv: list[str]) -> int:
     finally:
         lifecycle.end_open()
         export.finish(time.monotonic())
-    return 0
+    for problem in failed:
+        print(f"{parser.prog}: {printable(problem)}", file=sys.stderr)
+    return 1 if failed else 0
 
 
-def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once: bool) -> None:
+def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once: bool) -> list[str]:
+    """Return the sessions that could not be read."""
     scope = root_scope()
     # A person's session is never stopped, but counts towards the budgets that stop others.
     scope = scope._replace(rules=tuple(rule._replace(stop=False) for rule in scope.rules))
     clerk = Clerk(engine(), lambda turn: scope.with_labels(labels.filled_in(asked, turn)))
     if engine().outlet().is_connected:
         heal_now()  # first, since a turn waits for as long as a hook's send is open
-    watcher = Watcher(list(registry.folders(os.environ)), clerk, since_ns, stop)
+    watcher = Watcher(list(registry.session_files(os.environ)), clerk, since_ns, stop)
     with progress.shown(watcher, clerk) as show:
         watcher.catch_up(show)
         if once:
@@ -70,6 +73,12 @@ def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once:
     if not once:
         heal()
         watcher.follow()
+    return [
+        f"the {it.runtime} session {name} could not be read, so its spend is missing;"
+        " it is read again on the next run"
+        for it in watcher.watched
+        for name in sorted(it.failed)
+    ]
 
 
 def _parser() -> argparse.ArgumentParser:

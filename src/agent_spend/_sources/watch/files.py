@@ -7,13 +7,17 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from heapq import nlargest
 from pathlib import Path
 from typing import NamedTuple
 
+from agent_spend._base.folders import walk
 from agent_spend._base.guard import warn_once
-from agent_spend._contract.files import Folder
+from agent_spend._contract.files import SessionFiles
+
+_POLLED = 50
 
 
 class Place(NamedTuple):
@@ -24,12 +28,14 @@ class Place(NamedTuple):
     settled_ns: int
     digests: list[str]
     """Of the files as they were when all their turns were settled."""
+    state: str | None = None
+    """What their parser saved then."""
 
     @classmethod
     def of(cls, text: str) -> "Place":
         try:
-            since_ns, settled_ns, digests = json.loads(text)
-            return cls(int(since_ns), int(settled_ns), list(map(str, digests)))
+            since_ns, settled_ns, digests, state, *_ = *json.loads(text), None
+            return cls(int(since_ns), int(settled_ns), list(map(str, digests)), state)
         except (ValueError, TypeError):
             return cls(0, 0, [])
 
@@ -42,9 +48,10 @@ class File(NamedTuple):
 
 
 class Files:
-    def __init__(self, folder: Folder, places: Mapping[str, Place]) -> None:
+    def __init__(self, folder: SessionFiles, places: Mapping[str, Place]) -> None:
         self._folder = folder
         self._booked = {it: name for name, place in places.items() for it in place.digests}
+        self._latest: list[str] = []
         self.known: dict[str, File] = {}
         self.groups: defaultdict[str, set[str]] = defaultdict(set)
         self.changed: set[str] = set()
@@ -61,12 +68,21 @@ class Files:
         for path in gone:
             self._forget(path)
         self._booked = {}
+        self._latest = nlargest(_POLLED, self.known, lambda path: self.known[path].modified_ns)
 
     def notice(self, path: str) -> None:
         """Something has happened at a path, which may be a folder's or another runtime's."""
         if any(Path(path).is_relative_to(root) for root in self._folder.roots):
             for found in self._walk(path):
                 self._look(found)
+
+    def poll(self, groups: Iterable[str]) -> None:
+        """Check the files of these groups, and the latest ones, without waiting for an event.
+
+        macOS reports no change while a file that is held open grows.
+        """
+        for path in {*self._latest, *(it for name in groups for it in self.groups.get(name, ()))}:
+            self._look(path)
 
     def size(self, group: str) -> int:
         return sum(self.known[path].size for path in self.groups[group])
@@ -78,20 +94,7 @@ class Files:
         return sorted(_digest(path, self.known[path]) for path in self.groups[group])
 
     def _walk(self, top: str) -> Iterator[str]:
-        folders = [top]
-        while folders:
-            try:
-                with os.scandir(path := folders.pop()) as entries:
-                    for entry in entries:
-                        if entry.is_dir(follow_symlinks=False):
-                            folders.append(entry.path)
-                        elif self._folder.is_session_file(entry.path) and entry.is_file():
-                            yield entry.path
-            except (NotADirectoryError, FileNotFoundError):
-                if self._folder.is_session_file(path):
-                    yield path
-            except OSError as error:
-                warn_unreadable(error)
+        return walk(top, self._folder.is_session_file, warn_unreadable)
 
     def _look(self, path: str) -> None:
         before = self.known.get(path)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from agent_spend._base.guard import log_fault
-from agent_spend._contract.files import Folder
+from agent_spend._contract.files import SessionFiles
 from agent_spend._engine.turns import Found
 from agent_spend._ledger.store import Store
 from agent_spend._sources.watch.clerk import TURNS_AT_ONCE, Clerk
@@ -22,7 +22,7 @@ _KEEP_READER_NS = 600 * 10**9
 class Watched:
     """Its methods raise `StoreError`, and can then be called again."""
 
-    def __init__(self, runtime: str, folder: Folder, clerk: Clerk, since_ns: int) -> None:
+    def __init__(self, runtime: str, folder: SessionFiles, clerk: Clerk, since_ns: int) -> None:
         self.runtime, self.folder = runtime, folder
         self._clerk, self._since_ns = clerk, since_ns
         self._name, kept = clerk.with_store(self._open)
@@ -31,10 +31,20 @@ class Watched:
         self._places = {name: place for name, place in places if place.since_ns <= since_ns}
         self._groups: dict[str, Group] = {}
         """Those that were active of late, or that have a turn to settle."""
+        self.failed: set[str] = set()
+        """The groups on which the runtime's parser raised an error."""
         self._unsaved: set[str] = set()
         self.files = Files(folder, self._places)
         self.files.scan()
         self.files.changed |= kept.keys() - self.files.groups.keys()
+
+    def notice(self, paths: set[str] | None) -> None:
+        """Find out which files have changed. `paths` are those with events, or None for all."""
+        if paths is None:
+            self.files.scan()
+        for path in paths or ():
+            self.files.notice(path)
+        self.files.poll(self._groups)
 
     def catch_up(self) -> Iterator[int]:
         """Book what is new, the oldest files first. Yields the size of each group that it reads."""
@@ -64,8 +74,8 @@ class Watched:
     def _read(self, name: str) -> Iterator[list[Found]]:
         files = self.files
         if (group := self._groups.get(name)) is None:
-            settled_ns = self._places[name].settled_ns if name in self._places else 0
-            group = Group(self.runtime, self.folder, name, self._first_watch_ns, settled_ns)
+            place = self._places.get(name, Place(0, 0, []))
+            group = Group(self.runtime, self.folder, name, self._first_watch_ns, place)
             self._groups[name] = group
         if name in files.rewritten:
             files.rewritten.remove(name)
@@ -73,10 +83,12 @@ class Watched:
         paths = files.groups[name] if files.modified_ns(name) >= self._since_ns else ()
         try:
             yield from group.read(paths, self._since_ns)
+            self.failed.discard(name)
         except OSError as error:
             warn_unreadable(error)
         except Exception as fault:  # one strange file must not cost the others
-            log_fault(self.folder.reader, fault)
+            log_fault(type(self.folder), fault)
+            self.failed.add(name)
         files.changed.discard(name)
         self._unsaved.add(name)
 
@@ -87,7 +99,7 @@ class Watched:
         for name, group in groups.items():
             group.drop_settled()
             digests = self.files.digests(name) if group.is_read and not group.unsettled else []
-            place = Place(self._since_ns, group.settled_ns, digests)
+            place = Place(self._since_ns, group.settled_ns, digests, group.state)
             if place != self._places.get(name):
                 moved[name] = place if self.files.groups[name] else None
         if moved:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from agent_spend._base.guard import warn_once
-from agent_spend._contract.files import Folder
+from agent_spend._contract.files import SessionFiles
 from agent_spend._engine.others import GRACE_NS
 from agent_spend._ledger.store import StoreError
 from agent_spend._sources.watch.clerk import Clerk
@@ -20,7 +20,7 @@ _SCAN_SECONDS = 60.0
 class Watcher:
     def __init__(
         self,
-        folders: Sequence[tuple[str, Folder]],
+        folders: Sequence[tuple[str, SessionFiles]],
         clerk: Clerk,
         since_ns: int,
         stop: threading.Event,
@@ -50,11 +50,8 @@ class Watcher:
     def follow(self) -> None:
         """Until it is stopped. While the ledger has a fault, the spend waits in the files."""
         for paths in self._changes():
-            for files in (watched.files for watched in self.watched):
-                if paths is None:
-                    files.scan()
-                for path in paths or ():
-                    files.notice(path)
+            for watched in self.watched:
+                watched.notice(paths)
             try:
                 self.catch_up()
             except StoreError as error:

@@ -1,0 +1,21 @@
+"""Lets a package export names whose modules load only when the names are first used."""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any
+
+from agent_spend._base.forks import between_forks
+
+
+def lazy_names(package: dict[str, Any], modules: Mapping[str, str]) -> Callable[[str], Any]:
+    """Return a `__getattr__` for the package's globals. `modules` lists the names of each module."""
+    homes = {name: module for module, names in modules.items() for name in names.split()}
+
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+        with between_forks():
+            package[name] = getattr(import_module(f"agent_spend.{homes[name]}"), name)
+        return package[name]
+
+    return load

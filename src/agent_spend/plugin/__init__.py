@@ -1,0 +1,52 @@
+"""The contract for a runtime. The built-in runtimes use it, and so does a package that adds one.
+
+`agent-spend run` loads this before its child starts, so the heavier names load at their first use.
+General helpers are in `agent_spend.plugin.tools`.
+"""
+
+from typing import TYPE_CHECKING
+
+from agent_spend._base.lazy_names import lazy_names
+from agent_spend._contract.decoder import Channel, Decoder, Done, Exit, Host, LineDecoder, OpenSend
+from agent_spend._contract.runtime import Hook, Launch, Plan, Reader, Runtime, Sdk, lazy
+from agent_spend.plugin.send import Send, connect, decoder_plan
+
+if TYPE_CHECKING:
+    from agent_spend._contract.file_decoder import FileDecoder
+    from agent_spend._contract.files import (
+        Exited,
+        FileEvent,
+        InTurn,
+        Parser,
+        Prompt,
+        SessionFiles,
+        SessionLog,
+        Subagent,
+        Turn,
+    )
+    from agent_spend._model.events import Ended, Location, SendInfo, SessionTotal, Unmetered
+    from agent_spend._model.record import Billing, Outcome, Reason, Tokens
+    from agent_spend._model.refusal import BudgetExceeded
+    from agent_spend._model.usage import FREE, Report, Usage
+
+__all__ = [
+    "FREE", "Billing", "BudgetExceeded", "Channel", "Decoder", "Done", "Ended", "Exit", "Exited",
+    "FileDecoder", "FileEvent", "Hook", "Host", "InTurn", "Launch", "LineDecoder", "Location",
+    "OpenSend", "Outcome", "Parser", "Plan", "Prompt", "Reader", "Reason", "Report", "Runtime",
+    "Sdk", "Send", "SendInfo", "SessionFiles", "SessionLog", "SessionTotal", "Subagent", "Tokens",
+    "Turn", "Unmetered", "Usage", "connect", "decoder_plan", "lazy",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy_names(
+        globals(),
+        {
+            "_contract.file_decoder": "FileDecoder",
+            "_contract.files": "Exited FileEvent InTurn Parser Prompt SessionFiles SessionLog"
+            " Subagent Turn",
+            "_model.events": "Ended Location SendInfo SessionTotal Unmetered",
+            "_model.record": "Billing Outcome Reason Tokens",
+            "_model.refusal": "BudgetExceeded",
+            "_model.usage": "FREE Report Usage",
+        },
+    )

@@ -1,0 +1,65 @@
+"""Helpers for writing a runtime: checked values, files, processes, prices and warnings."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from agent_spend._base.cancellation import is_cancellation
+from agent_spend._base.finalisers import restore
+from agent_spend._base.guard import guarded, log_fault, warn_once
+from agent_spend._base.json_lines import Tail, decode, offset_before, parse, read_backwards, size
+from agent_spend._base.processes import (
+    ancestors,
+    command_line,
+    descendants,
+    is_alive,
+    open_files,
+    start_time,
+)
+from agent_spend._base.recent import Recent
+from agent_spend._base.sqlite_reader import read_sqlite
+from agent_spend._base.versions import installed_version
+from agent_spend._base.wire import Json, count, items, obj, text, usd
+from agent_spend._model.events import request_key
+from agent_spend._model.usage import Usage, charge_of
+
+if TYPE_CHECKING:
+    from agent_spend._pricing.prices import Quote
+
+__all__ = [
+    "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode", "descendants",
+    "guarded", "has_own_price", "installed_version", "is_alive", "is_cancellation", "is_listed",
+    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "quote", "read_backwards",
+    "read_sqlite", "request_key", "restore", "size", "start_time", "text", "time_ns", "usd",
+    "warn_once",
+]  # fmt: skip
+
+
+def time_ns(timestamp: object) -> int:
+    """Return an ISO 8601 time as Unix nanoseconds, to the millisecond, or zero if it is none."""
+    if isinstance(timestamp, str):
+        with suppress(ValueError, OverflowError, OSError):
+            at_ns = round(datetime.fromisoformat(timestamp).timestamp() * 1000) * 10**6
+            return at_ns if 0 < at_ns < 2**63 else 0
+    return 0
+
+
+def quote(usage: Usage, provider: str | None = None) -> "Quote":
+    """Price a request's tokens before any discount, to compare with the runtime's own figure."""
+    from agent_spend._pricing import prices
+
+    return prices.quote(charge_of(usage), usage.provider or provider)
+
+
+def has_own_price(model: str) -> bool:
+    """Return whether the user's price file has rates for a model."""
+    from agent_spend._pricing import price_file
+
+    return price_file.configured().terms_for(model).rates is not None
+
+
+def is_listed(model: str, provider: str | None = None) -> bool:
+    """Return whether the public price list has a model."""
+    from agent_spend._pricing import listing
+
+    return listing.find(model, provider) is not None
