@@ -8,7 +8,7 @@ from agent_spend._base.forks import between_forks
 
 
 def lazy_names(package: dict[str, Any], modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a `__getattr__` for the package's globals. `modules` lists the names of each module."""
+    """Return a `__getattr__` for a package's globals. `modules` lists each module's names."""
     homes = {name: module for module, names in modules.items() for name in names.split()}
 
     def load(name: str) -> Any:

@@ -124,7 +124,7 @@ class FileDecoder(LineDecoder):
     def _open(self, group: str) -> SessionLog | None:
         since_ns = self.launch.started_ns
         files = next((it for it in self.files if it.paths_of(group, since_ns)), None)
-        return files and SessionLog(files, group, since_ns)
+        return None if files is None else SessionLog(files, group, since_ns)
 
     def _new_turns(self) -> dict[str, list[Turn]]:
         """Return the prompted turns that have begun since the launch, by group."""

@@ -40,7 +40,7 @@ class Location(NamedTuple):
     """Leads another process to a send's requests in the session files, should this one die."""
 
     env: Mapping[str, str]
-    """The variables from which `Runtime.files` finds the folder. They are stored: give no secret."""
+    """The variables that `Runtime.files` needs. They are stored, so none may be a secret."""
     group: str
     since_ns: int
     """Earlier requests belong to earlier sends."""

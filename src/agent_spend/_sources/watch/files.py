@@ -34,8 +34,8 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, text: str) -> "Place":
         try:
-            since_ns, settled_ns, digests, state, *_ = *json.loads(text), None
-            return cls(int(since_ns), int(settled_ns), list(map(str, digests)), state)
+            since_ns, settled_ns, digests, *state = json.loads(text)
+            return cls(int(since_ns), int(settled_ns), list(map(str, digests)), *state)
         except (ValueError, TypeError):
             return cls(0, 0, [])
 
