@@ -20,10 +20,8 @@ with agent_spend.labels(team="hooked"), agent_spend.send("toy", session_id="s") 
 # A hook that learns its session only at the end, and whose total replaces its requests.
 LATE = """
 import json, sys, agent_spend
-from agent_spend._model.events import SendInfo, Charge, Ended, SendTotal
-from agent_spend._contract.decoder import Decoder
-from agent_spend._sources.channels import connect
-from toy import charge
+from agent_spend.plugin import Decoder, Ended, SendInfo, Usage, connect
+from toy import usage
 
 agent_spend.configure()
 channel = connect(lambda books: Decoder())
@@ -33,8 +31,9 @@ channel.wait()
 channel.engine.collect()
 print(flush=True)
 usd, *lines = json.loads(input())
-total = SendTotal((Charge(cost=round(usd * 1e9)),))
-channel.post(send.report, SendInfo("s"), *(charge("s", it) for it in lines), total, Ended("passed"))
+channel.post(send.report, SendInfo("s"), *(usage("s", it) for it in lines))
+channel.post(send.report_total, [Usage(cost_usd=usd)])
+channel.post(send.report, Ended("passed"))
 channel.wait()
 """
 
