@@ -1,0 +1,63 @@
+"""How the watcher finds session files, and what it does when it cannot read one."""
+
+import time
+
+from tests.watch.support import assert_booked, once, start
+
+
+def test_a_linked_folder_is_read_once_and_a_loop_ends(box, sink, session):
+    once(box, sink)
+    elsewhere, root = box.home.parent / "disk", box.home / "toy"
+    elsewhere.mkdir()
+    root.mkdir()
+    for name, target in {
+        "project": elsewhere,
+        "twin": elsewhere,
+        "up": "..",
+        "knot": "knot",
+    }.items():
+        (root / name).symlink_to(target)
+    (elsewhere / "back").symlink_to(root)
+    (elsewhere / "self").symlink_to(".")
+    (box.home / "outside.jsonl").write_text("[]\n")
+    session().turn(0.144)
+    once(box, sink)
+    assert_booked(box, sink, 0.144)
+
+
+def test_a_parser_that_crashes_fails_the_command_and_spares_the_other_sessions(box, sink, session):
+    once(box, sink)
+    broken = session("broken")
+    broken.turn(1)
+    whole = broken.path.read_text()
+    broken.path.write_text('{"surprise": true}\n' + whole)
+    session("sound").turn(2)
+    for _ in range(2):
+        done = box.run(["agent-spend", "watch", "--once"], **sink.env())
+        assert done.returncode == 1
+        assert "the toy session broken could not be read" in done.stderr
+    assert_booked(box, sink, 2)
+    broken.path.write_text(whole)
+    once(box, sink)
+    assert_booked(box, sink, 1, 2)
+
+
+def test_a_file_that_grows_with_no_change_event_is_followed(box, sink, session):
+    """A write through a hard link in another folder makes no event, as on macOS."""
+    once(box, sink)
+    quiet = session()
+    quiet.turn(1)
+    start(box, sink)
+    wait_for_sends(sink, 1)
+    hidden = box.home / "held-open"
+    hidden.hardlink_to(quiet.path)
+    quiet.path = hidden
+    quiet.turn(2)
+    wait_for_sends(sink, 2)
+    assert [span.attributes["agent_spend.cost.usd"] for span in sink.sends] == [1, 2]
+
+
+def wait_for_sends(sink, count):
+    deadline = time.monotonic() + 45  # the next full scan is a minute away
+    while len(sink.sends) < count and time.monotonic() < deadline:
+        time.sleep(0.05)
