@@ -88,6 +88,15 @@ def command_line(pid: int) -> list[str]:
     return []
 
 
+def pid_namespace() -> str | None:
+    """Names the container whose process ids this process sees, as `pid:[N]`. Only Linux has one."""
+    import psutil
+
+    with suppress(AttributeError, OSError):
+        return str(Path(psutil.PROCFS_PATH, "self/ns/pid").readlink())
+    return None
+
+
 def status(pid: int) -> list[str]:
     """The fields after its name: the second is its parent, and the twentieth its start."""
     return (PROCESSES / f"{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()

@@ -20,6 +20,8 @@ class Launch(NamedTuple):
     env: Mapping[str, str]
     cwd: str
     started_ns: int
+    at_terminal: bool = False
+    """Its output goes to a terminal, unless the plan reads it. So it may open a UI."""
 
     def has(self, *flags: str) -> bool:
         """Return whether one of the flags, or words, is given."""

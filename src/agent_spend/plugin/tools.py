@@ -14,6 +14,7 @@ from agent_spend._base.processes import (
     descendants,
     is_alive,
     open_files,
+    pid_namespace,
     start_time,
 )
 from agent_spend._base.recent import Recent
@@ -29,9 +30,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode", "descendants",
     "guarded", "has_own_price", "installed_version", "is_alive", "is_cancellation", "is_listed",
-    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "quote", "read_backwards",
-    "read_sqlite", "request_key", "restore", "size", "start_time", "text", "time_ns", "usd",
-    "warn_once",
+    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "pid_namespace", "quote",
+    "read_backwards", "read_sqlite", "request_key", "restore", "size", "start_time", "text",
+    "time_ns", "usd", "warn_once",
 ]  # fmt: skip
 
 
