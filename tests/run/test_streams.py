@@ -203,8 +203,8 @@ def test_a_bug_of_ours_leaves_the_agent_alone(run, fault):
 def test_a_meter_that_hangs_is_passed_by(run):
     impatient = """
 from agent_spend._cli import main
-from agent_spend._cli.run import inbox, supervisor
-inbox._STALL_SECONDS = supervisor._METER_SECONDS = 0.2
+from agent_spend._cli.run import streams, supervisor
+streams._STALL_SECONDS = supervisor._METER_SECONDS = 0.2
 main.main()
 """
     data = b'{"a": 1}\n' * (4 << 20)

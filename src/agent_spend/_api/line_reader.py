@@ -109,6 +109,7 @@ class LineReader:
             return None
         self._closed = True
         self._warn_if_out_of_reach()
+        self._interrupter.finish()  # a wrapper can end before its agent has saved its cost
         self._feed.close(exit_code, time.time_ns())
         return self._interrupter.refusal
 

@@ -32,7 +32,7 @@ class Notice:
         self, runtime: str, session_id: str | None, started_ns: int, *, interactive: bool = False
     ) -> None:
         folder = _folder(os.environ.get(ledger_location.SETTING, ""))
-        self.is_posted = False
+        self.is_posted, self.interactive = False, interactive
         if folder is not None and os.access(folder, os.W_OK):
             self._path = f"{folder}/{os.urandom(8).hex()}"
             process = f"{_container()}\n{os.getpid()}\n{time.time_ns()}"
@@ -68,11 +68,6 @@ class Posted(NamedTuple):
     started_ns: int
     interactive: bool
     recorded_until_ns: int
-
-
-def is_watcher_installed() -> bool:
-    folder = _folder(os.environ.get(ledger_location.SETTING, ""))
-    return folder is not None and os.path.isdir(folder)
 
 
 def read_notices() -> Iterator[Posted]:

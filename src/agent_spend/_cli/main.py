@@ -6,13 +6,13 @@ from importlib import import_module
 from agent_spend._version import __version__
 
 _COMMANDS = {
-    "run": "run an agent's CLI and meter what it spends",
-    "watch": "meter the sessions that people type into, from the agents' own files",
+    "run": "run an agent's CLI and record what it spends",
+    "watch": "record spend from the agents' session files",
     "report": "show spend from the ledger",
-    "reconcile": "hold the ledger against a provider's own figures",
-    "status": "show the sends under way, and what is left of each budget",
-    "flush": "export what dead processes and outages left undelivered",
-    "doctor": "check the set-up, and say what to mend",
+    "reconcile": "compare the ledger with a provider's bill",
+    "status": "show what is running, and what is left of each budget",
+    "flush": "export the spend that has not reached the collector yet",
+    "doctor": "check the setup, and suggest fixes",
 }
 
 
@@ -28,7 +28,7 @@ def _choose(args: list[str]) -> str:
     import argparse
 
     parser = argparse.ArgumentParser(
-        prog="agent-spend", description="Tells a team what its coding agents cost."
+        prog="agent-spend", description="Shows what your AI agents cost."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -59,7 +59,10 @@ class Others:
         The order matters: a notice is there before its turn is in the files, and is withdrawn
         after its send is in the ledger.
         """
-        self._notices = list(read_notices())
+        notices = list(read_notices())
+        # The notice of a UI replaces that of its send, which may wait hours for a first prompt.
+        in_ui = {notice.pid for notice in notices if notice.interactive}
+        self._notices = [it for it in notices if it.interactive or it.pid not in in_ui]
         self._is_remote, self._open = self._journal.ledger.directly(
             lambda store: (store.remote, store.open_sends())
         )

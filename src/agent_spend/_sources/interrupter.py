@@ -1,52 +1,88 @@
-"""Stops a CLI's process for a budget: as Ctrl-C would, and with force if it does not end.
+"""Stops a CLI's process and all its descendants for a budget.
 
-Every agent's CLI answers SIGINT by saving its session, and most by reporting their cost.
+The first signal is SIGINT, as for Ctrl-C, because every agent then saves its session and most
+report their cost. Windows has no such signal for a single process, so there they end at once.
 """
 
-import os
 import signal
+import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from agent_spend._base.processes import PROCESSES, status
+from agent_spend._base.processes import is_alive
 from agent_spend._model.refusal import BudgetExceeded
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM))
+if TYPE_CHECKING:
+    import psutil
+
+if sys.platform == "win32":
+    _SIGNALS = [signal.SIGTERM] * 3
+else:
+    _SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+_SECONDS_FOR_EACH = 5.0
+_POLL_SECONDS = 0.05
 
 
 class Interrupter:
-    """A `Scope.interrupt`. `pid` gives None when there is no process to signal."""
+    """Serves as a `Scope.interrupt`. `pid` returns None when there is no process to signal."""
 
     def __init__(self, pid: Callable[[], int | None]) -> None:
         self.pid = pid
-        self._attempts = 0
+        self.survivors: list[psutil.Process] = []
+        """The processes that are still running. They are remembered after their parents end."""
         self.refusal: BudgetExceeded | None = None
-        """Set once the process has been signalled."""
+        """Set once a stop has begun."""
+        self._done = threading.Event()
 
     def __call__(self, refusal: BudgetExceeded, attempt: int) -> bool:
-        """Several sends can share the process, which gets each signal once."""
-        if attempt >= self._attempts and (pid := self.pid()) is not None:
-            self._attempts, self.refusal = attempt + 1, self.refusal or refusal
-            for member in _family(pid):
-                with suppress(OSError, ValueError):
-                    os.kill(member, _SIGNALS[attempt])
+        """Begins to stop the process, with the signal that `attempt` selects.
+
+        The stronger signals follow even if the send ends: a UI may only cancel its turn, and a
+        wrapper may die and leave its agent running.
+        """
+        if self.refusal is None and (pid := self.pid()) is not None:
+            self.refusal = refusal
+            threading.Thread(target=self._stop, args=[pid, attempt], daemon=True).start()
         return self.refusal is not None
 
+    def finish(self) -> BudgetExceeded | None:
+        """Waits for a stop that is under way, and returns its reason. None if there was no stop."""
+        if self.refusal is None:
+            return None
+        self._done.wait(_SECONDS_FOR_EACH * (len(_SIGNALS) + 1))
+        if self.survivors:
+            pids = ", ".join(str(process.pid) for process in self.survivors)
+            self.refusal.args = (f"{self.refusal}, but process {pids} could not be stopped",)
+        return self.refusal
 
-def _family(pid: int) -> list[int]:
-    """A process, and its descendants in its group: a wrapper script passes no signal on.
+    def _stop(self, pid: int, attempt: int) -> None:
+        import psutil
 
-    Where there is no /proc, it is the process alone.
-    """
-    children: dict[int, list[int]] = {}
-    groups: dict[int, str] = {}
-    for folder in PROCESSES.glob("[0-9]*"):
-        with suppress(OSError, ValueError):
-            process = int(folder.name)
-            _, parent, group, *_ = status(process)
-            children.setdefault(int(parent), []).append(process)
-            groups[process] = group
-    family = [pid]
-    for member in family:
-        family += [child for child in children.pop(member, ()) if groups[child] == groups.get(pid)]
-    return family
+        with suppress(psutil.Error):
+            self.survivors = [psutil.Process(pid)]
+        for signum in _SIGNALS[attempt:]:
+            is_sent = False
+            deadline = time.monotonic() + _SECONDS_FOR_EACH
+            while self._refresh() and time.monotonic() < deadline:
+                # A process that starts after a mild signal may be part of an orderly exit.
+                if signum == _SIGNALS[-1] or not is_sent:
+                    for process in self.survivors:
+                        with suppress(psutil.Error):
+                            process.send_signal(signum)
+                    is_sent = True
+                time.sleep(_POLL_SECONDS)
+        self._done.set()
+
+    def _refresh(self) -> bool:
+        import psutil
+
+        running: dict[psutil.Process, None] = {}
+        for process in self.survivors:
+            with suppress(psutil.Error):
+                if process not in running and process.is_running():
+                    running |= dict.fromkeys([process, *process.children(recursive=True)])
+        self.survivors = [process for process in running if is_alive(process.pid)]
+        return bool(self.survivors)

@@ -1,7 +1,7 @@
-"""`agent-spend run`: starts an agent's CLI, passes everything through, and meters its output.
+"""`agent-spend run`: starts an agent's CLI, passes everything through, and meters it.
 
-The main thread only passes signals on. Each relayed stream has a thread, and so has the meter,
-which alone loads OpenTelemetry. What is imported before the child starts delays it: keep it light.
+The main thread only passes signals on. Each copied stream has a thread, and so has the meter,
+which alone loads OpenTelemetry. Every import before the child starts delays it: keep them few.
 """
 
 import os
@@ -9,40 +9,63 @@ import sys
 import time
 
 from agent_spend._base.notices import Notice
-from agent_spend._cli.run import status
-from agent_spend._cli.run.arguments import parse
-from agent_spend._cli.run.interactive import sparing_terminal
-from agent_spend._contract.runtime import Launch
+from agent_spend._cli.run import child, signals
+from agent_spend._cli.run.arguments import Options, parse
+from agent_spend._cli.run.terminal import Terminal, sparing_terminal
+from agent_spend._contract.runtime import Launch, Plan, lazy
 from agent_spend._sources.launch import make_plan
 from agent_spend._sources.registry import is_idle
 
 
 def main(argv: list[str]) -> int:
-    """Returns only if the command did not start; otherwise the process ends as the command did."""
-    if not hasattr(os, "fork"):
-        return status.fail(status.USAGE, "run needs a POSIX system; use agent_spend.LineReader")
-    from agent_spend._cli.run.child import own_environment, start, taking_over
-
-    with taking_over() as inherited:
-        request = parse(argv)
-        launch = Launch(request.command, own_environment(), _cwd(), time.time_ns())
+    """Returns only if the command did not start. Otherwise the process ends as the command did."""
+    # These two come before anything that may start a thread or open a file.
+    with signals.blocked() as restore_signals:
+        closed_streams = child.fill_closed_streams()
+        options = parse(argv)
+        launch = Launch(options.command, child.environment(), _cwd(), time.time_ns(), os.isatty(1))
         plan = None
-        if not is_idle(request.runtime.name, launch.args):
-            plan = sparing_terminal(request.runtime, launch, make_plan(request.runtime, launch))
-            if refusal := request.refusal(plan):
-                return status.fail(status.REFUSED, refusal)
-        notice = Notice(request.runtime.name, plan.session_id, launch.started_ns) if plan else None
+        if not is_idle(options.runtime.name, launch.args):
+            plan = sparing_terminal(options.runtime, launch, make_plan(options.runtime, launch))
+            if refusal := options.refusal(plan) or _check_limits(options, plan):
+                return child.say(refusal, child.REFUSED)
+        notice = plan and Notice(
+            options.runtime.name, plan.session_id, launch.started_ns, interactive=_is_ui(plan)
+        )
+        terminal = Terminal() if plan and _is_ui(plan) else None
         try:
-            child = start(launch, plan, inherited)
+            process = child.start(launch, plan, closed_streams, restore_signals)
         except FileNotFoundError:
-            return status.fail(status.NOT_FOUND, f"{launch.args[0]!r}: command not found")
+            return child.say(f"{launch.args[0]!r}: command not found", child.NOT_FOUND)
         except OSError as error:
-            return status.fail(status.CANNOT_RUN, f"{launch.args[0]!r}: {error.strerror}")
+            return child.say(f"{launch.args[0]!r}: {error.strerror}", child.CANNOT_RUN)
 
-        from agent_spend._cli.run.supervisor import supervise
+        from agent_spend._cli.run.supervisor import Job
 
-        sys.setswitchinterval(0.0005)  # how long a relay may wait while the meter computes
-        return status.exit_as(supervise(child, request, launch, plan, notice))
+        sys.setswitchinterval(0.0005)  # how long a stream may wait while the meter computes
+        job = Job(options, launch, plan, process, notice)
+        return child.exit_as(job.supervise(terminal, lazy(f"{__name__}.meter", "meter")))
+
+
+def _is_ui(plan: Plan) -> bool:
+    return (plan.interactive or bool(plan.hint)) and os.isatty(1)
+
+
+def _check_limits(options: Options, plan: Plan | None) -> str | None:
+    """Returns why the agent must not start, if a limit would be unable to stop it.
+
+    A budget of the environment also covers other commands, and still refuses new sends. So unless
+    it fails closed, it only warns.
+    """
+    why = plan.cannot_stop if plan else "the command cannot be metered"
+    if why and options.limit is not None:
+        return f"the agent was not started, because --max-cost could not stop it: {why}"
+    for rule in options.stopping_budgets() if why else ():
+        problem = f"the budget {rule.spelled()} could not stop it: {why}"
+        if rule.fail_closed:
+            return f"the agent was not started, because {problem}"
+        child.say(f"the agent starts, but {problem}")
+    return None
 
 
 def _cwd() -> str:

@@ -1,91 +1,45 @@
-"""Starts the child with the environment, descriptors and signal state that `run` was given."""
+"""Starts the command with all that `run` was given, and ends `run` as the command ended."""
 
 import os
 import signal
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
 
 from agent_spend._contract.runtime import Launch, Plan
 
-_NOT_PASSED_ON = "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGTRAP SIGSYS SIGPIPE SIGXFSZ"
-
-PASSED_ON = signal.valid_signals() - {getattr(signal, name) for name in _NOT_PASSED_ON.split()}
-"""These signals are blocked in every thread of ours, and the main one waits for them."""
-
-
-class Inherited(NamedTuple):
-    closed_streams: list[int]
-    blocked_signals: Iterable[int]
+OUTPUT_LOST = 1
+REFUSED = 77
+CANNOT_RUN = 126
+NOT_FOUND = 127
 
 
-class Child(NamedTuple):
-    pid: int
-    stdin: int | None
-    stdout: int | None
-    """Our ends of its pipes. None where it has the caller's own descriptor."""
-    merged: bool
-    """Its stderr goes into the pipe of its stdout."""
+def say(message: str, status: int = 0) -> int:
+    """Prints a message on stderr, and returns the status."""
+    if sys.stderr is not None:  # else `print` would choose stdout
+        with suppress(OSError):
+            print(f"agent-spend: {message}", file=sys.stderr, flush=True)
+    return status
 
 
-def own_environment() -> dict[str, str]:
-    """Python adds LC_CTYPE to its environment under the C locale. The child is not to see that."""
+def environment() -> dict[str, str]:
+    """Returns the variables without the LC_CTYPE that Python adds under the C locale."""
     env = dict(os.environ)
-    if "LC_CTYPE" in env:
-        with suppress(OSError), open("/proc/self/environ", "rb") as file:  # noqa: PTH123
-            given = dict(os.fsdecode(e).partition("=")[::2] for e in file.read().split(b"\0"))
+    if sys.flags.utf8_mode and env.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        import psutil
+
+        with suppress(psutil.Error, OSError):
+            given = psutil.Process().environ()
             env["LC_CTYPE"] = given.get("LC_CTYPE", "")
             if "LC_CTYPE" not in given:
                 del env["LC_CTYPE"]
     return env
 
 
-@contextmanager
-def taking_over() -> Iterator[Inherited]:
-    """Comes before anything that may start a thread or open a file, such as a budget's check."""
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-    try:
-        yield Inherited(_fill_closed_streams(), blocked)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-def start(launch: Launch, plan: Plan | None, inherited: Inherited) -> Child:
-    """Raises `OSError` if the command cannot be run. A stream gets a pipe only if it is read."""
-    closed = inherited.closed_streams
-    theirs: dict[int, int] = {}
-    stdin = stdout = None
-    if plan and plan.reads_input and 0 not in closed:
-        theirs[0], stdin = os.pipe()
-    if plan and plan.reads_output and not plan.hint and 1 not in closed:
-        stdout, theirs[1] = os.pipe()
-        # After `2>&1`, only one pipe for both keeps their bytes in order.
-        if os.path.sameopenfile(1, 2) and not stat.S_ISCHR(os.fstat(1).st_mode):
-            theirs[2] = theirs[1]
-    pid = _fork_and_exec(launch, theirs, inherited.blocked_signals)
-    for descriptor in {*theirs.values()}:
-        os.close(descriptor)
-    return Child(pid, stdin, stdout, 2 in theirs)
-
-
-def release(stream: int) -> None:
-    """Let go of stdin or stdout, so that the other side notices when the child does."""
-    null = os.open(os.devnull, os.O_RDWR)
-    os.dup2(null, stream)
-    os.close(null)
-
-
-def release_inherited() -> None:
-    """Close what the caller passed beside the three streams. Our own are not inheritable."""
-    with suppress(OSError):
-        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
-            with suppress(OSError):
-                if descriptor > 2 and os.get_inheritable(descriptor):
-                    os.close(descriptor)
-
-
-def _fill_closed_streams() -> list[int]:
+def fill_closed_streams() -> list[int]:
     """Keeps our own files off descriptors 0 to 2. In the child they are closed again."""
     closed = []
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -94,34 +48,61 @@ def _fill_closed_streams() -> list[int]:
     return closed
 
 
-def _fork_and_exec(launch: Launch, streams: dict[int, int], mask: Iterable[int]) -> int:
-    """By hand, since neither `subprocess` nor `posix_spawn` can hand on an ignored SIGCHLD."""
-    failure, report = os.pipe()
-    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status is kept
-    pid = os.fork()
-    if pid == 0:
-        try:
-            for stream, descriptor in streams.items():
-                os.dup2(descriptor, stream)
-            signal.signal(signal.SIGCHLD, on_child)
-            _undo_python_signals()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.execvpe(launch.args[0], list(launch.args), launch.env)
-        except OSError as error:
-            os.write(report, b"%d" % (error.errno or 0))
-        finally:
-            os._exit(127)
-    os.close(report)
-    errno = os.read(failure, 16)
-    os.close(failure)
-    if errno:
-        os.waitpid(pid, 0)
-        raise OSError(int(errno), os.strerror(int(errno)))
-    return pid
+def start(
+    launch: Launch, plan: Plan | None, closed: list[int], before_exec: Callable[[], None] | None
+) -> subprocess.Popen[bytes]:
+    """Starts the command, with a pipe only for each stream that is read. Raises `OSError`."""
+    reads_input = plan and plan.reads_input and 0 not in closed
+    reads_output = plan and plan.reads_output and not plan.hint and 1 not in closed
+    command, env = launch.args, launch.env
+    if sys.platform == "win32":
+        from agent_spend._cli.run.windows import command_line
+
+        command, env = command_line(command, env)
+    return subprocess.Popen(
+        command,
+        bufsize=0,
+        stdin=subprocess.PIPE if reads_input else None,
+        stdout=subprocess.PIPE if reads_output else None,
+        # After `2>&1`, only one pipe for both keeps their bytes in order.
+        stderr=subprocess.STDOUT if reads_output and is_output_merged() else None,
+        preexec_fn=before_exec,
+        close_fds=False,
+        env=env,
+    )
 
 
-def _undo_python_signals() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+def is_output_merged() -> bool:
+    """Says whether stdout and stderr are one file or pipe. Windows gives a pipe no inode."""
+    stdout = os.fstat(1)
+    return bool(stdout.st_ino) and not stat.S_ISCHR(stdout.st_mode) and os.path.sameopenfile(1, 2)
+
+
+def release(stream: int) -> None:
+    """Lets go of stdin or stdout, so that the other side notices when the child closes it."""
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, stream)
+    os.close(null)
+
+
+def release_inherited() -> None:
+    """Closes what the caller passed beside the three streams. Our own are not inheritable."""
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+            with suppress(OSError):
+                if descriptor > 2 and os.get_inheritable(descriptor):
+                    os.close(descriptor)
+
+
+def exit_as(code: int) -> NoReturn:
+    """Exits, by a signal if the code is negative. It waits for no thread, since one may hang."""
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the child's
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+        code = 128 - code  # process 1 cannot die of its own signal
+    os._exit(code - 2**32 if code >= 2**31 else code)  # on Windows, codes have 32 bits and no sign

@@ -1,7 +1,10 @@
-"""Reads what the relays saw, and exports it. Loaded once the child is running."""
+"""Meters the child's streams and exports the spend. It is loaded once the child is running."""
 
 import logging
 import os
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
@@ -11,17 +14,19 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from agent_spend._api.phase import Phase, PhaseOutcome
 from agent_spend._base.guard import guarded, warn_once
-from agent_spend._cli.run.ci import CiJob
-from agent_spend._cli.run.job import Job
+from agent_spend._base.notices import Notice
+from agent_spend._cli.run.arguments import CiJob
 from agent_spend._cli.run.summary import Summary
+from agent_spend._cli.run.supervisor import Job
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._export.delivery import Export
 from agent_spend._pricing import price_file
 from agent_spend._sources.healing import heal
-from agent_spend._sources.interrupter import Interrupter
 from agent_spend._sources.launch import MAX_LINE
 from agent_spend._sources.lines import Feed, Splitter, give_hint
+
+_CHECKS_TO_FIND_A_TURN = 8  # session files are read once a second
 
 
 def meter(job: Job) -> None:
@@ -29,7 +34,7 @@ def meter(job: Job) -> None:
         export = guarded(Export)()
         price_file.configured()  # says now if the file is broken
         heal()
-        summary = Summary() if job.request.summary else None
+        summary = Summary() if job.options.summary else None
         phase = _enter_scope(job, summary)
         _read(job)
         give_hint(job.plan)  # now, when no screen of the child's covers it
@@ -38,7 +43,7 @@ def meter(job: Job) -> None:
             phase.finish(None)
         lifecycle.end_open()
         if summary is not None:
-            guarded(summary.publish)(job.request.runtime.name, job.request.phase)
+            guarded(summary.publish)(job.options.runtime.name, job.options.phase)
         if export is not None:
             export.finish(job.exited_at)
 
@@ -58,17 +63,17 @@ def _warnings(*, held: bool) -> Iterator[None]:
 def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
     carrier = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}
     context = TraceContextTextMapPropagator().extract(carrier)
-    scope = scope_of(context).with_labels(job.request.labels)
-    if job.request.limit is not None:
-        scope = scope._replace(rules=(*scope.rules, job.request.limit))
+    scope = scope_of(context).with_labels(job.options.labels)
+    if job.options.limit is not None:
+        scope = scope._replace(rules=(*scope.rules, job.options.limit))
     if summary is not None:
         scope = scope._replace(allowances=(summary,))
-    if job.request.ci is not None:
-        context = _in_ci(job.request.ci, context)
+    if job.options.ci is not None:
+        context = _in_ci(job.options.ci, context)
     attach(with_scope(context, scope))
-    if job.request.phase is None:
+    if job.options.phase is None:
         return None
-    phase = Phase(job.request.phase, job.launch.started_ns)
+    phase = Phase(job.options.phase, job.launch.started_ns)
     attach(phase.context)
     return phase
 
@@ -82,11 +87,12 @@ def _in_ci(ci: CiJob, context: Context) -> Context:
 
 
 def _read(job: Job) -> None:
-    interrupter = Interrupter(lambda: job.pid)
-    feed = Feed(job.plan, interrupter)
-    if job.notice:
-        job.notice.withdraw()
-    printed, typed = Splitter(), Splitter()
+    feed = Feed(job.plan, job.interrupter)
+    if job.notice is not None and job.notice.interactive:
+        threading.Thread(target=_keep_renewing, args=[job.notice], daemon=True).start()
+    elif job.notice is not None:
+        job.notice.withdraw()  # from here on, each send leaves its own
+    stdout, stdin = Splitter(), Splitter()
     for stream, data, at_ns, verdict in job.inbox:
         if verdict is not None:
             try:
@@ -94,23 +100,38 @@ def _read(job: Job) -> None:
             finally:
                 verdict.put(job.refusal is None)
         elif data is None:
-            printed.lose()
+            stdout.lose()
         elif stream == "stdout":
-            for line in printed.feed(data):
+            for line in stdout.feed(data):
                 feed.output(line, at_ns)
-            feed.wait()  # so that the inbox, whose room is in bytes, is where output waits
+            feed.wait()  # so that output waits in the inbox, whose size is limited in bytes
         else:
-            for line in typed.feed(data):
+            for line in stdin.feed(data):
                 feed.input(line, at_ns)
-    feed.output(printed.rest(), job.ended_ns)
+    feed.output(stdout.rest(), job.ended_ns)
     feed.close(job.exit_code, job.ended_ns)
-    if interrupter.refusal is not None:
-        job.refusal = f"the agent was stopped: {interrupter.refusal}"
+
+
+def _keep_renewing(notice: Notice) -> None:
+    """Lets watchers have the turns that we would have found by now, if they were this UI's.
+
+    It counts checks and not seconds, so that the time during which we were paused does not count.
+    """
+    checks: deque[int] = deque(maxlen=_CHECKS_TO_FIND_A_TURN)
+    while notice.is_posted:
+        checks.append(time.time_ns())
+        time.sleep(0.5)
+        if (engine := lifecycle.running()) is not None:
+            engine.catch_up()
+            if engine.books.journal.is_open and engine.books.journal.ledger.is_behind:
+                checks.clear()
+        if len(checks) == _CHECKS_TO_FIND_A_TURN:
+            notice.renew(checks[0])
 
 
 def _refusal(job: Job, feed: Feed, line: bytes, at_ns: int) -> str | None:
     if len(line) > MAX_LINE:  # it cannot be read, and may be a prompt
-        return job.request.refusal(job.plan)
+        return job.options.refusal(job.plan)
     refusal = feed.input(line, at_ns)
     return None if refusal is None else str(refusal)
 

@@ -1,69 +1,159 @@
-"""Passes signals on to the child, once each, and follows it when it stops."""
+"""Passes each signal on to the child once, and suspends `run` when the child is suspended.
+
+On Windows the console gives Ctrl-C and Ctrl-Break to the child itself, so `run` only outlives them.
+"""
 
 import os
+import select
 import signal
-from contextlib import suppress
-
-from agent_spend._cli.run.child import PASSED_ON
-from agent_spend._cli.run.witness import Witness
-
-_STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 
-class Signals:
-    def __init__(self, child: int) -> None:
+def _named(names: str) -> set[int]:
+    return {getattr(signal, name) for name in names.split() if hasattr(signal, name)}
+
+
+_PASSED_ON = signal.valid_signals() - _named(
+    "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGTRAP SIGSYS SIGPIPE SIGXFSZ"
+)
+_SUSPENDING = _named("SIGTSTP SIGTTIN SIGTTOU")
+_ENDING = _named("SIGTERM SIGINT SIGHUP SIGQUIT SIGBREAK")
+_ANSWER_SECONDS = 2.0
+
+# It inherits our blocked signals, so they stay pending until it is asked about them.
+_HELPER = """
+import _signal, os, sys
+while asked := os.read(0, 1):
+    seen = asked[0] in _signal.sigpending() and _signal.sigwait(asked)
+    os.write(1, b"y" if seen else b"n")
+os.kill(int(sys.argv[1]), 9)
+"""
+
+
+@contextmanager
+def blocked() -> Iterator[Callable[[], None] | None]:
+    """Blocks signals in this thread and all later ones. Gives what undoes that in the child."""
+    if sys.platform == "win32":
+        yield None
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status is kept
+
+    def restore() -> None:
+        signal.signal(signal.SIGCHLD, on_child)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        yield restore
+    finally:
+        restore()
+
+
+class Forwarder:
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
         self._child = child
-        self._witness = Witness(child)
-        self._asked_to_stop = self._passed_a_stop = self._asked_to_end = False
+        self._asked_to_suspend = self._passed_a_suspend = self._asked_to_end = False
+        if sys.platform == "win32":
+            for signum in _ENDING:
+                signal.signal(signum, lambda *_: setattr(self, "_asked_to_end", True))
+        self._helper = _Helper(child.pid)
 
     @property
     def asked_to_end(self) -> bool:
-        return self._asked_to_end or bool(_ENDINGS & signal.sigpending())
+        is_pending = sys.platform != "win32" and bool(_ENDING & signal.sigpending())
+        return self._asked_to_end or is_pending
 
     def until_exit(self) -> int:
-        """The child's exit code; a signal is negative."""
+        """Returns the child's exit code. A signal is negative."""
+        code = self._child.wait() if sys.platform == "win32" else self._forward()
+        self._helper.dismiss()
+        return code
+
+    def _forward(self) -> int:
         while True:
-            pid, status = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED)
+            pid, status = os.waitpid(self._child.pid, os.WNOHANG | os.WUNTRACED)
             if pid and os.WIFSTOPPED(status):
-                self._follow_stop(os.WSTOPSIG(status))
+                self._suspend(os.WSTOPSIG(status))
             elif pid:
-                self._witness.dismiss()
-                return os.waitstatus_to_exitcode(status)
-            elif (signum := signal.sigwait(PASSED_ON)) != signal.SIGCHLD:
+                self._child.returncode = os.waitstatus_to_exitcode(status)
+                return self._child.returncode
+            elif (signum := signal.sigwait(_PASSED_ON)) != signal.SIGCHLD:
                 with suppress(OSError):  # it has just gone, or now runs as another user
                     self._pass_on(signum)
 
     def _pass_on(self, signum: int) -> None:
-        self._asked_to_end |= signum in _ENDINGS
-        arrived = self._witness.saw(signum) and os.getpgid(self._child) == os.getpgrp()
+        self._asked_to_end |= signum in _ENDING
+        arrived = self._helper.saw(signum) and os.getpgid(self._child.pid) == os.getpgrp()
         if arrived and signum in signal.sigpending():
-            self._witness.saw(signal.sigwait([signum]))  # a repeat, which the witness saw as one
-        if signum in _STOPS:
-            self._asked_to_stop = True
-            self._passed_a_stop |= not arrived
+            self._helper.saw(signal.sigwait([signum]))  # a repeat, which the helper saw as one
+        if signum in _SUSPENDING:
+            self._asked_to_suspend = True
+            self._passed_a_suspend |= not arrived
         elif signum == signal.SIGCONT:
-            arrived &= not self._passed_a_stop  # our stop may have come after the group's SIGCONT
-            self._asked_to_stop = self._passed_a_stop = False
+            arrived &= not self._passed_a_suspend  # ours may have come after the group's SIGCONT
+            self._asked_to_suspend = self._passed_a_suspend = False
         if not arrived:
-            os.kill(self._child, signum)
+            os.kill(self._child.pid, signum)
 
-    def _follow_stop(self, signum: int) -> None:
-        """Stop too, so that a shell sees its job stop.
+    def _suspend(self, signum: int) -> None:
+        """Suspends `run` too, so that a shell sees its job stop.
 
-        Not if someone stopped the child alone: they would never wake us.
+        It does not if someone suspended the child alone, because they would never wake `run`.
         """
-        for stop in _STOPS & signal.sigpending():
-            self._witness.saw(signal.sigwait([stop]))
-            self._asked_to_stop = True
-        if (self._asked_to_stop or _in_foreground()) and signal.SIGCONT not in signal.sigpending():
+        for pending in _SUSPENDING & signal.sigpending():
+            self._helper.saw(signal.sigwait([pending]))
+            self._asked_to_suspend = True
+        is_wanted = self._asked_to_suspend or _in_foreground()
+        if is_wanted and signal.SIGCONT not in signal.sigpending():
             mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
             signal.raise_signal(signum)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _in_foreground() -> bool:
-    """A full-screen program reads Ctrl-Z as a key, and stops itself."""
+    """A full-screen program reads Ctrl-Z as a key, and suspends only itself."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
+
+
+class _Helper:
+    """An idle process in our process group, which kills the child if `run` is killed.
+
+    It also shows where a signal was sent. One to the group, such as Ctrl-C, has reached the child
+    already, and one to our pid alone has not. Only the first kind also reaches the helper.
+    """
+
+    def __init__(self, child: int) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        with suppress(OSError):
+            self._process = subprocess.Popen(
+                # The real path, so that `pkill -f agent-spend` misses it.
+                [os.path.realpath(sys.executable), "-ISc", _HELPER, str(child)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # Ctrl-C misses it
+            )
+
+    def saw(self, signum: int) -> bool:
+        """Says whether the whole group got this signal. In doubt it says no, to lose none."""
+        if self._process and self._process.stdin and self._process.stdout:
+            with suppress(OSError):
+                self._process.stdin.write(bytes([signum]))
+                if select.select([self._process.stdout], [], [], _ANSWER_SECONDS)[0]:
+                    return self._process.stdout.read(1) == b"y"
+            self.dismiss()
+        return False
+
+    def dismiss(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None

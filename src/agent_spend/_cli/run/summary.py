@@ -1,4 +1,4 @@
-"""What `--summary` says when the command has ended. It needs no collector and no ledger."""
+"""Prints the cost for `--summary`. It needs no collector and no ledger."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from math import inf
 from pathlib import Path
 
-from agent_spend._cli.run import status
+from agent_spend._cli.run.child import say
 from agent_spend._cli.terminal import printable
 from agent_spend._engine.allowance import Allowance, Limits
 from agent_spend._model.budgets import money
@@ -16,7 +16,7 @@ _STEP_SUMMARY = "GITHUB_STEP_SUMMARY"
 
 
 class Summary(Allowance):
-    """A budget without limits, so it is told of this run's sends and of no recovered one."""
+    """A budget without limits, which is given this run's sends and no recovered ones."""
 
     def __init__(self) -> None:
         super().__init__(Limits(inf, inf, inf, warn_only=True, assumed=0, stop=False))
@@ -36,13 +36,13 @@ class Summary(Allowance):
 
     def publish(self, runtime: str, phase: str | None) -> None:
         name = runtime if phase is None else f"{phase} ({runtime})"
-        status.fail(0, f"{printable(name)} {self._sentences()}")
+        say(f"{printable(name)} {self._sentences()}")
         if path := os.environ.get(_STEP_SUMMARY):
             try:
                 with Path(path).open("a", encoding="utf-8") as file:
                     file.write(self._markdown(name))
             except OSError as error:
-                status.fail(0, f"cannot write to {_STEP_SUMMARY}: {error.strerror}")
+                say(f"cannot write to {_STEP_SUMMARY}: {error.strerror}")
 
     def _sentences(self) -> str:
         cost = money(self.cost)
@@ -59,7 +59,7 @@ class Summary(Allowance):
         return " ".join(said)
 
     def _markdown(self, name: str) -> str:
-        """It begins with an empty line, since the file may hold what others wrote."""
+        """Begins with an empty line, because the file may hold what others wrote."""
         lines = ["", "", f"**agent-spend:** {_text(name)} {_text(self._sentences())}", ""]
         if rows := self._by_model.most_common():
             lines += ["| Model | Cost |", "|---|--:|"]
@@ -68,5 +68,5 @@ class Summary(Allowance):
 
 
 def _text(plain: str) -> str:
-    """GitHub would take what is between two dollar signs for a formula."""
+    """Escapes Markdown, and also dollar signs, which GitHub takes for a formula."""
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(plain))

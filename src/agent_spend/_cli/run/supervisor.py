@@ -1,78 +1,111 @@
-"""Sees the child through from its start to the end of its export."""
+"""Follows the child from its start until its spend is exported."""
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from collections.abc import Callable
 
 from agent_spend._base.notices import Notice
-from agent_spend._cli.run import status
-from agent_spend._cli.run.arguments import Request
-from agent_spend._cli.run.child import Child, release, release_inherited
-from agent_spend._cli.run.job import Job
-from agent_spend._cli.run.relay import InputRelay, OutputRelay
-from agent_spend._cli.run.signals import Signals
+from agent_spend._cli.run import child
+from agent_spend._cli.run.arguments import Options
+from agent_spend._cli.run.signals import Forwarder
+from agent_spend._cli.run.streams import Inbox, InputCopier, OutputCopier
+from agent_spend._cli.run.terminal import Terminal
 from agent_spend._contract.runtime import Launch, Plan
 from agent_spend._engine import preflight
+from agent_spend._sources.interrupter import Interrupter
 
-_UNREAD_SECONDS = 1.0
 _METER_SECONDS = 30.0
+_BROKEN_PIPE = () if sys.platform == "win32" else (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 
 
-def supervise(
-    child: Child, request: Request, launch: Launch, plan: Plan | None, notice: Notice | None
-) -> int:
-    """The code to exit with; a signal is negative."""
-    release_inherited()
-    has_screen = child.stdout is None and os.isatty(1)
-    job = Job(request, launch, plan, child.pid, quiet=child.merged or has_screen)
-    job.notice = notice
-    output = None if child.stdout is None else OutputRelay(child.stdout, job.inbox)
-    if output is None:
-        release(1)
-    else:
+class Job:
+    """A running command. The main thread and the meter's thread share it."""
+
+    def __init__(
+        self,
+        options: Options,
+        launch: Launch,
+        plan: Plan | None,
+        process: subprocess.Popen[bytes],
+        notice: Notice | None,
+    ) -> None:
+        self.options, self.launch, self.plan, self.notice = options, launch, plan, notice
+        self._process, self.inbox = process, Inbox()
+        self.interrupter = Interrupter(lambda: process.pid if process.returncode is None else None)
+        self.quiet = os.isatty(1) if process.stdout is None else child.is_output_merged()
+        """Warnings wait for the child's end, since they would be mixed into its output."""
+        self.exit_code = 0
+        self.ended_ns = 0
+        self.exited_at = 0.0
+        """These three are set before the inbox closes. The last is on the monotonic clock."""
+        self.refusal: str | None = None
+        """Why a budget stopped the child, or kept a prompt from it."""
+
+    def supervise(self, terminal: Terminal | None, meter: Callable[["Job"], None]) -> int:
+        """Returns the code to exit with. A signal is negative."""
+        output = self._copy_streams()
+        signals = Forwarder(self._process)
+        # Off the main thread, the engine sets no SIGTERM handler. That signal is the child's.
+        thread = threading.Thread(target=self._run, args=[meter], name="meter", daemon=True)
+        thread.start()
+
+        code = self.exit_code = signals.until_exit()
+        if stopped := self.interrupter.finish():
+            self.refusal = self._describe_stop(str(stopped))
+            if terminal is not None:
+                terminal.restore()
+        self.ended_ns, self.exited_at = time.time_ns(), time.monotonic()
+        if output is not None:
+            # It waits for a slow reader, but not for one that sent a signal and stopped reading.
+            output.finish(lambda: self.exit_code < 0 or signals.asked_to_end)
+            # The child wrote to our pipe, so it saw no error, or a SIGPIPE that only we caused.
+            if output.failed and code in (0, *_BROKEN_PIPE):
+                code = child.OUTPUT_LOST
+        self.inbox.close()
+        thread.join(_METER_SECONDS)
+        if thread.is_alive():
+            child.say("metering did not finish; this run's spend may be missing")
+        return code if self.refusal is None else child.say(self.refusal, child.REFUSED)
+
+    def _copy_streams(self) -> OutputCopier | None:
+        child.release_inherited()
+        if self._process.stdin is None:
+            child.release(0)
+        else:
+            # Beside a watcher, a prompt's send must leave its notice before the agent answers.
+            is_watched = self.notice is not None and self.notice.is_posted
+            gated = is_watched or bool(os.environ.get(preflight.SETTING))
+            InputCopier(self._process.stdin, self.inbox, gated=gated).start()
+        if self._process.stdout is None:
+            child.release(1)
+            return None
+        output = OutputCopier(self._process.stdout, self.inbox)
         output.start()
-    if child.stdin is None:
-        release(0)
-    else:
-        gated = bool(os.environ.get(preflight.SETTING))
-        InputRelay(child.stdin, job.inbox, gated=gated).start()
-    signals = Signals(child.pid)
-    # Off the main thread, the core sets no SIGTERM handler: that signal is the child's.
-    meter = threading.Thread(target=_meter, args=[job], name="meter", daemon=True)
-    meter.start()
+        return output
 
-    code = job.exit_code = signals.until_exit()
-    job.pid, job.ended_ns, job.exited_at = None, time.time_ns(), time.monotonic()
-    if output is not None:
-        _drain(output, signals, killed=code < 0)
-        # The child wrote to our pipe, so it saw no error, or a SIGPIPE that only we caused.
-        if output.failed and code in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
-            code = status.OUTPUT_LOST
-    job.inbox.close()
-    meter.join(_METER_SECONDS)
-    if meter.is_alive():
-        status.fail(0, "metering did not finish; this run's spend may be missing")
-    return code if job.refusal is None else status.fail(status.REFUSED, job.refusal)
+    def _describe_stop(self, reason: str) -> str:
+        if self.interrupter.survivors:
+            return reason
+        if self.options.is_wrapper:
+            return (
+                "the command was stopped (an agent in a container or on another machine may still"
+                f" be running): {reason}"
+            )
+        return f"the agent was stopped: {reason}"
 
-
-def _drain(output: OutputRelay, signals: Signals, *, killed: bool) -> None:
-    """Wait for a slow reader, but not for one that has stopped reading and sent a signal."""
-    output.child_exited()
-    output.join(_UNREAD_SECONDS)
-    while output.is_alive() and not killed and not signals.asked_to_end:
-        output.join(0.05)
-
-
-def _meter(job: Job) -> None:
-    try:
-        from agent_spend._cli.run.meter import meter
-
-        meter(job)
-    except BaseException as error:
-        status.fail(0, f"internal error; the agent runs, but is not metered: {error!r}")
-    finally:
-        job.inbox.close()
-        for piece in job.inbox:
-            if piece.verdict is not None:
-                piece.verdict.put(True)
+    def _run(self, meter: Callable[["Job"], None]) -> None:
+        try:
+            meter(self)
+        except BaseException as error:
+            child.say(f"internal error; the agent runs, but is not metered: {error!r}")
+        finally:
+            if self.notice is not None:
+                self.notice.withdraw()
+            self.inbox.close()
+            for piece in self.inbox:
+                if piece.verdict is not None:
+                    piece.verdict.put(True)
