@@ -6,6 +6,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 PLUGINS = Path(__file__).with_name("plugins")
+FILE_PLUGIN = Path(__file__).with_name("file_plugin")
 NO_EXPORT = {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none"}
 COST = "agent_spend.cost.usd"
 SPEND = """print('{"session": "s1", "cost": 0.25}', flush=True)"""

@@ -1,6 +1,7 @@
 """Budgets that stop sends, for the user's own adapters and plug-ins."""
 
 import asyncio
+import shlex
 import subprocess
 import time
 from importlib import import_module
@@ -9,10 +10,11 @@ import pytest
 
 import agent_spend
 from agent_spend import BudgetExceeded, Usage
+from harness.terminal import Terminal
 from tests.core.support import meter, spend
 from tests.exported import restart
 from tests.ledger.support import booked
-from tests.run.runner import COST, PLUGINS, agent, metered, state, until
+from tests.run.runner import COST, NO_EXPORT, PLUGINS, agent, metered, state, until
 from tests.runaway.support import status
 
 STOPPED_BY = "agent_spend.stopped_by"
@@ -193,6 +195,50 @@ def test_run_stops_the_agent_behind_a_wrapper_script(run):
     command = ["agent-spend", "run", "--runtime", "acme", "--max-cost", "1", "--", *script]
     assert run.finish(command)[0] == REFUSED
     until(lambda: state(int((run.box.cwd / "pid").read_text())) == "Z")
+
+
+def test_run_goes_on_until_a_descendant_in_a_new_session_has_gone(run):
+    deaf = "os.setsid(); signal.signal(signal.SIGINT, signal.SIG_IGN)"
+    inner = agent(f"{deaf}; open('pid', 'w').write(str(os.getpid())){LOOP}")
+    wrapper = f"import subprocess; subprocess.Popen({inner!r}); time.sleep(600)"
+    process = run.start(metered(wrapper, "--max-cost", "1"))
+    assert process.wait(60) == REFUSED
+    assert state(int((run.box.cwd / "pid").read_text())) == "Z"
+
+
+def test_a_ui_is_stopped_and_the_terminal_is_usable_again(run, notes):
+    ui = """
+import tty
+tty.setraw(0)
+print("\\x1b[?1049h\\x1b[?25lready", flush=True)
+signal.signal(signal.SIGINT, lambda *_: os._exit(0))
+time.sleep(600)
+"""
+    line = shlex.join(metered(ui, "--max-cost", "3", runtime="notes", flags=["--ui"]))
+    script = f"before=$(stty -g); {line}; echo $?; [ $(stty -g) = $before ] && echo same"
+    shell = ["sh", "-c", f"exec 2>&1; {script}; echo done"]
+    with Terminal(run.box, shell, **NO_EXPORT) as screen:
+        screen.wait_for("ready")
+        notes().turn(1, 2, typed=True)
+        screen.wait_for("done")
+        assert screen.text.endswith("isusedup:$3.00spent77samedone")
+
+
+@pytest.mark.parametrize(
+    ("options", "budgets", "starts", "said"),
+    [
+        (["--max-cost", "1"], "", False, "not started, because --max-cost could not stop it"),
+        ([], "total=9/day stop fail-closed", False, "not started, because the budget total="),
+        (["--label", "team=a"], "team=9/day stop", True, "starts, but the budget team="),
+        (["--label", "team=a"], "team:b=9/day stop fail-closed, total=9/day", True, None),
+    ],
+)
+def test_run_says_beforehand_that_it_could_not_stop(run, notes, options, budgets, starts, said):
+    command = metered("print('started')", *options, runtime="notes", flags=["--no-files"])
+    code, stdout, stderr = run.finish(command, AGENT_SPEND_BUDGETS=budgets)
+    assert (code, stdout) == ((0, b"started\n") if starts else (REFUSED, b""))
+    assert ("--no-files hides its cost" in stderr) == bool(said)
+    assert (said or "") in stderr
 
 
 @pytest.mark.parametrize("amount", ["ten", "-1", "0,50", "1/day", ""])
