@@ -15,7 +15,7 @@ TEXT = [
     "",
     "a b",
     'say "hi" & exit',
-    "100%PATH%",
+    "100%",
     "!PATH!",
     "a^b|c>d",
     "C:\\a b\\",
@@ -59,20 +59,21 @@ def test_a_batch_file_gets_its_arguments_as_text(windows):
     done = windows.run([*RUN, "--", "acme", "--json", *TEXT], **NO_EXPORT)
     assert (done.returncode, json.loads(done.stdout)) == (3, ["--json", *TEXT]), done.stderr
 
-    done = windows.run([*RUN, "--", "acme", "--json", "two\nlines"], **NO_EXPORT)
-    assert (done.returncode, done.stdout) == (126, "")
-    assert "give the prompt on stdin" in done.stderr
+    for prompt in "two\nlines", "%PATH%":
+        done = windows.run([*RUN, "--", "acme", "--json", prompt], **NO_EXPORT)
+        assert (done.returncode, done.stdout) == (126, "")
+        assert "give the prompt on stdin" in done.stderr
 
 
 def test_an_npm_launcher_takes_a_prompt_of_many_lines(windows):
     """Python stands in for Node."""
     home = windows.run(["python", "-c", "import sys; print(sys.prefix, end='')"]).stdout
-    copy = f"import shutil, sys; shutil.copy(sys.executable, {windows_path(windows.bin / 'node.exe')!r})"
-    windows.run(["python", "-c", copy])
+    copy = "import shutil, sys; shutil.copy(sys.executable, sys.argv[1])"
+    windows.run(["python", "-c", copy, windows_path(windows.bin / "node.exe")])
     (windows.bin / "lib").mkdir()
     (windows.bin / "lib/cli.js").write_text(ECHO)
     (windows.bin / "acme.cmd").write_text(NPM_LAUNCHER, newline="\r\n")
-    args = ["--json", *TEXT, "two\nlines"]
+    args = ["--json", *TEXT, "two\nlines", "%PATH%"]
     done = windows.run([*RUN, "--", "acme", *args], PYTHONHOME=home, **NO_EXPORT)
     assert (done.returncode, json.loads(done.stdout)) == (3, args), done.stderr
 
@@ -92,13 +93,12 @@ def test_a_limit_stops_the_agent_behind_a_batch_file(windows, sink):
     assert (send[COST], send["agent_spend.outcome"]) == (0.25, "cancelled")
 
 
-@pytest.mark.parametrize("event", ["CTRL_C_EVENT", "CTRL_BREAK_EVENT"])
-def test_the_agent_answers_a_key_of_the_console_and_is_metered(windows, sink, event):
+def test_the_agent_answers_ctrl_c_and_is_metered(windows, sink):
+    """Wine 8 cannot send Ctrl-Break."""
     agent = f"""
-for number in signal.SIGINT, signal.SIGBREAK:
-    signal.signal(number, lambda *_: ({SPEND}, os._exit(5)))
+signal.signal(signal.SIGINT, lambda *_: ({SPEND}, os._exit(5)))
 time.sleep(1)
-os.kill(0, signal.{event})
+os.kill(0, signal.CTRL_C_EVENT)
 while True: time.sleep(0.05)
 """
     own_console = "creationflags=subprocess.CREATE_NO_WINDOW, capture_output=True"

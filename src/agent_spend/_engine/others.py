@@ -59,10 +59,7 @@ class Others:
         The order matters: a notice is there before its turn is in the files, and is withdrawn
         after its send is in the ledger.
         """
-        notices = list(read_notices())
-        # The notice of a UI replaces that of its send, which may wait hours for a first prompt.
-        in_ui = {notice.pid for notice in notices if notice.interactive}
-        self._notices = [it for it in notices if it.interactive or it.pid not in in_ui]
+        self._notices = list(read_notices())
         self._is_remote, self._open = self._journal.ledger.directly(
             lambda store: (store.remote, store.open_sends())
         )
@@ -74,7 +71,10 @@ class Others:
         if is_new and self._is_remote and not turn.typed:
             self.is_early = True
             return True
-        if any(_covers(notice, runtime, turn, last_ns) for notice in self._notices):
+        # A UI may wait hours for its first prompt, so only its renewed notice speaks for its send.
+        ui_starts = {notice.started_ns for notice in self._notices if notice.interactive}
+        notices = (it for it in self._notices if it.interactive or it.started_ns not in ui_starts)
+        if any(_covers(notice, runtime, turn, last_ns) for notice in notices):
             return True
         for send in self._open:
             if is_watched(send.send_id):
@@ -82,11 +82,8 @@ class Others:
             if send.row.session_id == turn.session_id and send.started_ns <= last_ns:
                 return True
             is_unnamed = send.row.runtime == runtime and send.row.session_id is None
-            if (
-                is_unnamed
-                and not turn.typed
-                and 0 <= turn.started_ns - send.started_ns < _LAUNCH_NS
-            ):
+            just_launched = 0 <= turn.started_ns - send.started_ns < _LAUNCH_NS
+            if is_unnamed and just_launched and not (turn.typed or send.started_ns in ui_starts):
                 return True
         return False
 

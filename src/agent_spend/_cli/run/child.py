@@ -54,11 +54,11 @@ def start(
     """Starts the command, with a pipe only for each stream that is read. Raises `OSError`."""
     reads_input = plan and plan.reads_input and 0 not in closed
     reads_output = plan and plan.reads_output and not plan.hint and 1 not in closed
-    command, env = launch.args, launch.env
+    command = launch.args
     if sys.platform == "win32":
         from agent_spend._cli.run.windows import command_line
 
-        command, env = command_line(command, env)
+        command = command_line(command, launch.env)
     return subprocess.Popen(
         command,
         bufsize=0,
@@ -68,7 +68,7 @@ def start(
         stderr=subprocess.STDOUT if reads_output and is_output_merged() else None,
         preexec_fn=before_exec,
         close_fds=False,
-        env=env,
+        env=launch.env,
     )
 
 

@@ -9,35 +9,32 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-_ARGUMENTS = "AGENT_SPEND_RUN_COMMAND"
 _MAX_BATCH_LINE = 8000  # cmd.exe takes 8,191 characters, with the batch file's own
 # The last line of a launcher that npm wrote, for a script of Node's or for a program.
 _NPM_CALL = re.compile(r'(?:& "%_prog%"|^) *"%dp0%\\([^"%]+\.(?:[cm]?js|exe))" +%\*\s*\Z', re.M)
 
 
-def command_line(
-    args: Sequence[str], env: Mapping[str, str]
-) -> tuple[Sequence[str], Mapping[str, str]]:
-    """Returns the command and the variables for `subprocess`. Raises `OSError`."""
+def command_line(args: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
+    """Returns the command for `subprocess`. Raises `OSError`."""
     program = _find(args[0], env)
     if program.suffix.lower() not in (".cmd", ".bat"):
-        return [str(program), *args[1:]], env
+        return [str(program), *args[1:]]
     # Without cmd.exe a prompt can have many lines, and Ctrl-C asks no question.
     script = program.read_text("utf-8", "replace")
     if script.count("%*") == 1 and (call := _NPM_CALL.search(script)):
         target = program.parent / call[1]
         if target.suffix == ".exe":
-            return [str(target), *args[1:]], env
+            return [str(target), *args[1:]]
         if 'SET "_prog=node"' in script:
             node = program.with_name("node.exe")
-            return [str(node if node.exists() else _find("node", env)), str(target), *args[1:]], env
+            return [str(node if node.exists() else _find("node", env)), str(target), *args[1:]]
     line = " ".join([f'"{program}"', *map(_quoted, args[1:])])
-    if len(line) > _MAX_BATCH_LINE or re.search(r"[\r\n]", line):
-        problem = f"a batch file takes only one line of {_MAX_BATCH_LINE:,} characters"
-        raise OSError(errno.EINVAL, f"{problem}; give the prompt on stdin")
-    # cmd.exe expands a variable only once, so a % in its value stays as it is.
+    # No quoting keeps cmd.exe from cutting at a line break, or from expanding %NAME%.
+    if len(line) > _MAX_BATCH_LINE or line.count("%") > 1 or re.search(r"[\r\n]", line):
+        problem = f"a batch file takes one line, one % sign and {_MAX_BATCH_LINE:,} characters"
+        raise OSError(errno.EINVAL, f"{problem} at most; give the prompt on stdin")
     shell = Path(os.environ["SYSTEMROOT"], "System32/cmd.exe")
-    return f'"{shell}" /d /v:off /s /c "%{_ARGUMENTS}%"', {**env, _ARGUMENTS: line}
+    return f'"{shell}" /d /v:off /s /c "{line}"'
 
 
 def _find(name: str, env: Mapping[str, str]) -> Path:
