@@ -12,7 +12,6 @@ import pytest
 
 import agent_spend
 from agent_spend import BudgetExceeded, LineReader
-from agent_spend._sources.launch import MAX_LINE
 from agent_spend._sources.lines import Splitter
 from tests.fuzz import damaged_file
 from tests.run.runner import PLUGINS, SPEND, agent
@@ -60,7 +59,7 @@ def test_an_error_in_the_block_ends_the_send_and_passes(exported):
 
 @pytest.mark.parametrize(
     "line",
-    [None, {}, '{"cost": ', '{"a":' * 100_000, '{"a": ' + "9" * 5000 + "}", "x" * (MAX_LINE + 1)],
+    [None, {}, '{"cost": ', '{"a":' * 100_000, '{"a": ' + "9" * 5000 + "}", "x" * (16 * 2**20 + 1)],
     ids=["none", "dict", "cut", "deep", "number", "long"],
 )
 def test_a_line_that_cannot_be_read_makes_the_cost_a_lower_bound(exported, line):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.ledger.test_upgrade import release  # noqa: F401
 from tests.watch.support import assert_booked, once, values
 
 pytestmark = pytest.mark.usefixtures("_shared_ledger")
@@ -24,7 +23,7 @@ from agent_spend.plugin import Decoder, Ended, SendInfo, Usage, connect
 from toy import usage
 
 agent_spend.configure()
-channel = connect(lambda books: Decoder())
+channel = connect(lambda host: Decoder())
 with agent_spend.labels(team="hooked"):
     send = channel.begin("toy", None)
 channel.wait()
@@ -56,12 +55,11 @@ def teams(sink):
     return [span.attributes["team"] for span in sink.sends]
 
 
-@pytest.mark.parametrize("first_release", [False, True])
-def test_sends_without_keys_are_known_by_their_times(box, sink, session, release, first_release):  # noqa: F811
-    env = {"PYTHONPATH": release} if first_release else {}
+@pytest.mark.parametrize("runtime", ["toy", "a-protocol"])
+def test_sends_without_keys_are_known_by_their_times(box, sink, session, runtime):
     one = session()
     one.turn(1, typed=False)
-    adapter = hook(box, sink, ADAPTER, **env)
+    adapter = hook(box, sink, ADAPTER.replace("toy", runtime))
     one.turn(2, 4, typed=False)
     finish(adapter, 14)
     one.turn(8, typed=False, unprompted=True)  # a total that the process saved as it ended

@@ -15,7 +15,6 @@ TEXT = [
     "",
     "a b",
     'say "hi" & exit',
-    "100%",
     "!PATH!",
     "a^b|c>d",
     "C:\\a b\\",

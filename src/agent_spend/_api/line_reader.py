@@ -1,4 +1,4 @@
-"""`LineReader`: metering for a CLI that the program starts itself."""
+"""Meters a CLI that the program starts itself."""
 
 import os
 import time
@@ -75,7 +75,7 @@ class LineReader:
 
     def feed(self, line: str | bytes) -> None:
         """Give one or more whole lines of the process's stdout. No content makes this raise."""
-        self._warn_if_out_of_reach()
+        self._warn_if_not_attached()
         for one in _split(line):
             self._feed.output(one, time.time_ns())
         self._feed.wait()
@@ -108,19 +108,19 @@ class LineReader:
         if self._closed:
             return None
         self._closed = True
-        self._warn_if_out_of_reach()
+        self._warn_if_not_attached()
         self._interrupter.finish()  # a wrapper can end before its agent has saved its cost
         self._feed.close(exit_code, time.time_ns())
         return self._interrupter.refusal
 
-    def _warn_if_out_of_reach(self) -> None:
+    def _warn_if_not_attached(self) -> None:
         if self._feed.can_be_stopped and self._process is None:
             warn_once(
                 "attach", "a budget can stop a LineReader's process only after attach(process)"
             )
 
     def _pid(self) -> int | None:
-        """A process that has been waited for may have left its id to another."""
+        """Returns None once the process was waited for, because its id may then be reused."""
         if self._process is None:
             return None
         return self._process.pid if self._process.returncode is None else None

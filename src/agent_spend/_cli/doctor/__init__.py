@@ -1,4 +1,4 @@
-"""`agent-spend doctor`: answers "why is my chart empty?", and says what to do."""
+"""`agent-spend doctor`: answers "why is my chart empty?", and suggests fixes."""
 
 import argparse
 import json
@@ -22,8 +22,8 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="agent-spend doctor",
         description="Check the SDKs, the ledger, the OTLP endpoint and the prices. Run it with the"
-        " Python and the variables of the program that you meter. It starts no agent and books no"
-        " spend.",
+        " Python and the variables of the program that you meter. It starts no agent and records"
+        " no spend.",
         epilog="The exit status is 1 if there is a problem, and 0 if there are warnings at most.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -54,7 +54,7 @@ def _as_json(findings: Iterable[Finding]) -> Counter[str]:
 
 
 def _run(name: str) -> Iterator[Finding]:
-    """A broken install is what this command is for, so one check's failure stops no other."""
+    """Runs one check. If it fails, as with a broken install, the other checks still run."""
     with _Warnings() as logged:
         try:
             yield from import_module(f"{__name__}.{name}").check()
@@ -67,7 +67,7 @@ def _run(name: str) -> Iterator[Finding]:
 
 
 class _Warnings(logging.Handler):
-    """Makes findings of what is logged."""
+    """Turns each logged warning into a finding."""
 
     def __enter__(self) -> list[Finding]:
         self._findings: list[Finding] = []
@@ -80,7 +80,7 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == "agent_spend" and record.levelno >= logging.WARNING:
             text = record.getMessage().removeprefix("agent-spend: ")
-            self._findings.append(warning("set-up", text, "Mend or remove what this names."))
+            self._findings.append(warning("set-up", text, "Fix or remove what this names."))
 
 
 def _lines(finding: Finding) -> str:

@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""Defines the result of a check, and helps to word it."""
 
 from typing import Literal, NamedTuple
 

@@ -30,8 +30,8 @@ def command_line(args: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
             return [str(node if node.exists() else _find("node", env)), str(target), *args[1:]]
     line = " ".join([f'"{program}"', *map(_quoted, args[1:])])
     # No quoting keeps cmd.exe from cutting at a line break, or from expanding %NAME%.
-    if len(line) > _MAX_BATCH_LINE or line.count("%") > 1 or re.search(r"[\r\n]", line):
-        problem = f"a batch file takes one line, one % sign and {_MAX_BATCH_LINE:,} characters"
+    if len(line) > _MAX_BATCH_LINE or re.search(r"[\r\n%]", line):
+        problem = f"a batch file takes no line break, no % sign, and {_MAX_BATCH_LINE:,} characters"
         raise OSError(errno.EINVAL, f"{problem} at most; give the prompt on stdin")
     shell = Path(os.environ["SYSTEMROOT"], "System32/cmd.exe")
     return f'"{shell}" /d /v:off /s /c "{line}"'
