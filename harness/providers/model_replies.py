@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import binascii
 import json
+import math
 import re
 import struct
 from typing import Any
@@ -55,8 +56,10 @@ class Charge:
         self.write, self.out = (300 + n) * bool(rates[2]), (100 + 3 * n) * bool(rates[3])
         self.thought, self.searches = 20, 2 * (step == "search")  # thoughts are inside `out`
         counts = self.fresh, self.read, self.write, self.out
+        if tier == "flex":  # half the rates, of which OpenAI rounds the cache's up to a whole cent
+            rates = rates[0] / 2, math.ceil(rates[1] * 50) / 100, 0, rates[3] / 2
         usd = sum(count * rate for count, rate in zip(counts, rates, strict=True)) / 1e6
-        usd = usd * (0.5 if tier == "flex" else 1) + 0.01 * self.searches
+        usd += 0.01 * self.searches
         self.usd = round(usd * (1.05 if {"cost", "header"} & set(flags) else 1), 10)
         self.completed = self.streamed = False
         self.tool: str | None = None

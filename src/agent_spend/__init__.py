@@ -7,7 +7,7 @@ from agent_spend._version import __version__
 
 if TYPE_CHECKING:
     from agent_spend._api.adapters import send, wrap
-    from agent_spend._api.budget import budget
+    from agent_spend._api.budget import budget, check_budgets
     from agent_spend._api.configure import configure
     from agent_spend._api.instrument import instrument, uninstrument
     from agent_spend._api.instrumentor import AgentSpendInstrumentor
@@ -25,6 +25,7 @@ __all__ = [
     "Usage",
     "__version__",
     "budget",
+    "check_budgets",
     "configure",
     "instrument",
     "labels",
@@ -40,7 +41,7 @@ if not TYPE_CHECKING:
         globals(),
         {
             "_api.adapters": "send wrap",
-            "_api.budget": "budget",
+            "_api.budget": "budget check_budgets",
             "_api.configure": "configure",
             "_api.instrument": "instrument uninstrument",
             "_api.instrumentor": "AgentSpendInstrumentor",

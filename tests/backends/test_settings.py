@@ -47,7 +47,7 @@ def test_a_mistyped_word_gets_one_warning_and_the_others_apply(exported, monkeyp
     assert sorted(warnings()) == [
         "agent-spend: AGENT_SPEND_BACKEND has 'pheonix', but takes"
         " phoenix, langfuse, logfire, datadog",
-        "agent-spend: AGENT_SPEND_DETAIL has 'request', but takes sends, requests",
+        "agent-spend: AGENT_SPEND_DETAIL has 'request', but takes sends, requests, usage",
     ]
     assert (exported.spans, exported.values("operation.cost")) == (exported.sends, [1, 1])
 

@@ -10,7 +10,7 @@ from agent_spend._sources.hooks import locate
 from agent_spend._sources.registry import runtimes
 from harness.sandbox import Sandbox
 
-SDKS = {runtime.name: runtime.sdk for runtime in runtimes()}
+SDKS = {runtime.name: runtime.sdk for runtime in runtimes() if isinstance(runtime.sdk, Sdk)}
 
 
 def test_the_command_finds_that_all_fits_and_starts_and_makes_nothing(sink):

@@ -83,7 +83,10 @@ class send(Block[AdapterSend]):
     def _activity(self, activity: AdapterSend, begun: Send) -> AdapterSend:
         scope = scope_of(get_current())
         around = (enclosure for enclosure in scope.enclosures if not enclosure.closed)
-        inside = scope._replace(enclosures=(*around, *filter(None, [begun.enclosure])))
+        inside = scope._replace(
+            enclosures=(*around, *filter(None, [begun.enclosure])),
+            adapters=(*(outer for outer in scope.adapters if not outer.ended), begun),
+        )
         # A span that is current at a `yield` leaks to the consumer.
         activity.context = with_scope(begun.parent if self._in_generator else begun.context, inside)
         activity.usage = self._usage

@@ -1,4 +1,4 @@
-"""`budget`: refuses the next send once a limit is reached, and can stop those under way."""
+"""`budget` limits the sends inside a block, and `check_budgets` asks whether one may start."""
 
 import math
 from typing import get_args
@@ -9,21 +9,23 @@ from agent_spend._api.block import Block
 from agent_spend._api.calls import Activity
 from agent_spend._base.labels import check_name
 from agent_spend._base.wire import MAX_USD, NANOS_PER_USD
+from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.allowance import Allowance, Limits
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._model.budgets import Period, Rule
+from agent_spend._sources.channels import connect
 
 
 class budget(Block[Activity]):
     """Limits the sends inside. Once a limit is reached, the next send raises `BudgetExceeded`.
 
-    With `stop`, the limits of cost and time also end the sends under way, whose calls then raise it
+    With `stop`, the limits of cost and time also end the running sends, whose calls then raise it
     too. Nested budgets all apply. With a `key`, every block of that key on the same ledger draws on
     one `max_cost_usd`, which starts again each `per`.
 
     `warn_only` logs instead of refusing. An unmetered send counts for `unmetered_cost_usd` at
     least. A shared budget that is `fail_closed` refuses sends while the ledger is unavailable.
-    With `charged_only`, the limit of cost passes over sends on a subscription.
+    With `charged_only`, the limit of cost ignores sends on a subscription.
     """
 
     def __init__(
@@ -76,6 +78,14 @@ class budget(Block[Activity]):
         else:
             scope = scope._replace(allowances=(*scope.allowances, Allowance(self._limits)))
         return Activity(with_scope(context, scope))
+
+
+def check_budgets() -> None:
+    """Raise `BudgetExceeded` if a send that started here would be refused. This makes no send.
+
+    It waits for one read of the ledger. Budgets for a session do not apply, as there is none yet.
+    """
+    connect(lambda _: Decoder()).admit("", None, refusable=True, sends=0)
 
 
 def _check_stop(stop: bool, warn_only: bool, *, has_limit: bool) -> None:

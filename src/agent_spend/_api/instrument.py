@@ -10,12 +10,12 @@ from opentelemetry.trace import TracerProvider
 from agent_spend._base.forks import between_forks
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.versions import installed_version
-from agent_spend._contract.runtime import Sdk
+from agent_spend._contract.runtime import Runtime, Sdk
 from agent_spend._engine import lifecycle, sigterm
 from agent_spend._export import telemetry
 from agent_spend._pricing import price_file
 from agent_spend._sources.healing import heal
-from agent_spend._sources.hooks import Patches
+from agent_spend._sources.hooks import Patches, is_disabled
 from agent_spend._sources.registry import runtimes
 
 _HEAL_AFTER_SECONDS = 1.0  # the program's own start comes first
@@ -29,7 +29,7 @@ _patches: dict[tuple[str, str], Patches | None] | None = None
 def instrument(
     *, tracer_provider: TracerProvider | None = None, meter_provider: MeterProvider | None = None
 ) -> None:
-    """Meter every supported SDK that the program has imported or will import.
+    """Meter every supported SDK, model client and framework that the program imports.
 
     Telemetry goes to the given providers, else to the global ones. A second call changes only the
     providers that it names.
@@ -50,7 +50,8 @@ def instrument(
     guarded(heal)(_HEAL_AFTER_SECONDS)
     for runtime in runtimes():
         for sdk in runtime.sdks:
-            wrapt.register_post_import_hook(partial(_patch, runtime.name, sdk), sdk.module)
+            if not is_disabled(runtime.name, sdk.distribution):
+                wrapt.register_post_import_hook(partial(_patch, runtime, sdk), sdk.module)
 
 
 def uninstrument() -> None:
@@ -67,17 +68,19 @@ def uninstrument() -> None:
 
 @guarded
 @between_forks()
-def _patch(runtime: str, sdk: Sdk, _module: object) -> None:
+def _patch(runtime: Runtime, sdk: Sdk, _module: object) -> None:
+    key = runtime.name, sdk.module
     with _lock:
-        if _patches is None or (runtime, sdk.module) in _patches:
+        if _patches is None or key in _patches:
             return
-        _patches[runtime, sdk.module] = None
+        _patches[key] = None
         try:
-            _patches[runtime, sdk.module] = Patches(sdk)
+            _patches[key] = Patches(sdk)
         except (LookupError, ImportError) as missing:
             # Without the distribution, this is some other package of the same name.
             if (version := installed_version(sdk.distribution)) is not None:
                 message = "%s is not metered: %s %s has no %s; try a newer agent-spend"
+                name = sdk.distribution if len(runtime.sdks) > 1 else runtime.name
                 warn_once(
-                    ("hooks", sdk.module), message, runtime, sdk.distribution, version, missing
+                    ("hooks", sdk.distribution), message, name, sdk.distribution, version, missing
                 )

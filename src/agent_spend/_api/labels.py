@@ -1,4 +1,4 @@
-"""`labels`: says whose spend it is."""
+"""`labels` adds the user's own labels, such as a team or a tenant, to sends."""
 
 from opentelemetry.context import get_current
 

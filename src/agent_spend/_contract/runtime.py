@@ -125,8 +125,18 @@ class Sdk(NamedTuple):
 
     distribution: str
     module: str
-    """The top-level package. Its hooks go in when the program imports it."""
+    """The package, or one module of it. Its hooks go in when the program imports it."""
     hooks: Callable[[], Sequence[Hook]]
+
+
+class Library(NamedTuple):
+    """Names a library that `doctor` lists in place of the SDKs, which users may not know."""
+
+    distribution: str
+    sdks: tuple[str, ...] = ()
+    """The distributions whose hooks meter it."""
+    gap: str | None = None
+    """Why it is not metered, if it is not."""
 
 
 class Runtime(NamedTuple):
@@ -142,6 +152,7 @@ class Runtime(NamedTuple):
     """Given the environment, returns the folders of its session files."""
     idle: str | None = None
     """A pattern for the subcommands that make no request, matched at the start of the arguments."""
+    libraries: tuple[Library, ...] = ()
 
     @property
     def sdks(self) -> list[Sdk]:

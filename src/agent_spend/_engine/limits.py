@@ -55,6 +55,17 @@ class Limits:
                 allowance.sends += asked.sends
         asked.refusal = refusal
 
+    def next_request(self, send: Send) -> BudgetExceeded | None:
+        """Return why an open send must make no more requests, if a budget is used up."""
+        self._books.write_all()
+        uses = shared_budgets.read(self._books.journal.ledger, send.shares(), admitting=True)
+        if message := shared_budgets.refusal(uses, self._warned):
+            return BudgetExceeded(message)
+        for allowance in send.scope.allowances:
+            if not allowance.limits.warn_only and (found := allowance.used_up(_billing(send))):
+                return found[1]
+        return next((refusal for _, refusal in _own_limits(send)), None)
+
     def overdrawn(self, sends: Iterable[Send]) -> Iterator[tuple[Send, str, BudgetExceeded]]:
         """Each of the sends that a budget stops, with that budget's name and what to raise."""
         under = {send: [s for s in send.shares() if _stops(s.rule, send)] for send in sends}

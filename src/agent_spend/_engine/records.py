@@ -56,5 +56,6 @@ def record_of(started: Started, found: Tally, row: Row, settlement: Settlement) 
         started_ns=started.started_ns,
         ended_ns=row.ended_ns,
         stopped_by=ended.stopped_by,
+        traced_elsewhere=bool(found.about.traced_elsewhere),
         billing=row.billing,
     )

@@ -16,6 +16,12 @@ TOKENS = (
 
 RUNTIME = "agent_spend.runtime"
 COST = "agent_spend.cost.usd"
+SEND_TOKENS = (
+    "agent_spend.input_tokens",
+    "agent_spend.output_tokens",
+    "agent_spend.cache_read_tokens",
+    "agent_spend.cache_write_tokens",
+)
 COST_SOURCE = "agent_spend.cost.source"
 UNMETERED = "agent_spend.unmetered"
 UNMETERED_REASON = "agent_spend.unmetered.reason"

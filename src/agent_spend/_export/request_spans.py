@@ -39,7 +39,8 @@ class RequestSpans:
         if charge.agent:
             attributes[names.AGENT_NAME] = charge.agent
         # A backend has the send's settled figures, and would add its own price of these to them.
-        token_names = names.REQUEST_TOKENS if settings.backends() else names.TOKENS
+        is_repeated = settings.backends() or not settings.shows_usage(record)
+        token_names = names.REQUEST_TOKENS if is_repeated else names.TOKENS
         attributes.update(zip(token_names, charge.tokens or (), strict=False))
         name, identity = f"chat {model}" if model else "chat", ("request", charge.key)
         self._children.start(name, identity, attributes, at_ns, parent, SpanKind.CLIENT).end(at_ns)

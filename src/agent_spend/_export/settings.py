@@ -7,13 +7,22 @@ from functools import lru_cache
 
 from agent_spend._base.guard import warn_once
 from agent_spend._export.backends import BACKENDS, Backend
+from agent_spend._model.record import Record
 
 DETAIL, BACKEND = "AGENT_SPEND_DETAIL", "AGENT_SPEND_BACKEND"
-CHOICES: dict[str, Collection[str]] = {DETAIL: ("sends", "requests"), BACKEND: BACKENDS.keys()}
+CHOICES: dict[str, Collection[str]] = {
+    DETAIL: ("sends", "requests", "usage"),
+    BACKEND: BACKENDS.keys(),
+}
 
 
 def wants_requests() -> bool:
     return "requests" in _chosen(DETAIL)
+
+
+def shows_usage(record: Record) -> bool:
+    """Return whether a send's spans carry the attributes that backends add up."""
+    return not record.traced_elsewhere or "usage" in _chosen(DETAIL)
 
 
 def backends() -> list[Backend]:

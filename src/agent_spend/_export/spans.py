@@ -99,9 +99,11 @@ def _attributes(record: Record) -> dict[str, Value]:
         **conversation(record),
         **costing(names.COST, record.cost, record.estimated),
     }
-    if rows := [backend.on_send for backend in settings.backends()]:
+    shows_usage = settings.shows_usage(record)
+    if shows_usage and (rows := [backend.on_send for backend in settings.backends()]):
         found.update(backends.attributes(rows, record.model, record.cost, record.tokens))
-    found.update(zip(names.TOKENS, record.tokens or (), strict=False))
+    token_names = names.TOKENS if shows_usage else names.SEND_TOKENS
+    found.update(zip(token_names, record.tokens or (), strict=False))
     return known(found)
 
 

@@ -68,7 +68,7 @@ class Telemetry:
     def add_usage(
         self, span: Span, started: Started, record: Record, charges: Iterable[Charge]
     ) -> None:
-        chosen = settings.backends()
+        chosen = settings.backends() if settings.shows_usage(record) else []
         if any(backend.needs_usage_spans for backend in chosen) and span.is_recording():
             children = Children(self._real_tracer(), span, started)
             usage_spans.add(children, self._pace, chosen, record, charges)

@@ -76,6 +76,8 @@ class SendInfo(NamedTuple):
     billing: Billing | None = None
     """Only if the runtime says so. That no key is in sight says nothing."""
     location: Location | None = None
+    traced_elsewhere: bool | None = None
+    """Other instrumentations may export its requests' tokens, so our spans must not repeat them."""
 
     def updated(self, later: "SendInfo") -> "SendInfo":
         return SendInfo._make(

@@ -99,6 +99,7 @@ class Record(NamedTuple):
     stopped_by: str | None = None
     """The budget that stopped it."""
     billing: Billing | None = None
+    traced_elsewhere: bool = False
 
 
 def discounted(cost: int, discount: float) -> int:

@@ -1,12 +1,25 @@
 """Puts a runtime's hooks into its SDK, all or none, and takes them out again."""
 
 import inspect
+import os
+import re
 from importlib import import_module
 from typing import Any
 
-import wrapt
-
+from agent_spend._base.wrappers import Wrapper
 from agent_spend._contract.runtime import Hook, Sdk
+
+DISABLE = "AGENT_SPEND_DISABLE"
+
+
+def disabled_names() -> set[str]:
+    """Return the runtimes and the distributions whose hooks the user has turned off."""
+    return set(re.findall(r"[\w.-]+", os.environ.get(DISABLE, "").lower().replace("_", "-")))
+
+
+def is_disabled(runtime: str, distribution: str) -> bool:
+    names = {name.lower().replace("_", "-") for name in (runtime, distribution)}
+    return not names.isdisjoint(disabled_names())
 
 
 def locate(hook: Hook) -> tuple[Any, str]:
@@ -28,7 +41,7 @@ class Patches:
         self._applied: list[tuple[Any, str, Any]] = []
         for (owner, name), hook in [(locate(hook), hook) for hook in sdk.hooks()]:
             original = inspect.getattr_static(owner, name)
-            patch = wrapt.FunctionWrapper(original, hook.wrapper, enabled=lambda: self._active)
+            patch = Wrapper(original, hook.wrapper, enabled=lambda: self._active)
             setattr(owner, name, patch)
             self._applied.append((owner, name, patch))
 

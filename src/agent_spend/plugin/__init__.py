@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from agent_spend._base.lazy_names import lazy_names
 from agent_spend._contract.decoder import Channel, Decoder, Done, Exit, Host, LineDecoder, OpenSend
-from agent_spend._contract.runtime import Hook, Launch, Plan, Reader, Runtime, Sdk, lazy
+from agent_spend._contract.runtime import Hook, Launch, Library, Plan, Reader, Runtime, Sdk, lazy
 from agent_spend.plugin.send import Send, connect, decoder_plan
 
 if TYPE_CHECKING:
+    from agent_spend._api.runs import Request, Run
     from agent_spend._contract.file_decoder import FileDecoder
     from agent_spend._contract.files import (
         Exited,
@@ -31,16 +32,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FREE", "Billing", "BudgetExceeded", "Channel", "Decoder", "Done", "Ended", "Exit", "Exited",
-    "FileDecoder", "FileEvent", "Hook", "Host", "InTurn", "Launch", "LineDecoder", "Location",
-    "OpenSend", "Outcome", "Parser", "Plan", "Prompt", "Reader", "Reason", "Report", "Runtime",
-    "Sdk", "Send", "SendInfo", "SessionFiles", "SessionLog", "SessionTotal", "Subagent", "Tokens",
-    "Turn", "Unmetered", "Usage", "connect", "decoder_plan", "lazy",
+    "FileDecoder", "FileEvent", "Hook", "Host", "InTurn", "Launch", "Library", "LineDecoder",
+    "Location", "OpenSend", "Outcome", "Parser", "Plan", "Prompt", "Reader", "Reason", "Report",
+    "Request", "Run", "Runtime", "Sdk", "Send", "SendInfo", "SessionFiles", "SessionLog",
+    "SessionTotal", "Subagent", "Tokens", "Turn", "Unmetered", "Usage", "connect", "decoder_plan",
+    "lazy",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:
     __getattr__ = lazy_names(
         globals(),
         {
+            "_api.runs": "Request Run",
             "_contract.file_decoder": "FileDecoder",
             "_contract.files": "Exited FileEvent InTurn Parser Prompt SessionFiles SessionLog"
             " Subagent Turn",

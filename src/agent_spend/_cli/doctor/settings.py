@@ -27,6 +27,9 @@ _NAMES = (
     "DETAIL",
     "BACKEND",
     "BILLING",
+    "BAGGAGE",
+    "DISABLE",
+    "STREAM_USAGE",
     "RETENTION_DAYS",
     "LABELS_OFF_METRICS",
 )

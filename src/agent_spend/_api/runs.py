@@ -1,0 +1,161 @@
+"""`Run` and `Request`: metering for agents whose model requests pass through this process."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from copy import copy
+from typing import Any, NamedTuple, Self, TypeVar
+
+from opentelemetry.context import Context, create_key, get_current, set_value
+
+from agent_spend._api.block import Block
+from agent_spend._api.calls import Activity, observe_call
+from agent_spend._base.cancellation import is_cancellation
+from agent_spend._base.labels import check_name
+from agent_spend._engine.request_send import RequestSend
+from agent_spend._engine.scope import scope_of
+from agent_spend._export import telemetry
+from agent_spend._model.events import Ended
+from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._model.usage import Report, id_text
+
+T = TypeVar("T")
+
+_KEY = create_key("agent_spend.run")
+
+
+class _Inside(NamedTuple):
+    """Says which run a context is in, and which of its agents is working there."""
+
+    send: RequestSend
+    subagent: str | None = None
+
+
+def _inside(context: Context) -> _Inside | None:
+    found = context.get(_KEY)
+    return found if isinstance(found, _Inside) and found.send.ending is None else None
+
+
+class Run(Block[Activity]):
+    """Makes one send of the requests inside it. A run inside another is a subagent of that one.
+
+    The names come from a framework, so one that cannot be used is left out.
+    """
+
+    def __init__(
+        self, runtime: str, *, agent_name: object = None, session_id: object = None
+    ) -> None:
+        super().__init__()
+        self._runtime = check_name("runtime", runtime)
+        self._agent_name, self._session_id = id_text(agent_name), id_text(session_id)
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Call a function, a coroutine function or either kind of generator inside the run."""
+        return observe_call(self, function, args, kwargs)
+
+    @asynccontextmanager
+    async def around(self, block: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+        """Enter an async context manager inside the run."""
+        async with self, block as value:
+            yield value
+
+    def _start(self) -> Activity:
+        context = get_current()
+        if (outer := _inside(context)) and outer.send.scope == scope_of(context):
+            inner = _Inside(outer.send, self._agent_name or self._runtime)
+            return Activity(set_value(_KEY, inner, context))
+        names = self._runtime, self._agent_name, self._session_id
+        return _Outermost(RequestSend(telemetry.current, context, *names), context)
+
+
+class _Outermost(Activity):
+    """Ends a run's send. After a refusal, `BudgetExceeded` replaces the framework's error."""
+
+    def __init__(self, send: RequestSend, context: Context) -> None:
+        super().__init__(set_value(_KEY, _Inside(send), context))
+        self._send, self.lane = send, send
+        self._raises: BudgetExceeded | None = None
+        send.hold(self)
+
+    def finish(self, error: BaseException | None) -> None:
+        send = self._send
+        if error is None:
+            send.ending = Ended("passed")
+        elif is_cancellation(error) or not isinstance(error, Exception):
+            send.ending = Ended("cancelled")
+        else:
+            send.ending = Ended("failed", type(error).__qualname__)
+            self._raises = None if isinstance(error, BudgetExceeded) else send.refusal
+        send.release(self)
+        self.worker = send.engine.worker if send.has_begun else None
+
+    def wait(self) -> None:
+        super().wait()
+        self._raise_refusal()
+
+    async def settled(self, error: BaseException | None) -> None:
+        await super().settled(error)
+        self._raise_refusal()
+
+    def _raise_refusal(self) -> None:
+        if self._raises is not None:
+            raise copy(self._raises)
+
+
+class Request:
+    """Meters one model request: as a part of the run around it, or else as a send of its own."""
+
+    def __init__(self, runtime: str, context: Context) -> None:
+        """Use `begin` or `begin_async`."""
+        run = _inside(context)
+        # A send has one set of labels, phases and budgets. So a request inside a block that was
+        # entered during the run is a send of its own, with the run's names.
+        if run and run.send.scope == scope_of(context) and run.send.hold(self):
+            (self._send, self._subagent), self._is_alone = run, False
+            return
+        names = run.send.names if run else (runtime, None, None)
+        self._send = RequestSend(telemetry.current, context, *names)
+        self._subagent, self._is_alone = run.subagent if run else None, True
+        self._send.hold(self)
+
+    @classmethod
+    def begin(cls, runtime: str) -> Self | None:
+        """Call this just before the request goes out. It raises `BudgetExceeded` to refuse it.
+
+        It returns None inside a `send` or a `wrap`, whose own reports cover the request.
+        """
+        if scope_of(context := get_current()).is_inside_adapter:
+            return None
+        request = cls(runtime, context)
+        try:
+            if asked := request._send.ask():
+                request._send.engine.worker.wait_fully(request._send)
+            request._send.proceed(asked)
+        except BaseException:
+            request._send.release(request)
+            raise
+        return request
+
+    @classmethod
+    async def begin_async(cls, runtime: str) -> Self | None:
+        """Do `begin` on an event loop. It suspends only if there is a budget to check."""
+        if scope_of(context := get_current()).is_inside_adapter:
+            return None
+        request = cls(runtime, context)
+        try:
+            if asked := request._send.ask():
+                await request._send.settled()
+            request._send.proceed(asked)
+        except BaseException:
+            request._send.release(request)
+            raise
+        return request
+
+    def end(self, read: Callable[[], Iterable[Report]], ended: Ended) -> None:
+        """Report the request, once. `ended` counts only if the request is a send of its own.
+
+        The worker calls `read`, which may be slow. This never waits, so a finaliser may call it.
+        """
+        self._send.report(read, self._subagent)
+        if self._is_alone:
+            self._send.ending = ended
+        self._send.release(self)

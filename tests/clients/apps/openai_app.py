@@ -1,0 +1,75 @@
+"""The plain OpenAI client."""
+
+import asyncio
+import os
+
+import openai
+
+MODEL = "gpt-5.4"
+
+
+async def streamed(prompt):
+    async with (
+        openai.AsyncOpenAI() as client,
+        client.responses.stream(model=MODEL, input=prompt) as stream,
+    ):
+        return (await stream.get_final_response()).output_text
+
+
+async def over_websocket(prompt):
+    async with openai.AsyncOpenAI() as client, client.responses.connect() as connection:
+        await connection.send({"type": "response.create", "model": MODEL, "input": prompt})
+        async for event in connection:
+            if event.type == "response.completed":
+                break
+
+
+async def over_aiohttp(chat):
+    async with openai.AsyncOpenAI(http_client=openai.DefaultAioHttpClient()) as client:
+        return [
+            chunk.choices[0]
+            async for chunk in await client.chat.completions.create(**chat, stream=True)
+        ]
+
+
+def other_transport(client, prompt, chat, mode):
+    if mode == "websocket":
+        with client.responses.connect() as connection:
+            connection.send({"type": "response.create", "model": MODEL, "input": prompt})
+            return any(event.type == "response.completed" for event in connection)
+    if mode == "azure":
+        endpoint = os.environ["OPENAI_BASE_URL"]
+        client = openai.AzureOpenAI(base_url=endpoint, api_key="dummy", api_version="2024-10-21")
+        return client.chat.completions.create(**chat).id
+    return asyncio.run(over_aiohttp(chat) if mode == "aiohttp" else over_websocket(prompt))
+
+
+def run(prompt, mode):
+    client = openai.OpenAI(timeout=3 if "late" in prompt else 30)
+    chat = {"model": MODEL, "messages": [{"role": "user", "content": prompt}]}
+    completions = client.chat.completions
+    if mode in ("websocket", "websocket-async", "azure", "aiohttp"):
+        return other_transport(client, prompt, chat, mode)
+    if mode == "image":
+        return client.images.generate(model="dall-e-3", prompt=prompt).created
+    if mode == "chat-stream":
+        options = {"include_usage": True}
+        return list(completions.create(**chat, stream=True, stream_options=options))[
+            -1
+        ].usage.prompt_tokens
+    if mode == "chat-stream-no-usage":
+        return [chunk.choices[0] for chunk in completions.create(**chat, stream=True)]
+    if mode == "responses":
+        return client.responses.create(model=MODEL, input=prompt).output_text
+    if mode == "responses-stream":
+        return len(list(client.responses.create(model=MODEL, input=prompt, stream=True)))
+    if mode == "raw":
+        return completions.with_raw_response.create(**chat).parse().id
+    if mode == "streaming-response":
+        with completions.with_streaming_response.create(**chat) as response:
+            return len(list(response.iter_lines()))
+    if mode == "async-stream":
+        return asyncio.run(streamed(prompt))
+    if mode == "embeddings":
+        return len(client.embeddings.create(model="text-embedding-3-small", input=prompt).data)
+    return completions.create(**chat, **({"service_tier": "flex"} if mode == "flex" else {})).id
