@@ -70,6 +70,14 @@ def are_children_suspended(pid: int) -> bool:
     return False
 
 
+def processes_named(part: str) -> list[int]:
+    """Returns the ids of the running processes that have `part` in their name, in lower case."""
+    import psutil
+
+    named = (it for it in psutil.process_iter(["name"]) if part in (it.info["name"] or "").lower())
+    return [process.pid for process in named if is_alive(process.pid)]
+
+
 def open_files(pid: int) -> list[Path]:
     """Returns the regular files that a process has open, with symbolic links resolved."""
     import psutil

@@ -55,7 +55,7 @@ class FileDecoder(LineDecoder):
         here = {
             group: found
             for group, found in turns.items()
-            if any(turn.cwd is None or os.path.realpath(turn.cwd) == cwd for turn in found)
+            if any(os.path.realpath(it.cwd or cwd) == cwd and self.may_be_own(it) for it in found)
         }
         hashes = set(map(hash, self.launch.args))
         asked = [group for group, found in here.items() if found[0].text_hash in hashes]
@@ -63,6 +63,10 @@ class FileDecoder(LineDecoder):
         # A turn whose text is unknown, or was piped in, is taken only when there is no better one.
         unknown = here.keys() - set(others if pid and not self.interactive else ())
         return asked or unknown or None
+
+    def may_be_own(self, turn: Turn) -> bool:
+        """Say whether the command can have started a turn that began in its folder."""
+        return True
 
     def prompted(self, send: OpenSend, message: Json | None, at_ns: int) -> None:
         self.send = send

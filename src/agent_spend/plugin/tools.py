@@ -15,6 +15,7 @@ from agent_spend._base.processes import (
     is_alive,
     open_files,
     pid_namespace,
+    processes_named,
     start_time,
 )
 from agent_spend._base.recent import Recent
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode", "descendants",
     "guarded", "has_own_price", "installed_version", "is_alive", "is_cancellation", "is_listed",
-    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "pid_namespace", "quote",
+    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "pid_namespace", "processes_named",
+    "quote",
     "read_backwards", "read_sqlite", "request_key", "restore", "size", "start_time", "text",
     "time_ns", "usd", "warn_once",
 ]  # fmt: skip
