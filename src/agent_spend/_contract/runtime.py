@@ -109,6 +109,8 @@ class Plan(NamedTuple):
     """The command opens a UI when it runs at a terminal, so it must keep the terminal."""
     cannot_stop: str | None = None
     """If its cost will show only at its end: why, and what to change. A limit cannot stop it."""
+    stop_args: Sequence[str] = ()
+    """Arguments that it needs in order to be stopped. Under a limit, they follow the program."""
 
 
 class Hook(NamedTuple):

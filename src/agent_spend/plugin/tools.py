@@ -31,10 +31,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode", "descendants",
     "guarded", "has_own_price", "installed_version", "is_alive", "is_cancellation", "is_listed",
-    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "pid_namespace", "processes_named",
-    "quote",
-    "read_backwards", "read_sqlite", "request_key", "restore", "size", "start_time", "text",
-    "time_ns", "usd", "warn_once",
+    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "pid_namespace",
+    "processes_named", "quote", "read_backwards", "read_sqlite", "request_key", "restore", "size",
+    "start_time", "text", "time_ns", "usd", "warn_once",
 ]  # fmt: skip
 
 

@@ -29,6 +29,8 @@ def main(argv: list[str]) -> int:
             plan = sparing_terminal(options.runtime, launch, make_plan(options.runtime, launch))
             if refusal := options.refusal(plan) or _check_limits(options, plan):
                 return child.say(refusal, child.REFUSED)
+        if plan and plan.stop_args and (options.limit is not None or options.stopping_budgets()):
+            launch = launch._replace(args=[launch.args[0], *plan.stop_args, *launch.args[1:]])
         notice = plan and Notice(
             options.runtime.name, plan.session_id, launch.started_ns, interactive=_is_ui(plan)
         )
