@@ -15,7 +15,8 @@ from tests.opencode.stand_ins import SCHEMA, exports, without_ids
 SCHEMA_2 = """
 CREATE TABLE session_v2 (
     id PRIMARY KEY, parent_id, fork_session_id, version, time_created, cost, tokens_input,
-    tokens_output, tokens_reasoning, tokens_cache_read, tokens_cache_write, directory
+    tokens_output, tokens_reasoning, tokens_cache_read, tokens_cache_write, directory,
+    time_updated
 );
 CREATE TABLE session_message (
     id PRIMARY KEY, session_id, type, seq, time_created, time_updated, data

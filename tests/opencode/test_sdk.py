@@ -18,9 +18,7 @@ import pytest
 from opentelemetry import trace
 
 import agent_spend
-from agent_spend._contract.decoder import Decoder
-from agent_spend._model.events import Ended, SendInfo
-from agent_spend._sources.channels import connect
+from agent_spend.plugin import Decoder, Ended, SendInfo, connect
 from harness.ports import reserved_port
 from harness.recordings import case
 from tests.exported import TOLERANCE, restart, run_out_of_time
@@ -456,13 +454,13 @@ def test_readings_take_the_clients_route_and_login(exported, chat, kind, route):
     assert logins == {("Basic YTpi", "Basic Yzpk" if route == "proxy" else None)}
 
 
-def test_a_bookmark_without_keys_keeps_booked_steps_out(exported, monkeypatch):
+def test_a_saved_state_without_keys_keeps_recorded_steps_out(exported, monkeypatch):
     """A ledger of format 1 has only that: a send began, and its first step was booked."""
     replay = Replay(monkeypatch, "serve-chat")
     session_id = replay.calls[0]["session_after"]["id"]
     replay.server.now = replay.ends[1]
     prompt, first, *rest = (message["info"] for message in replay.server.stored(session_id)[2:])
-    channel = connect(lambda books: Decoder())
+    channel = connect(lambda host: Decoder())
     send = channel.begin("opencode", session_id)
     saved_state = f"{first['time']['completed']} {prompt['time']['created']}"
     channel.post(send.report, SendInfo(saved_state=saved_state), Ended("died"))

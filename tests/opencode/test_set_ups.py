@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 import agent_spend
-from agent_spend._ledger import open_store
-from agent_spend._ledger.page import Wanted
+from agent_spend._runtimes.opencode import RUNTIME
+from agent_spend.plugin import Launch
 from tests.opencode import databases
 from tests.opencode.databases import connect, recorded, write
 from tests.opencode.test_run import JSON, doubt, feed
@@ -56,22 +56,11 @@ def test_opencode_2_has_its_subagent_and_its_title(exported, tmp_path, first_run
 def test_a_run_that_ends_before_any_poll_leaves_each_request_in_the_ledger(
     exported, tmp_path, first_run
 ):
+    """So whoever reads the same steps again adds nothing."""
     write(tmp_path, first_run)
-    feed(tmp_path, JSON, output(first_run))
-    steps = {
-        f"opencode/{row['session_id']}/{row['id']}/0": row["data"]
-        for row in first_run["session_message"]
-        if row["type"] == "assistant"
-    }
-    assert (len(exported.sends), len(steps)) == (1, 5)
-    booked = open_store().read(Wanted((), (), tuple(steps))).charges
-    for key, step in steps.items():
-        charge, agent = booked[key].charge, {"build": None, "general": "general"}[step["agent"]]
-        assert (charge.at_ns, charge.agent) == (step["time"]["completed"] * 10**6, agent)
-        assert (charge.model, charge.tokens.cache_read) == (
-            "gpt-5.5",
-            step["tokens"]["cache"]["read"],
-        )
+    for _ in range(2):
+        feed(tmp_path, JSON, output(first_run))
+    assert exported.costs == [FIRST_TURN, 0]
 
 
 @pytest.mark.parametrize("database", ["none", "newer", "other rows"])
@@ -175,3 +164,34 @@ def test_twins_in_one_folder_are_flagged_and_get_the_hint(exported, plain, caplo
 def test_with_its_message_on_stdin_only_a_run_that_passed_is_matched(exported, plain, code, cost):
     plain(["run", "--dir", "sub"], ("sub", MESSAGE), code=code)
     assert exported.costs == [cost]
+
+
+def test_a_ui_has_the_sessions_of_its_folder(exported, plain):
+    plain(["sub"], ("sub", MESSAGE), ("elsewhere", MESSAGE))
+    assert (exported.costs, exported.reasons) == ([FIRST_TURN], [None])
+
+
+def plan(home, *args):
+    return RUNTIME.plan(Launch(["opencode", *args], {"HOME": str(home)}, "/workspace", 0))
+
+
+def test_continue_resumes_the_folders_latest_main_session(tmp_path):
+    tables = recorded("runs")
+    main, child, fork = (session["id"] for session in tables["session_v2"])
+    write(tmp_path, tables)
+    with closing(connect(tmp_path)) as database, database:
+        for at, key in enumerate([fork, main, child], 1):
+            database.execute("UPDATE session_v2 SET time_updated = ? WHERE id = ?", (at, key))
+    for args in ["-c"], ["run", "--continue", "hi"], [*JSON, "-c", "hi"]:
+        assert plan(tmp_path, *args).session_id == main
+    for args in ["-c", "--fork"], ["run", "-c", "--dir", "other", "hi"], ["run", "hi"]:
+        assert plan(tmp_path, *args).session_id is None
+
+
+def test_a_plan_says_when_no_limit_can_stop_the_command(tmp_path, first_run):
+    assert plan(tmp_path).cannot_stop is plan(tmp_path, "run", "hi").cannot_stop is None
+    assert "--format json" in plan(tmp_path, "run").cannot_stop
+    assert "--format json" in plan(tmp_path, "attach", "http://127.0.0.1").hint
+    write(tmp_path, first_run)
+    assert "--standalone" in plan(tmp_path).cannot_stop
+    assert plan(tmp_path, "--standalone").cannot_stop is None

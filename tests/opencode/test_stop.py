@@ -5,7 +5,10 @@ import time
 import pytest
 
 from harness.providers import openai
-from tests.opencode.live import LIMIT, LOOP, RUN, Server
+from harness.terminal import Terminal
+from tests.exported import TOLERANCE
+from tests.opencode.live import LIMIT, LOOP, OFTEN, RUN, Server, alone, both_releases
+from tests.opencode.stand_ins import revealed_usd
 
 pytestmark = pytest.mark.live
 
@@ -71,3 +74,43 @@ def test_a_queued_prompt_and_a_subagent_in_the_background_end_too(box, sink, gat
     program.finish()
     assert "BudgetExceeded" in answers
     assert [span.attributes["agent_spend.outcome"] for span in sink.sends] == ["cancelled"] * 2
+
+
+@both_releases
+def test_the_ui_is_stopped_at_its_limit(box, bill, sink):
+    box.env |= OFTEN
+    command = ["agent-spend", "run", "--max-cost", "0.4", "--", "opencode", *alone(box)]
+    with Terminal(box, command) as screen:
+        screen.wait_for("GPT-5.5")
+        screen.enter("play answer")
+        sink.wait_for(lambda: sink.total("agent_spend.cost"))
+        screen.enter("/new")
+        screen.wait_for("Ask anything")
+        screen.enter(LOOP)
+        sink.wait_for(lambda: sink.sends)
+        requests = box.provider.bill()
+        time.sleep(2 * box.provider.reply_seconds)  # in which the loop would have gone on
+    assert len(box.provider.bill()) == len(requests)
+    [span] = sink.sends
+    assert 0.4 < span.attributes["agent_spend.cost.usd"] <= revealed_usd(requests) + TOLERANCE < 1
+    assert span.attributes["agent_spend.stopped_by"]
+
+
+@both_releases
+def test_continue_is_checked_against_the_session_that_it_resumes(box, bill):
+    box.provider.reply_seconds = 0
+    (box.cwd / "other").mkdir()
+    box.env["AGENT_SPEND_BUDGETS"] = "session=0.001"
+    plain = ["agent-spend", "run", "--", "opencode", "run", *alone(box), "--continue", "play answer"]
+    assert box.run(plain).returncode == 0
+    bill.expect()
+    assert box.run(plain).returncode == 77
+    # Another folder has no session to continue, so OpenCode starts one.
+    elsewhere = box.run(["sh", "-c", 'cd other && exec "$@"', "sh", *plain])
+    assert elsewhere.returncode == 0
+    bill.expect()
+    bill.check()
+    assert len(set(bill.values("gen_ai.conversation.id"))) == 2
+    ours = list(box.home.parent.rglob("agent-spend*/**/*"))
+    assert ours
+    assert not [path for path in ours if path.is_file() and b"play answer" in path.read_bytes()]

@@ -1,4 +1,4 @@
-"""The watcher's reader, on recorded databases."""
+"""The parser of the database, on recorded databases."""
 
 import json
 import random
@@ -10,8 +10,8 @@ from contextlib import closing
 
 import pytest
 
-from agent_spend._model.events import Charge, Ended, Unmetered
 from agent_spend._runtimes.opencode import RUNTIME
+from agent_spend.plugin import Ended, SessionLog, Unmetered, Usage
 from tests.fuzz import mutate
 from tests.opencode import databases
 from tests.opencode.databases import connect, messages, moments, recorded, write
@@ -72,8 +72,8 @@ TURNS = {
 
 class Follower:
     def __init__(self, home, since_ns=0):
-        [self.folder] = RUNTIME.folders({"HOME": str(home)})
-        self.reader, self.turns = self.folder.reader("database", since_ns), {}
+        [self.folder] = RUNTIME.files({"HOME": str(home)})
+        self.reader, self.turns = SessionLog(self.folder, "database", since_ns), {}
 
     def read(self):
         found = list(self.reader.read([path for path in self.folder.roots if path.exists()]))
@@ -87,11 +87,11 @@ class Follower:
 
 
 def of_kind(turn, kind):
-    return [fact for fact in turn.events if isinstance(fact, kind)]
+    return [event for event in turn.events if isinstance(event, kind)]
 
 
 def summary(turn):
-    cost = sum(charge.cost or 0 for charge in of_kind(turn, Charge)) / 1e9
+    cost = sum(charge.cost or 0 for charge in of_kind(turn, Usage)) / 1e9
     outcomes = [ended.outcome for ended in of_kind(turn, Ended)]
     reasons = sorted(gap.reason for gap in of_kind(turn, Unmetered))
     return (round(cost, 8), *outcomes, *reasons, *["unprompted"] * turn.unprompted)
@@ -114,7 +114,7 @@ def test_turns_equal_the_bill_whether_read_at_once_or_as_they_grow(tmp_path, nam
     for key, turn in at_once.turns.items():
         assert Counter(turn.events) == Counter(growing.turns[key].events)
         assert turn.cwd == "/workspace"
-        paid = [charge.at_ns for charge in of_kind(turn, Charge) if charge.key]
+        paid = [charge.at_ns for charge in of_kind(turn, Usage) if charge.request_id]
         assert all(turn.started_ns <= at <= turn.events[-1].at_ns for at in paid)
     assert at_once.read() == []
     assert "play" not in repr(at_once.turns)
@@ -132,8 +132,8 @@ def test_turns_equal_the_bill_whether_read_at_once_or_as_they_grow(tmp_path, nam
 )
 def test_requests_name_their_subagent_and_model(tmp_path, name, agents):
     write(tmp_path, recorded(name))
-    charges = [it for turn in Follower(tmp_path).read() for it in of_kind(turn, Charge) if it.key]
-    found = Counter((charge.agent, charge.model) for charge in charges)
+    charges = [it for turn in Follower(tmp_path).read() for it in of_kind(turn, Usage) if it.request_id]
+    found = Counter((charge.subagent, charge.model) for charge in charges)
     assert found == agents | {("general", "gpt-5.5"): 2}
 
 
@@ -212,7 +212,7 @@ def test_nothing_is_written_beside_the_database(tmp_path, opencode):
         before, follower = snapshot(path.parent), Follower(tmp_path)
         assert follower.summary() == TURNS["runs"][:3]
         assert snapshot(path.parent) == before
-        assert follower.reader.is_at_work(None) is (False if opencode == "gone" else None)
+        assert follower.folder.is_running(None) is (False if opencode == "gone" else None)
 
 
 @pytest.mark.parametrize("change", ["CREATE TABLE session_v3 (id)", "DROP TABLE session_message"])
@@ -229,7 +229,7 @@ def test_every_channels_database_is_found_and_nothing_else(tmp_path):
     (tmp_path / "data/opencode/opencode-dev.db").touch()
     (tmp_path / "data/opencode/mine.db").symlink_to(tmp_path / "real.db")
     env = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / "data"), "OPENCODE_DB": "mine.db"}
-    roots = [[str(it.relative_to(tmp_path)) for it in f.roots] for f in RUNTIME.folders(env)]
+    roots = [[str(it.relative_to(tmp_path)) for it in f.roots] for f in RUNTIME.files(env)]
     names = ["real.db", "data/opencode/opencode.db", "data/opencode/opencode-dev.db"]
     names += [".local/share/opencode/mine.db", ".local/share/opencode/opencode.db"]
     assert roots == [[name, f"{name}-wal"] for name in names]

@@ -1,4 +1,4 @@
-"""Hooks for PyPI's `agent-client-protocol`, on the JSON-RPC connection under every transport.
+"""Hooks into PyPI's `agent-client-protocol`, on the JSON-RPC connection under every transport.
 
 They run on the caller's event loop, so they only pass messages down the connection's channel.
 """
@@ -11,13 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agent_spend._base.guard import guarded
-from agent_spend._base.wire import Json, obj, text
-from agent_spend._contract.decoder import Channel, Connect
-from agent_spend._contract.runtime import Hook
-from agent_spend._runtimes.acp import RUNTIME
-from agent_spend._runtimes.acp.conversation import SESSION_METHODS, Conversation
-from agent_spend._runtimes.acp.ending import of_error, of_result
+from agent_spend._runtimes.acp import NAME
+from agent_spend._runtimes.acp.session import Ending
+from agent_spend._runtimes.acp.stream import SESSION_METHODS, Conversation
+from agent_spend.plugin import Channel, Ended, Hook, connect
+from agent_spend.plugin.tools import Json, count, guarded, is_cancellation, obj, text
 
 _Request = Callable[[], Awaitable[object]]
 _FOLLOWED = ("initialize", "session/prompt", *SESSION_METHODS)
@@ -25,13 +23,13 @@ _FOLLOWED = ("initialize", "session/prompt", *SESSION_METHODS)
 
 @dataclass(slots=True)
 class _Link:
-    """What the hooks keep for one connection."""
+    """Holds what the hooks keep for one connection."""
 
     channel: Channel[Conversation]
     agent: str | None = None
 
 
-def hooks(connect: Connect) -> Sequence[Hook]:
+def hooks() -> Sequence[Hook]:
     links: WeakKeyDictionary[object, _Link] = WeakKeyDictionary()
 
     @guarded
@@ -48,7 +46,7 @@ def hooks(connect: Connect) -> Sequence[Hook]:
         return _follow(link, method, params, lambda: wrapped(*args, **kwargs))
 
     def process_message(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: Json) -> Any:
-        """Here messages are still in the agent's order. The client's handlers run later."""
+        """Take updates here, in the agent's order. The client's handlers run later."""
         message = obj(args[0] if args else kwargs.get("message"))
         if message.get("method") == "session/update" and (link := link_of(connection)):
             params = dict(obj(message.get("params")))
@@ -77,34 +75,55 @@ async def _follow(link: _Link, method: str, params: Json, ask: _Request) -> obje
 
 async def _prompt(link: _Link, connection: Any, params: Json, ask: _Request) -> object:
     channel, session_id = link.channel, text(params.get("sessionId"))
-    send = await channel.begin_async(RUNTIME.name, session_id, agent_name=link.agent)
-    loop, patience = asyncio.get_running_loop(), asyncio.timeout(None)
+    send = await channel.begin_async(NAME, session_id, agent_name=link.agent)
+    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
 
     async def interrupt(attempt: int) -> None:
         with suppress(ConnectionError, RuntimeError):  # the prompt has ended meanwhile
             if attempt:  # the SDK then withdraws the request, with `$/cancel_request`
-                patience.reschedule(loop.time())
+                deadline.reschedule(loop.time())
             await connection.send_notification("session/cancel", {"sessionId": session_id})
 
     def stop(attempt: int) -> None:
-        """For the worker's thread."""
+        """Interrupt the prompt. This is called on the worker's thread."""
         if not loop.is_closed():
             asyncio.run_coroutine_threadsafe(interrupt(attempt), loop)
 
     channel.post(channel.decoder.prompted, send, stop)
     try:
-        async with patience:
+        async with deadline:
             result = await ask()
     except BaseException as error:
-        ending = of_error(error, time.time_ns())
+        ending = _ending_of_error(error, time.time_ns())
         channel.post(channel.decoder.ended, send, ending)
         if ending.ended.outcome != "cancelled":  # a task that is cancelled may await nothing
             await channel.settled()
             if send.refusal is not None:
                 raise send.refusal from error
         raise
-    channel.post(channel.decoder.ended, send, of_result(obj(result), time.time_ns()))
+    channel.post(channel.decoder.ended, send, _ending_of_result(obj(result), time.time_ns()))
     await channel.settled()
     if send.refusal is not None:
         raise send.refusal
     return result
+
+
+def _ending_of_result(result: Json, at_ns: int) -> Ending:
+    reason = result.get("stopReason")
+    if reason is None:  # the draft of version 2 answers as soon as it has taken the prompt
+        return Ending(Ended("passed", None, at_ns), goes_on=True)
+    if reason == "refusal":
+        ended = Ended("failed", "refusal", at_ns)
+    else:
+        ended = Ended("cancelled" if reason == "cancelled" else "passed", None, at_ns)
+    used = bool(count(obj(result.get("usage")).get("totalTokens")))
+    return Ending(ended, answered=True, used_tokens=used)
+
+
+def _ending_of_error(error: BaseException, at_ns: int) -> Ending:
+    name = type(error).__qualname__
+    if is_cancellation(error) or not isinstance(error, Exception):
+        return Ending(Ended("cancelled", None, at_ns), goes_on=True)
+    if name == "RequestError":
+        return Ending(Ended("failed", name, at_ns), answered=True)
+    return Ending(Ended("died", name, at_ns), goes_on=isinstance(error, TimeoutError))

@@ -1,20 +1,39 @@
 """Shares the growth of one session's running total between its prompts."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from agent_spend._contract.decoder import Host, Send
-from agent_spend._model.events import FREE, Charge, Ended, SendInfo, SessionTotal, Unmetered
-from agent_spend._model.record import Reason
-from agent_spend._runtimes.acp import RUNTIME
-from agent_spend._runtimes.acp.ending import Ending
+from agent_spend._runtimes.acp import NAME
+from agent_spend.plugin import (
+    FREE,
+    Ended,
+    Host,
+    OpenSend,
+    Reason,
+    SendInfo,
+    SessionTotal,
+    Unmetered,
+    Usage,
+)
 
-# The bookmark says whether the ledger's total holds all that the session's sends have spent.
+# The saved state says whether the ledger's total holds all that the session's sends have spent.
 _BEHIND, _CURRENT = "behind", "current"
+
+
+class Ending(NamedTuple):
+    """Says how a prompt ended for the client."""
+
+    ended: Ended
+    answered: bool = False
+    """The agent has finished with the prompt."""
+    goes_on: bool = False
+    """The agent may still be working on it."""
+    used_tokens: bool = False
 
 
 @dataclass(slots=True)
 class _Prompt:
-    send: Send
+    send: OpenSend
     own_total: bool = False
     """A total arrived while the agent was working on this prompt."""
     covered: bool = False
@@ -22,7 +41,7 @@ class _Prompt:
     worked: bool = False
     merged: bool = False
     """It shared the agent with an earlier prompt, which took the cost."""
-    doubted: bool = False
+    flagged: bool = False
 
 
 class Session:
@@ -37,25 +56,25 @@ class Session:
         """The agent has said that there are tokens in the context window."""
         self._host = host
         self._prompts: list[_Prompt] = []
-        self._latest: Send | None = None
+        self._latest: OpenSend | None = None
         self._behind = False
         """An earlier prompt may have spent money that `total` does not hold yet."""
         self._from_ledger = False
-        """The prompt under way starts from the ledger's total, and not from the agent's word."""
+        """The prompt under way starts from the ledger's total, and not from one that the agent gave."""
 
     def inherit(self, parent: "Session") -> None:
         total, behind = parent.total, parent._behind or bool(parent._prompts)
         if total is None and parent._latest is None:
-            total, behind = (0, False) if parent.is_new else parent._recall()
+            total, behind = (0, False) if parent.is_new else parent._load()
         if self.total is None and not behind:
             self.total = total
 
-    def open(self, send: Send) -> None:
+    def open(self, send: OpenSend) -> None:
         if self._latest is None:
-            self._take_up(send)
+            self._resume(send)
         self._latest = send
         self._prompts.append(_Prompt(send))
-        # The bookmark stands if this process dies before the prompt has ended.
+        # This state stays if this process dies before the prompt has ended.
         send.report(SendInfo(covered_later=False, resumed=self.total != 0, saved_state=_BEHIND))
 
     def worked(self) -> None:
@@ -64,11 +83,11 @@ class Session:
 
     def flag(self, reason: Reason) -> None:
         if self._prompts:
-            self._prompts[0].doubted = True
+            self._prompts[0].flagged = True
             self._prompts[0].send.report(Unmetered(reason))
 
-    def report(self, total: int, at_ns: int, *, restarts: bool) -> None:
-        """`restarts`: a total that falls began again from zero."""
+    def take_total(self, total: int, at_ns: int, *, restarts: bool) -> None:
+        """Report a total's growth. With `restarts`, one that falls began again from zero."""
         before, self.total = self.total, total
         if self._latest is None:  # inherited
             return
@@ -77,17 +96,17 @@ class Session:
             growth = total - before if total >= before else total
         if (self._behind and growth) or not self._prompts:
             # It cannot be split between the prompt that went unreported and this one.
-            self._book_unprompted(growth, self._latest.started.agent_name, self._latest, at_ns)
+            self._report_unprompted(growth, self._latest.started.agent_name, self._latest, at_ns)
             growth = None
         for prompt in self._prompts:
             prompt.covered = True
             prompt.merged = prompt.merged or prompt is not self._prompts[0]
         if self._prompts:
-            self._charge(self._prompts[0], total, growth)
+            self._report_growth(self._prompts[0], total, growth)
         self._behind = False
         self._from_ledger &= bool(self._prompts) and growth is not None
 
-    def close(self, send: Send, ending: Ending) -> None:
+    def close(self, send: OpenSend, ending: Ending) -> None:
         [prompt] = [prompt for prompt in self._prompts if prompt.send is send]
         self._prompts.remove(prompt)
         self._from_ledger &= not prompt.own_total
@@ -98,7 +117,7 @@ class Session:
             self._behind |= ending.goes_on or passed or (prompt.worked and not prompt.covered)
         elif outcome == "cancelled":
             send.report(Unmetered("cut_request"))
-        elif not (send.has_evidence or prompt.doubted):
+        elif not (send.has_evidence or prompt.flagged):
             # The total stood still. After tokens were used, that means the agent has no price.
             spent = ending.used_tokens or (self.has_context and not self.total)
             send.report(Unmetered("unpriced") if spent and not prompt.merged else FREE)
@@ -109,22 +128,22 @@ class Session:
             SendInfo(model=send.about.model or self.model, saved_state=saved_state), ending.ended
         )
 
-    def _recall(self) -> tuple[int | None, bool]:
-        saved = self._host.stored_session(RUNTIME.name, self.id)
+    def _load(self) -> tuple[int | None, bool]:
+        saved = self._host.stored_session(NAME, self.id)
         return (None, False) if saved is None else (saved.total, saved.saved_state == _BEHIND)
 
-    def _take_up(self, send: Send) -> None:
+    def _resume(self, send: OpenSend) -> None:
         """Go on from where the ledger left off, unless the agent has said where it stands."""
         if self.is_new:
             self.total = self.total or 0
             return
-        saved, behind = self._recall()
+        saved, behind = self._load()
         if self.total is None:
             self.total, self._behind, self._from_ledger = saved, behind, True
         elif behind and saved is not None and self.total > saved:
-            self._book_unprompted(self.total - saved, send.started.agent_name)
+            self._report_unprompted(self.total - saved, send.started.agent_name)
 
-    def _charge(self, prompt: _Prompt, total: int, growth: int | None) -> None:
+    def _report_growth(self, prompt: _Prompt, total: int, growth: int | None) -> None:
         send, prompt.own_total = prompt.send, True
         if growth is None:
             self.flag("no_baseline")
@@ -136,15 +155,16 @@ class Session:
             send.report(self._spent(growth))
         send.report(SessionTotal(total, baseline_only=True))
 
-    def _spent(self, cost: int) -> Charge:
-        return Charge(model=self.model, cost=cost, basis="listed" if self.listed else "billed")
+    def _spent(self, cost: int) -> Usage:
+        source = "listed" if self.listed else "billed"
+        return Usage.of(cost=cost, model=self.model, cost_source=source)
 
-    def _book_unprompted(
-        self, cost: int | None, agent: str | None, after: Send | None = None, at_ns: int = 0
+    def _report_unprompted(
+        self, cost: int | None, agent: str | None, after: OpenSend | None = None, at_ns: int = 0
     ) -> None:
         if cost and self.total is not None:
             send = self._host.unprompted(
-                RUNTIME.name, self.id, after=after, agent_name=agent, started_ns=at_ns
+                NAME, self.id, after=after, agent_name=agent, started_ns=at_ns
             )
             send.report(self._spent(cost), SessionTotal(self.total, baseline_only=True))
             send.report(SendInfo(saved_state=_CURRENT), Ended("passed", None, at_ns))

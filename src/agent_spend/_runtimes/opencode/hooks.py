@@ -1,4 +1,4 @@
-"""Hooks for PyPI's `opencode-ai`.
+"""Hooks into PyPI's `opencode-ai`.
 
 Every call passes through the client's `request`, retries included. The resources' own methods would
 not do: `with_raw_response` and `with_streaming_response` keep the ones that they first saw.
@@ -6,67 +6,71 @@ not do: `with_raw_response` and `with_streaming_response` keep the ones that the
 
 import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import httpx
+from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, detach, set_value
 
-from agent_spend._base.cancellation import is_cancellation
-from agent_spend._base.guard import guarded, warn_once
-from agent_spend._base.json_lines import parse
-from agent_spend._base.recent import Recent
-from agent_spend._base.versions import installed_version
-from agent_spend._base.wire import Json, obj, text
-from agent_spend._contract.decoder import Channel, Connect, Send
-from agent_spend._contract.runtime import Hook
-from agent_spend._model.events import Ended
-from agent_spend._runtimes.opencode import RUNTIME, connection
-from agent_spend._runtimes.opencode.server import Server
-from agent_spend._runtimes.opencode.turns import Ending, Turns
+from agent_spend._runtimes.opencode import NAME
+from agent_spend._runtimes.opencode.calls import Calls, Ending
+from agent_spend._runtimes.opencode.server import Ask, Server
+from agent_spend.plugin import Channel, Ended, Hook, OpenSend, connect
+from agent_spend.plugin.tools import (
+    Json,
+    Recent,
+    guarded,
+    installed_version,
+    is_cancellation,
+    obj,
+    parse,
+    text,
+    warn_once,
+)
 
 _SENDS = re.compile(r"/?session/([^/?]+)/(message|summarize|init|command|prompt_async)(?:\?.*)?")
 _MAX_SESSIONS = 1000
 
 
 class _Call(NamedTuple):
-    channel: Channel[Turns]
+    channel: Channel[Calls]
     session_id: str
     server: Server
     waits: bool
     """The answer comes when the work is done."""
 
-    def began(self, send: Send) -> None:
+    def began(self, send: OpenSend) -> None:
         self.channel.post(self.channel.decoder.began, send, self.server)
 
-    def returned(self, send: Send, result: object) -> None:
+    def returned(self, send: OpenSend, result: object) -> None:
         ended = Ended("passed", at_ns=time.time_ns())
-        self._end(send, Ending(ended, left=not self.waits, reply=_reply(result)))
+        self._end(send, Ending(ended, goes_on=not self.waits, reply=_reply(result)))
 
-    def raised(self, send: Send, error: BaseException) -> None:
+    def raised(self, send: OpenSend, error: BaseException) -> None:
         name, response = type(error).__qualname__, getattr(error, "response", None)
         if _interrupts(error):
-            ending = Ending(Ended("cancelled", None, time.time_ns()), left=True)
+            ending = Ending(Ended("cancelled", None, time.time_ns()), goes_on=True)
         elif not isinstance(response, httpx.Response):
-            ending = Ending(Ended("died", name, time.time_ns()), left=True)
+            ending = Ending(Ended("died", name, time.time_ns()), goes_on=True)
         else:
             retried = response.request.headers.get("x-stainless-retry-count", "0") != "0"
             ending = Ending(
                 Ended("failed", name, time.time_ns()),
                 # Any other server error is a gateway's, which may have given up on a busy server.
-                left=response.status_code > 500,
+                goes_on=response.status_code > 500,
                 refused=response.is_client_error and not retried,
             )
         self._end(send, ending)
 
-    def _end(self, send: Send, ending: Ending) -> None:
-        self.channel.post(self.channel.decoder.ended, send, ending)
+    def _end(self, send: OpenSend, ending: Ending) -> None:
+        self.channel.post(self.channel.decoder.returned, send, ending)
 
 
-def hooks(connect: Connect) -> Sequence[Hook]:
+def hooks() -> Sequence[Hook]:
     # One channel for each session, so that a server that hangs holds up no other's sends.
-    channels: Recent[str, Channel[Turns]] = Recent(_MAX_SESSIONS)
+    channels: Recent[str, Channel[Calls]] = Recent(_MAX_SESSIONS)
 
     @guarded
     def recognise(client: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
@@ -77,18 +81,18 @@ def hooks(connect: Connect) -> Sequence[Hook]:
             )
         except AttributeError as missing:
             message = "opencode is not metered: opencode-ai %s has no request option %r"
-            version = installed_version(RUNTIME.distribution)
+            version = installed_version("opencode-ai")
             warn_once(("hooks", "opencode"), message, version, missing.name)
             return None
         match = _SENDS.fullmatch(url) if method.lower() == "post" else None
         if match is None or (session_id := text(match[1])) is None:
             return None
         channel = channels.get(session_id) or channels.setdefault(
-            session_id, connect(lambda host: Turns(host, session_id))
+            session_id, connect(lambda host: Calls(host, session_id))
         )
         channels.put(session_id, channel)
         params = {**httpx.URL(url).params, **(params or {})}
-        server = Server(partial(connection.connect, client, params, dict(headers or {})))
+        server = Server(partial(_connect, client, params, dict(headers or {})))
         return _Call(channel, session_id, server, waits=match[2] != "prompt_async")
 
     def hook(name: str, meter: Callable[[_Call, Callable[[], Any]], Any]) -> Hook:
@@ -103,7 +107,7 @@ def hooks(connect: Connect) -> Sequence[Hook]:
 
 
 def _meter(call: _Call, request: Callable[[], object]) -> object:
-    send = call.channel.begin(RUNTIME.name, call.session_id)
+    send = call.channel.begin(NAME, call.session_id)
     call.began(send)
     try:
         with send.current():
@@ -124,7 +128,7 @@ def _meter(call: _Call, request: Callable[[], object]) -> object:
 
 
 async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) -> object:
-    send = await call.channel.begin_async(RUNTIME.name, call.session_id)
+    send = await call.channel.begin_async(NAME, call.session_id)
     call.began(send)
     try:
         with send.current():
@@ -150,16 +154,72 @@ def _interrupts(error: BaseException) -> bool:
 
 
 def _response(result: object) -> httpx.Response | None:
-    """What lies under a raw or a streaming response."""
+    """Return the HTTP response under a raw or a streaming one."""
     response = getattr(result, "http_response", result)
     return response if isinstance(response, httpx.Response) else None
 
 
 @guarded
 def _reply(result: object) -> Json | None:
-    """A streamed body is the caller's to read, so it stays unread."""
+    """Return the reply's JSON. A streamed body is the caller's to read, so it stays unread."""
     if (response := _response(result)) is None:
         return dict(obj(getattr(result, "model_extra", result)))
     with suppress(httpx.ResponseNotRead):
         return parse(response.content)
     return None
+
+
+@contextmanager
+def _connect(
+    client: Any, params: Mapping[str, Any], headers: Mapping[str, Any], seconds: float
+) -> Iterator[Ask]:
+    """Open a blocking connection of our own, with the settings of the caller's client and call.
+
+    The caller's may belong to an event loop, be closed by now, or be taken up by the prompt.
+    """
+    theirs, deadline = client._client, time.monotonic() + seconds
+    with ExitStack() as stack:
+        # These requests are not the program's, and would each begin a trace.
+        stack.callback(detach, attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True)))
+        transport = theirs._transport_for_url(client.base_url)
+        if type(transport) in (httpx.HTTPTransport, httpx.AsyncHTTPTransport):
+            transport = stack.enter_context(_copy(transport._pool))
+        elif not isinstance(transport, httpx.BaseTransport):  # it works only on its own loop
+            transport = stack.enter_context(httpx.HTTPTransport())
+        http = httpx.Client(
+            base_url=client.base_url,
+            transport=transport,
+            auth=client.custom_auth or theirs.auth,
+            headers=theirs.headers,
+            cookies=theirs.cookies,
+            follow_redirects=theirs.follow_redirects,
+            event_hooks=theirs.event_hooks if isinstance(theirs, httpx.Client) else None,
+        )
+        http.headers.update(_given({**client.default_headers, **headers}))
+        query = _given({**theirs.params, **client.default_query, **params})
+
+        def ask(method: str, path: str, more: Mapping[str, str | int]) -> httpx.Response:
+            if (timeout := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            response = http.request(method, path, params={**query, **more}, timeout=timeout)
+            return response.raise_for_status()
+
+        yield ask
+
+
+def _copy(pool: Any) -> httpx.HTTPTransport:
+    proxy = None
+    if url := getattr(pool, "_proxy_url", None):
+        login = getattr(pool, "_proxy_auth", None)  # SOCKS; an HTTP proxy's is in its headers
+        proxy = httpx.Proxy(
+            bytes(url).decode(),
+            auth=login and (login[0].decode(), login[1].decode()),
+            headers=getattr(pool, "_proxy_headers", None),
+            ssl_context=getattr(pool, "_proxy_ssl_context", None),
+        )
+    return httpx.HTTPTransport(verify=pool._ssl_context, uds=pool._uds, proxy=proxy)
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the SDK's markers for a value that is left out."""
+    return {key: value for key, value in values.items() if isinstance(value, str | int | float)}
