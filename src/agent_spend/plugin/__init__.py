@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from agent_spend._base.lazy_names import lazy_names
 from agent_spend._contract.decoder import Channel, Decoder, Done, Exit, Host, LineDecoder, OpenSend
+from agent_spend._contract.profile import AgentProfile, SessionMeter
 from agent_spend._contract.runtime import Hook, Launch, Library, Plan, Reader, Runtime, Sdk, lazy
-from agent_spend.plugin.send import Send, connect, decoder_plan
+from agent_spend.plugin.send import Send, agent_profile, connect, decoder_plan
 
 if TYPE_CHECKING:
     from agent_spend._api.runs import Request, Run
@@ -31,12 +32,12 @@ if TYPE_CHECKING:
     from agent_spend._model.usage import FREE, Report, Usage
 
 __all__ = [
-    "FREE", "Billing", "BudgetExceeded", "Channel", "Decoder", "Done", "Ended", "Exit", "Exited",
-    "FileDecoder", "FileEvent", "Hook", "Host", "InTurn", "Launch", "Library", "LineDecoder",
-    "Location", "OpenSend", "Outcome", "Parser", "Plan", "Prompt", "Reader", "Reason", "Report",
-    "Request", "Run", "Runtime", "Sdk", "Send", "SendInfo", "SessionFiles", "SessionLog",
-    "SessionTotal", "Subagent", "Tokens", "Turn", "Unmetered", "Usage", "connect", "decoder_plan",
-    "lazy",
+    "FREE", "AgentProfile", "Billing", "BudgetExceeded", "Channel", "Decoder", "Done", "Ended",
+    "Exit", "Exited", "FileDecoder", "FileEvent", "Hook", "Host", "InTurn", "Launch", "Library",
+    "LineDecoder", "Location", "OpenSend", "Outcome", "Parser", "Plan", "Prompt", "Reader",
+    "Reason", "Report", "Request", "Run", "Runtime", "Sdk", "Send", "SendInfo", "SessionFiles",
+    "SessionLog", "SessionMeter", "SessionTotal", "Subagent", "Tokens", "Turn", "Unmetered",
+    "Usage", "agent_profile", "connect", "decoder_plan", "lazy",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from agent_spend._base.forks import between_forks
 from agent_spend._contract.decoder import Channel, Decoder, Host, LineDecoder
+from agent_spend._contract.profile import AgentProfile
 from agent_spend._contract.runtime import Launch, Plan, Reader
 
 if TYPE_CHECKING:
@@ -104,6 +105,15 @@ def decoder_plan(
 
     plan = Plan(reader, reads_input=is_prompt is not None, **fields)
     return plan
+
+
+def agent_profile(name: str | None, version: str | None) -> AgentProfile:
+    """Return what a runtime says of the agent that gives this name, or else the defaults."""
+    with between_forks():
+        from agent_spend._sources.registry import runtimes
+
+        found = (it.profiles[name] for it in runtimes() if name and name in (it.profiles))
+        return next(found, AgentProfile)(version)
 
 
 def _check_time(name: str, value: object) -> int:
