@@ -101,7 +101,16 @@ def test_continue_is_checked_against_the_session_that_it_resumes(box, bill):
     box.provider.reply_seconds = 0
     (box.cwd / "other").mkdir()
     box.env["AGENT_SPEND_BUDGETS"] = "session=0.001"
-    plain = ["agent-spend", "run", "--", "opencode", "run", *alone(box), "--continue", "play answer"]
+    plain = [
+        "agent-spend",
+        "run",
+        "--",
+        "opencode",
+        "run",
+        *alone(box),
+        "--continue",
+        "play answer",
+    ]
     assert box.run(plain).returncode == 0
     bill.expect()
     assert box.run(plain).returncode == 77

@@ -132,7 +132,9 @@ def test_turns_equal_the_bill_whether_read_at_once_or_as_they_grow(tmp_path, nam
 )
 def test_requests_name_their_subagent_and_model(tmp_path, name, agents):
     write(tmp_path, recorded(name))
-    charges = [it for turn in Follower(tmp_path).read() for it in of_kind(turn, Usage) if it.request_id]
+    charges = [
+        it for turn in Follower(tmp_path).read() for it in of_kind(turn, Usage) if it.request_id
+    ]
     found = Counter((charge.subagent, charge.model) for charge in charges)
     assert found == agents | {("general", "gpt-5.5"): 2}
 

@@ -10,6 +10,7 @@ from agent_spend._contract.wrapped import own_command
 
 if TYPE_CHECKING:
     from agent_spend._contract.files import FindFiles
+    from agent_spend._contract.profile import AgentProfile
 
 
 class Launch(NamedTuple):
@@ -155,6 +156,8 @@ class Runtime(NamedTuple):
     idle: str | None = None
     """A pattern for the subcommands that make no request, matched at the start of the arguments."""
     libraries: tuple[Library, ...] = ()
+    profiles: "Mapping[str, Callable[[str | None], AgentProfile]]" = {}
+    """For protocol clients, by the name that the agent gives itself. Each is given its version."""
 
     @property
     def sdks(self) -> list[Sdk]:

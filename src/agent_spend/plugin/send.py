@@ -112,7 +112,7 @@ def agent_profile(name: str | None, version: str | None) -> AgentProfile:
     with between_forks():
         from agent_spend._sources.registry import runtimes
 
-        found = (it.profiles[name] for it in runtimes() if name and name in (it.profiles))
+        found = (it.profiles[name] for it in runtimes() if name and name in it.profiles)
         return next(found, AgentProfile)(version)
 
 

@@ -60,7 +60,7 @@ class Session:
         self._behind = False
         """An earlier prompt may have spent money that `total` does not hold yet."""
         self._from_ledger = False
-        """The prompt under way starts from the ledger's total, and not from one that the agent gave."""
+        """The prompt under way starts from the ledger's total, and not from the agent's."""
 
     def inherit(self, parent: "Session") -> None:
         total, behind = parent.total, parent._behind or bool(parent._prompts)

@@ -93,7 +93,9 @@ class Conversation(Decoder):
     async def ended(self, send: OpenSend, ending: Ending) -> None:
         found = self._open.pop(send, None)
         if found and found.meter:
-            await found.meter.ended(send, ending.ended, not ending.answered, found.session.total or 0)
+            await found.meter.ended(
+                send, ending.ended, not ending.answered, found.session.total or 0
+            )
         elif found:
             found.session.close(send, ending)
 

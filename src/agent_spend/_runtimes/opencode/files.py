@@ -183,7 +183,9 @@ class _Session:
         if not self._is_first:  # the title is found by reading the first turn whole
             # A row can be written a while after the time that it bears.
             starts = [agent.last.created if agent.last else agent.started for agent in busy]
-            self.since = min([latest, *starts, *(s.created for a in busy for s in a.running.values())])
+            self.since = min(
+                [latest, *starts, *(s.created for a in busy for s in a.running.values())]
+            )
         self._seen = {key: at for key, at in self._seen.items() if at >= self.since}
         self._agents = {agent.id: agent for agent in (self._main, *busy)}
         self._history = History(self._main.id)

@@ -124,7 +124,7 @@ class Step:
                 yield self._priced(usage)
 
     def gaps(self) -> Iterator[Report]:
-        """Yield what is missing from its cost. Ask only when it is over: it looks cut until then."""
+        """Yield what its cost lacks. Ask only when it is over, as it looks cut until then."""
         for request in self.requests:
             if not request.was_paid:
                 yield Unmetered("invalid" if request.tokens is None else "no_usage")

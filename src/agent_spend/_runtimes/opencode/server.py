@@ -17,7 +17,7 @@ _PAGE = 20
 _ABORT_SECONDS = 3.0
 
 Ask = Callable[[str, str, Mapping[str, str | int]], Any]
-"""Makes a request from a method, a path and a query. It returns a successful response, or raises."""
+"""Makes a request from a method, a path and a query. It raises unless the request succeeds."""
 
 
 class Server(NamedTuple):

@@ -144,7 +144,9 @@ class RunDecoder(LineDecoder):
         elif signalled or (code is None and not (self._answered or self._error)):
             self._send.report(Ended("died", None, how.at_ns))
         else:
-            self._send.report(Ended("failed" if code or self._error else "passed", self._error, how.at_ns))
+            self._send.report(
+                Ended("failed" if code or self._error else "passed", self._error, how.at_ns)
+            )
 
     @property
     def _is_replayed(self) -> bool:
@@ -164,7 +166,9 @@ class RunDecoder(LineDecoder):
 
     async def _search(self, how: Exit | None) -> None:
         """Find a plain run's session: it got the message, in the folder, after the launch."""
-        prompts = await self._host.in_thread(database.stored_prompts, self._launch.env, self._started)
+        prompts = await self._host.in_thread(
+            database.stored_prompts, self._launch.env, self._started
+        )
         # A command's template, or a message on stdin, leaves only the folder and the time.
         message = "" if self._launch.has("--command") else _bare("".join(self._line.message))
         found: dict[str, int] = {}
