@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from agent_spend._base.wire import Json
     from agent_spend._contract.files import Folder
-    from agent_spend._contract.runtime import Hook, Launch
     from agent_spend._model.events import Event, SendInfo, Started
     from agent_spend._model.record import Outcome
     from agent_spend._model.refusal import BudgetExceeded
@@ -225,9 +224,9 @@ class BuiltIn(NamedTuple):
     distribution: str
     module: str
     """The SDK's top-level package. Its hooks go in when the program imports it."""
-    hooks: Callable[[Connect], Sequence[Hook]]
+    hooks: Callable[[Connect], Sequence[Any]]
     commands: tuple[str, ...] = ()
-    plan: Callable[[Launch], Command] | None = None
+    plan: Callable[[Any], Command] | None = None
     """Called just before the process starts, so it must be quick and import nothing heavy."""
     recover: Callable[[Mapping[str, Any]], Iterable[Event]] | None = None
     """Reads, by its trail, the requests of a send whose process died. Their keys keep them

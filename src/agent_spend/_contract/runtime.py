@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from itertools import takewhile
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from agent_spend._contract.wrapped import own_command
@@ -156,7 +157,7 @@ class Runtime(NamedTuple):
     idle: str | None = None
     """A pattern for the subcommands that make no request, matched at the start of the arguments."""
     libraries: tuple[Library, ...] = ()
-    profiles: "Mapping[str, Callable[[str | None], AgentProfile]]" = {}
+    profiles: "Mapping[str, Callable[[str | None], AgentProfile]]" = MappingProxyType({})
     """For protocol clients, by the name that the agent gives itself. Each is given its version."""
 
     @property
