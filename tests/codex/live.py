@@ -28,6 +28,13 @@ def run(box, *args, command=RUN, exit_code=0, **env):
     return done
 
 
+def trust_the_folder(box):
+    """With this, and with the newest model, the UI starts without asking anything."""
+    config = box.home / ".codex/config.toml"
+    trusted = f'\n[projects."{box.cwd}"]\ntrust_level = "trusted"\n'
+    config.write_text(config.read_text().replace("gpt-5.5", "gpt-6.1-terra") + trusted)
+
+
 class Program:
     def __init__(self, box, first_line=START, **env):
         self._log = box.home / "program.log"

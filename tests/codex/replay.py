@@ -11,9 +11,8 @@ from types import SimpleNamespace
 from openai_codex.client import CodexClient
 from openai_codex.errors import TransportClosedError
 
-from agent_spend._contract.runtime import Launch
-from agent_spend._sources.launch import find_runtime
-from agent_spend._sources.lines import Feed
+from agent_spend._runtimes.codex import RUNTIME
+from agent_spend.plugin import Launch
 from tests.exported import catch_up
 
 START_UP_MS = 60
@@ -111,12 +110,14 @@ class Replay:
     def _exec(self, run, started_ms, ended_ms):
         env = {"CODEX_HOME": str(self._home)}
         launch = Launch(["codex", *run["args"]], env, "/", started_ms * 10**6)
-        feed = Feed(find_runtime(launch.args, None, "").plan(launch))
+        reader = RUNTIME.plan(launch).reader()
         for line in self._spoil(self._case.lines(run["stdout"])):
-            feed.output(json.dumps(line).encode(), started_ms * 10**6)
+            if isinstance(line, dict):
+                reader.received(line, started_ms * 10**6)
         self._write_rollouts(ended_ms)
         code = -signal.Signals[run["signal"]] if run["signal"] else run["exit_code"]
-        feed.close(code, (started_ms + 1) * 10**6)
+        reader.close(code, (started_ms + 1) * 10**6)
+        catch_up()
 
     def _app_server(self, run, ended_ms):
         wire, output = Wire(), list(map(self._at_home, self._case.lines(run["stdout"])))

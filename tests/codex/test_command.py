@@ -1,11 +1,15 @@
-"""What a command line and `config.toml` say of a run whose rollout is out of reach."""
+"""What a command line and `config.toml` say of a run, apart from its own rollout."""
 
 import json
+import os
 import shlex
 
 import pytest
 
 import agent_spend
+from agent_spend.plugin import Launch
+from tests.codex.made_up import Thread
+from tests.codex.replay import RUNTIME
 
 THREAD = "0fffffff-0000-7000-8000-000000000001"  # begun after any launch
 OLD_THREAD = "01900000-0000-7000-8000-000000000001"
@@ -99,3 +103,57 @@ def test_a_thread_that_is_older_than_the_launch_was_resumed_by_a_script(run, exp
 def test_a_run_that_fails_before_it_has_a_thread(run, exported):
     run("codex exec --json --no-such-flag", [], exit_code=2)
     assert (exported.outcomes, exported.costs) == (["failed"], [None])
+
+
+def plan_of(command, home):
+    return RUNTIME.plan(Launch(shlex.split(command), {"CODEX_HOME": str(home)}, str(home), 0))
+
+
+@pytest.mark.parametrize(
+    ("command", "resumed"),
+    [
+        ("codex exec resume --last hi", "exec"),
+        ("codex exec --json resume --last --all hi", "elsewhere"),
+        ("codex exec -C other resume --last hi", "elsewhere"),
+        ("sh -c 'codex exec -c model_provider=acme resume --last hi'", "acme"),
+        ("codex resume --last", "ui"),
+        ("codex resume --last --include-non-interactive", "exec"),
+        ("codex exec resume 'my work' hi", "ui"),
+        ("codex resume", None),
+        ("codex exec fork --last hi", None),
+        ("codex exec resume unknown hi", None),
+    ],
+)
+def test_the_thread_that_a_command_will_resume(command, resumed, tmp_path):
+    (tmp_path / "other").mkdir()
+    here = {"cwd": str(tmp_path), "source": "exec", "model_provider": "openai"}
+    kinds = {
+        "ui": {"source": "cli"},
+        "exec": {},
+        "acme": {"model_provider": "acme"},
+        "subagent": {"source": {"subagent": "review"}},
+        "elsewhere": {"cwd": str(tmp_path / "other")},
+    }
+    threads = {name: Thread(tmp_path, **here | kinds[name]) for name in reversed(kinds)}
+    for age, name in enumerate(kinds):  # the last to be written counts, not the last to be made
+        os.utime(threads[name].path, (age, age))
+    named = {"id": threads["ui"].id, "thread_name": "my work"}
+    (tmp_path / "session_index.jsonl").write_text(json.dumps(named) + "\n")
+    assert plan_of(command, tmp_path).session_id == (resumed and threads[resumed].id)
+
+
+@pytest.mark.parametrize(
+    ("command", "why"),
+    [
+        ("codex exec --ephemeral hi", "--ephemeral"),
+        ("codex --remote unix://", "--remote"),
+        ("codex app-server", "not metered"),
+        ("npx @openai/codex", "--no-daemon"),
+        ("npx @openai/codex --no-daemon", None),
+        ("codex", None),
+        ("codex exec -- --ephemeral", None),
+    ],
+)
+def test_a_plan_says_why_a_limit_could_not_stop_it(command, why, tmp_path):
+    reason = plan_of(command, tmp_path).cannot_stop
+    assert why in reason if why else reason is None

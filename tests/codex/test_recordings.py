@@ -2,11 +2,9 @@
 
 import pytest
 
-from agent_spend._engine.send import Send
-from agent_spend._model.events import Charge
 from harness.recordings import case, cases
 from tests.codex import bills
-from tests.codex.replay import Replay, as_file, written_ms
+from tests.codex.replay import Replay, as_file
 from tests.exported import TOLERANCE, restart
 
 every_case = pytest.mark.parametrize("recorded", cases("codex"), ids=str)
@@ -141,30 +139,6 @@ def test_a_total_that_two_runs_share_is_booked_on_neither(exported, tmp_path):
     assert exported.costs == pytest.approx([0.007243, None, None, 0.011496 + 0.020032])
     assert exported.values("agent_spend.unprompted") == [None, None, None, True]
     assert exported.total("agent_spend.sends") == 3
-
-
-@pytest.mark.parametrize(
-    ("name", "agent"),
-    [("exec-subagent", "subagent"), ("sdk-subagent", "subagent"), ("sdk-auto-review", "guardian")],
-)
-def test_each_request_is_told_with_its_time_and_its_subagent(
-    name, agent, exported, tmp_path, monkeypatch
-):
-    told, usual, recorded = [], Send.add, case("codex", name)
-    monkeypatch.setattr(Send, "add", lambda send, fact: told.append(fact) or usual(send, fact))
-    Replay(recorded, tmp_path / "codex").play(restart)
-    records = {
-        (
-            written_ms(line) * 10**6,
-            line["payload"]["usage"]["input_tokens"],
-            agent if line["payload"]["thread_id"] != line["payload"]["session_id"] else None,
-        )
-        for lines in map(recorded.lines, recorded.meta["rollout_excerpts"])
-        for line in lines
-        if line["type"] == "token_usage_record"
-    }
-    charges = [fact for fact in told if isinstance(fact, Charge) and fact.key and fact.model]
-    assert {(it.at_ns, it.tokens.input, it.agent) for it in charges} == records
 
 
 def test_a_new_thread_is_found_though_codexs_clock_is_behind_ours(exported, tmp_path):

@@ -4,8 +4,10 @@ import signal
 
 import pytest
 
+from harness.terminal import Terminal
 from tests.codex import bills
-from tests.codex.live import EXEC, RUN, SESSION, Program
+from tests.codex.live import EXEC, PLAIN, RUN, SESSION, Program, trust_the_folder
+from tests.live import wait_until
 
 pytestmark = pytest.mark.live
 
@@ -44,6 +46,11 @@ def stopped(box, sink, threads=1):
 def recorded_numbers(box):
     stored = "".join(file.read_text() for file in box.home.glob(".codex/sessions/*/*/*/*.jsonl"))
     return {r["n"] for r in box.provider.bill() if f'"response_id":"resp_{r["n"]}"' in stored}
+
+
+def recorded_usd(box):
+    numbers = recorded_numbers(box)
+    return bills.usd(request for request in box.provider.bill() if request["n"] in numbers)
 
 
 def check_the_next_send(box, sink, send):
@@ -146,7 +153,49 @@ def test_a_review_by_the_cli(command, box, sink):
     stopped(box, sink)
 
 
-def test_a_run_without_rollouts_says_that_it_cannot_be_stopped(box):
+def test_a_run_that_could_not_be_stopped_is_not_started(box):
     done = box.run([*MAX_COST, "--ephemeral", "play answer"])
-    assert done.returncode == 0
-    assert "cannot stop sends of 'codex' in time: its session files" in done.stderr
+    assert (done.returncode, box.provider.bill()) == (77, [])
+    assert "with --ephemeral Codex writes no session file" in done.stderr
+
+
+def test_resuming_the_last_thread_is_checked_against_its_budget(box, sink):
+    box.provider.reply_seconds = 0
+    budget = {"AGENT_SPEND_BUDGETS": "session=0.001"}
+    assert box.run([*RUN, "play answer"], **budget).returncode == 0
+    for command in RUN, PLAIN:
+        assert box.run([*command, "resume", "--last", "play answer"], **budget).returncode == 77
+    assert len(box.provider.bill()) == 1
+
+
+def test_the_ui_is_stopped_in_its_second_session_though_a_shared_server_is_running(box, sink):
+    trust_the_folder(box)
+    box.provider.reply_seconds = 0
+    with Terminal(box, ["agent-spend", "run", "--", "codex"]) as screen:  # it starts the server
+        screen.wait_for("GPT-6.1 Terra")
+        screen.enter("play answer")
+        screen.wait_for("answer 1", "answer 2", "answer 3")
+        screen.enter("/quit")
+        assert screen.process.wait(120) == 0
+    [first] = sink.sends
+    earlier = recorded_usd(box)
+    assert first.attributes["agent_spend.cost.usd"] == pytest.approx(earlier)
+    with Terminal(box, [*MAX_COST[:5], "codex"]) as screen:
+        screen.wait_for("GPT-6.1 Terra")
+        screen.enter("play answer")
+        wait_until(lambda: recorded_usd(box) > earlier)
+        for line, shown in [("/new", "GPT-6.1 Terra"), ("/rename named", "named")]:
+            screen.enter(line)  # without a name, the prompt is played again for a title
+            screen.wait_for(shown)
+        box.provider.reply_seconds = 1
+        screen.enter(LOOP)
+        assert screen.process.wait(120) == 77
+    send = sink.wait_for(lambda: sink.sends[1:])[0].attributes
+    assert (send["agent_spend.outcome"], bool(send["agent_spend.stopped_by"])) == (
+        "cancelled",
+        True,
+    )
+    assert LIMIT <= send["agent_spend.cost.usd"] == pytest.approx(recorded_usd(box) - earlier)
+    # A turn that went on in the server would keep its thread, which could not be resumed.
+    assert box.run([*RUN, "resume", "--last", "play answer"]).returncode == 0
+    assert sum(request["move"] == "tool" for request in box.provider.bill()) < 10

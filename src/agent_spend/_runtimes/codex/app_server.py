@@ -2,22 +2,35 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from opentelemetry.context import Context
 
-from agent_spend._base.wire import Json, items, obj, text
-from agent_spend._contract.decoder import Decoder, Exit, Host, Send
-from agent_spend._model.events import Ended, SendInfo, Unmetered
-from agent_spend._model.record import Billing, Outcome
-from agent_spend._runtimes.codex import baseline
-from agent_spend._runtimes.codex.charges import end_free
-from agent_spend._runtimes.codex.control import Control
-from agent_spend._runtimes.codex.home import codex_home
-from agent_spend._runtimes.codex.job import Job
-from agent_spend._runtimes.codex.threads import Thread
-from agent_spend._runtimes.codex.tiers import Tiers
-from agent_spend._runtimes.codex.usage import NAME, billing_of_plan, error_type, is_search
+from agent_spend._runtimes.codex.command import NAME, codex_home
+from agent_spend._runtimes.codex.files import CodexFiles, Follower, Selection
+from agent_spend._runtimes.codex.threads import Job, Thread
+from agent_spend._runtimes.codex.usage import (
+    Baseline,
+    Tiers,
+    billing_of_plan,
+    created_ms,
+    error_type,
+    is_search,
+    report_free,
+)
+from agent_spend.plugin import (
+    Billing,
+    Decoder,
+    Ended,
+    Exit,
+    Host,
+    OpenSend,
+    Outcome,
+    SendInfo,
+    Tokens,
+    Unmetered,
+)
+from agent_spend.plugin.tools import Json, items, obj, text
 
 SENDS = ("turn/start", "turn/steer", "thread/compact/start", "review/start")
 """The requests that make a model work."""
@@ -34,19 +47,27 @@ _ACCOUNT = "account/updated"
 _MAX_THREADS = 10_000
 
 
+class Server(Protocol):
+    """Lets a budget stop the app-server. Both methods may block."""
+
+    def request(self, method: str, params: Json) -> None: ...
+
+    def kill(self) -> None: ...
+
+
 class Call(NamedTuple):
-    """A request to the app-server."""
+    """Describes a request to the app-server."""
 
     id: str
     method: str
     thread_id: str | None
     tier: str | None
     context: Context
-    send: Send | None
+    send: OpenSend | None
 
 
 def matters(message: Json) -> bool:
-    """Whether `Connection.received` has any use for a message. Most are pieces of a reply."""
+    """Return whether `Connection.received` needs a message. Most are only pieces of a reply."""
     method = message.get("method")
     if method in ("item/started", "item/completed"):
         return obj(obj(message.get("params")).get("item")).get("type") in _ITEMS
@@ -54,15 +75,15 @@ def matters(message: Json) -> bool:
 
 
 def turn_named_in(reply: Json) -> str | None:
-    """The turn that a send has started or joined."""
+    """Return the turn that a send has started or joined."""
     result = obj(reply.get("result"))
     return text(obj(result.get("turn")).get("id") or result.get("turnId"))
 
 
 class Connection(Decoder):
-    def __init__(self, host: Host, control: Control) -> None:
-        self._host, self._control = host, control
-        self._home = codex_home(os.environ, "")
+    def __init__(self, host: Host, server: Server) -> None:
+        self._host, self._server = host, server
+        self._files = CodexFiles(codex_home(os.environ).absolute())
         self._tiers = Tiers()
         self._billing: Billing | None = None  # of the sign-in, which only OpenAI's provider uses
         self._calls: dict[str, Call] = {}  # waiting for a reply, or a compaction for its turn
@@ -77,10 +98,10 @@ class Connection(Decoder):
             thread.has_goal |= call.send is None
 
     def rejected(self, call_id: str, at_ns: int) -> None:
-        """A request did not reach Codex, or Codex refused it."""
+        """End the send of a request that did not reach Codex, or that Codex refused."""
         call = self._calls.pop(call_id, None)
         if call and call.send:
-            end_free(call.send, Ended("failed", at_ns=at_ns))
+            report_free(call.send, Ended("failed", at_ns=at_ns))
 
     async def received(self, message: Json, at_ns: int) -> None:
         if "method" not in message:
@@ -100,10 +121,10 @@ class Connection(Decoder):
     async def poll(self) -> None:
         for job in self._jobs.values():
             await self._interrupt(job)  # a turn can begin after its send was stopped
-            await job.follow()
+            await job.poll()
 
-    async def stop(self, send: Send, attempt: int) -> None:
-        """Force ends the other threads' turns too, so it comes last if there are any."""
+    async def stop(self, send: OpenSend, attempt: int) -> None:
+        """Interrupt, and then kill. A kill ends other sends too, so it waits longer for them."""
         job = next((job for job in self._jobs.values() if send in job.sends), None)
         alone = all(other is job for other in self._jobs.values())
         if send.ended:
@@ -112,19 +133,19 @@ class Connection(Decoder):
             del self._jobs[job.root]  # its subagents never began, so there is nothing to force
             await job.finish(Exit("cancelled"))
         elif attempt > 1 or (attempt == 1 and alone):
-            await self._host.in_thread(self._control.kill)
+            await self._host.in_thread(self._server.kill)
         elif job is not None:
             await self._interrupt(job, again=attempt > 0)
 
     async def close(self, how: Exit) -> None:
-        """The channel ends the sends that Codex never answered."""
+        """End the running turns. The channel ends the sends that Codex never answered."""
         jobs = self._jobs
         self._jobs, self._calls, self._threads = {}, {}, {}
         for job in jobs.values():
             await job.finish(how)
 
     async def _interrupt(self, job: Job, *, again: bool = False) -> None:
-        """Each turn by itself: a subagent's goes on when its parent's is interrupted."""
+        """Interrupt each turn, because a subagent goes on when its parent is interrupted."""
         if not any(send.refusal for send in job.sends):
             return
         for thread in filter(None, map(self._threads.get, job.running)):
@@ -132,8 +153,10 @@ class Connection(Decoder):
             if turn and turn.root == job.root and (again or turn.id not in job.interrupted):
                 job.interrupted.add(turn.id)
                 if thread.has_goal:  # or it would start the next turn
-                    await self._host.in_thread(self._control.pause_goal, thread.id)
-                await self._host.in_thread(self._control.interrupt, thread.id, turn.id)
+                    pause = {"threadId": thread.id, "status": "paused"}
+                    await self._host.in_thread(self._server.request, "thread/goal/set", pause)
+                ids = {"threadId": thread.id, "turnId": turn.id}
+                await self._host.in_thread(self._server.request, "turn/interrupt", ids)
 
     def _thread(self, thread_id: str) -> Thread:
         threads = self._threads
@@ -158,18 +181,18 @@ class Connection(Decoder):
         del self._calls[call.id]
         if call.send and turn_id:
             self._accepted(call, call.send, turn_id, at_ns)
-        elif call.method == "initialize":
-            self._home = Path(text(result.get("codexHome")) or self._home)
+        elif call.method == "initialize" and (home := text(result.get("codexHome"))):
+            self._files = CodexFiles(Path(home).absolute())
         elif call.method in ("thread/start", "thread/resume", "thread/fork"):
             self._opened(call, result)
 
-    def _accepted(self, call: Call, send: Send, turn_id: str, at_ns: int) -> None:
+    def _accepted(self, call: Call, send: OpenSend, turn_id: str, at_ns: int) -> None:
         thread = self._thread(call.thread_id or "")
         joins = thread.turn.root if thread.turn and thread.turn.id == turn_id else turn_id
         if job := self._jobs.get(joins):
             job.sends.append(send)
         elif turn_id == thread.last_turn_id:  # it joined a turn that has ended since
-            end_free(send, Ended("passed", at_ns=at_ns))
+            report_free(send, Ended("passed", at_ns=at_ns))
         else:
             self._open_job(turn_id, thread, send, call.tier)
 
@@ -180,8 +203,7 @@ class Connection(Decoder):
         thread = self._thread(thread_id)
         thread.configure(result)
         thread.caller = call.context
-        thread.ephemeral = described.get("ephemeral") is True
-        thread.path = text(described.get("path")) or thread.path
+        thread.is_ephemeral = described.get("ephemeral") is True
         if call.method == "thread/start":
             thread.total_is_guess = False
         elif thread.total_is_guess:  # until Codex replays the inherited total, if it does
@@ -189,10 +211,8 @@ class Connection(Decoder):
             if source and not source.total_is_guess:
                 thread.total, thread.last_model = source.total, source.last_model
             else:
-                known = baseline.stored_session(self._host, call.thread_id)
-                thread.total, thread.last_model = (
-                    (known.total, known.model) if known else (None, None)
-                )
+                known = Baseline.load(self._host, call.thread_id)
+                thread.total, thread.last_model = known and known.total, known and known.model
 
     def _turn_started(self, thread: Thread, params: Json, at_ns: int) -> None:
         turn = obj(params.get("turn"))
@@ -212,7 +232,7 @@ class Connection(Decoder):
         job.begin_turn(thread, turn_id)
 
     def _job_for(self, root: str, thread: Thread, at_ns: int) -> Job:
-        """A turn can start before the reply that names it, or with no request at all."""
+        """Open the job of a turn that starts before the reply that names it, or unasked."""
         for call in self._calls.values():
             if call.send and call.thread_id == thread.id and call.method != "turn/steer":
                 del self._calls[call.id]
@@ -221,10 +241,12 @@ class Connection(Decoder):
         send = self._host.unprompted(NAME, session_id, after=thread.caller, started_ns=at_ns)
         return self._open_job(root, thread, send, None)
 
-    def _open_job(self, root: str, thread: Thread, send: Send, tier: str | None) -> Job:
-        job = Job(root, thread, send, tier, host=self._host, home=self._home, tiers=self._tiers)
-        self._jobs[root] = job
-        send.report(SendInfo(billing=self._billing if thread.provider == "openai" else None))
+    def _open_job(self, root: str, thread: Thread, send: OpenSend, tier: str | None) -> Job:
+        selection = Selection(thread.id, created_ms(root), self._tiers, [root])
+        follower = Follower(self._host, send, self._files, selection)
+        job = self._jobs[root] = Job(thread, send, tier, follower)
+        billing = self._billing if thread.provider == "openai" else None
+        send.report(SendInfo(provider=thread.provider, billing=billing))
         return job
 
     def _turn_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
@@ -240,18 +262,17 @@ class Connection(Decoder):
             job.send.report(Unmetered("cut_request"))
             thread.total_may_lag = True
         if thread is job.thread:
-            job.outcome, job.error_type = (
-                outcome,
-                error_type(obj(turn.get("error")).get("codexErrorInfo")),
-            )
+            job.outcome = outcome
+            job.error_type = error_type(obj(turn.get("error")).get("codexErrorInfo"))
         if running and is_running:
-            running.end(answered=outcome == "passed")
+            if outcome == "passed" and not running.requests:
+                running.doubt = running.doubt or "no_usage"
             thread.turn = None
         thread.last_turn_id = turn_id
         job.running.discard(thread.id)
 
     def _thread_stopped(self, thread: Thread, params: Json, at_ns: int) -> None:
-        """The thread's turn, if it has one, will never report its end."""
+        """Give up the thread's turn, which will never report its end."""
         job, thread.turn = self._job_of(thread), None
         if job:
             job.send.report(Unmetered("no_result"))
@@ -264,28 +285,29 @@ class Connection(Decoder):
         item = obj(params.get("item"))
         job = self._job_of(thread) or self._jobs.get(text(params.get("turnId")) or "")
         if item.get("type") == "contextCompaction" and thread.turn:
-            thread.turn.begin_compaction()
+            thread.turn.compacting_from = thread.turn.requests
         elif item.get("type") == "enteredReviewMode" and job:
-            job.delegated = True
+            job.has_subagents = True
         elif job and (child_id := text(item.get("agentThreadId"))):
             if item.get("kind") == "started":
-                job.adopt(thread, self._thread(child_id), text(item.get("model")))
+                job.add_subagent(thread, self._thread(child_id), text(item.get("model")))
             elif item.get("kind") in ("completed", "interrupted") and job.awaits(child_id):
                 job.send.report(Unmetered("no_usage"))
                 job.running.discard(child_id)
 
     def _item_completed(self, thread: Thread, params: Json, at_ns: int) -> None:
-        item, job = obj(params.get("item")), self._job_of(thread)
-        if thread.turn is None or job is None:
+        item, job, turn = obj(params.get("item")), self._job_of(thread), thread.turn
+        if turn is None or job is None:
             return
         if item.get("type") == "contextCompaction":
-            thread.turn.end_compaction()
-        elif item.get("type") == "webSearch":
-            if is_search(item):
-                thread.turn.add_search(at_ns)
+            if turn.compacting_from == turn.requests:  # the server did it, outside the totals
+                turn.doubt = turn.doubt or "no_usage"
+            turn.compacting_from = None
+        elif item.get("type") == "webSearch" and is_search(item.get("action")):
+            turn.add(Tokens(web_searches=1), turn.model, at_ns)
         elif item.get("tool") == "spawnAgent":  # as models up to gpt-5.5 start a subagent
             for child_id in filter(None, map(text, items(item.get("receiverThreadIds")))):
-                job.adopt(thread, self._thread(child_id), text(item.get("model")))
+                job.add_subagent(thread, self._thread(child_id), text(item.get("model")))
 
     def _review_started(self, thread: Thread, params: Json, at_ns: int) -> None:
         if job := self._job_of(thread):
@@ -293,7 +315,7 @@ class Connection(Decoder):
 
     def _error(self, thread: Thread, params: Json, at_ns: int) -> None:
         if job := self._job_of(thread):
-            job.retried |= params.get("willRetry") is True
+            job.has_retried |= params.get("willRetry") is True
 
     def _warning(self, thread: Thread, params: Json, at_ns: int) -> None:
         self._tiers.take_warning(params.get("message"))

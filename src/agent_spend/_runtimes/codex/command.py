@@ -1,85 +1,111 @@
-"""What a command line suggests of a `codex exec` run. A script can add what nobody sees."""
+"""Reads Codex's command line, and plans how to meter it. It imports nothing heavy."""
 
 import re
-from collections.abc import Sequence
-from itertools import pairwise, takewhile
-from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
 
-from agent_spend._contract.runtime import Launch
-from agent_spend._contract.wrapped import own_command
+from agent_spend.plugin import Launch, Plan, decoder_plan, lazy
+
+NAME = "codex"
 
 _EXEC = ("exec", "e")
 _JSON = ("--json", "--experimental-json")
-_FOLDER = ("-C", "--cd")
-_TAKE_A_PATH = (*_FOLDER, "--add-dir", "-o", "--output-last-message", "--output-schema")
-_ATTACHED = re.compile(r"(-[cmpC])=?(\S+)")
+_WITH_VALUE = (
+    "-a --ask-for-approval -c --config -C --cd -i --image -m --model -o --output-last-message"
+    " -p --profile -s --sandbox --add-dir --color --disable --enable --local-provider"
+    " --output-schema --remote"
+)
+_UNMETERED = "agents app app-server cloud debug exec-server mcp-server queue remote-control sandbox"
 _THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_NO_DAEMON = ("-c", "check_for_update_on_startup=false")
+"""The UI gives its turns to a shared server, which goes on spending when the UI is stopped. With
+any `-c` it does the work itself. `--no-daemon` would do the same, but older releases reject it."""
 
 
-class CommandLine(NamedTuple):
-    own: Launch
-    """The launch, with only Codex's own arguments, as far as a wrapper shows them."""
-    direct: bool
-    """No wrapper is in between, so Codex has our files and environment."""
-    folder: str
-    """Where Codex is told to work, from the launch's own folder."""
+def codex_home(env: Mapping[str, str], cwd: str = "") -> Path:
+    return Path(cwd, env.get("CODEX_HOME") or Path(env.get("HOME") or Path.home(), ".codex"))
 
-    @property
-    def is_exec(self) -> bool:
-        return any(arg in _EXEC for arg in self.own.args)
+
+class CommandLine:
+    """Holds what a command line shows. A script can still add arguments that nobody sees."""
+
+    def __init__(self, launch: Launch) -> None:
+        own = launch.unwrapped(NAME)
+        self.is_direct = own is not None and list(own.args) == list(launch.args)
+        """No wrapper is in between, so Codex has our files and our environment."""
+        self.home = codex_home(launch.env, launch.cwd).absolute()
+        self.launch = (own or _behind_image(launch)).flags(with_value="cmpC")
+        self.words = list(self.launch.operands(*_WITH_VALUE.split()))
+        self.folder = Path(launch.cwd, self.launch.value("-C", "--cd") or "")
+        self.mode: Literal["json", "plain", "ui", "other", "unknown"]
+        if self.has(*_EXEC, "review"):
+            self.mode = "json" if self.launch.has(*_JSON) else "plain"
+        elif own is None:
+            self.mode = "unknown"
+        else:
+            self.mode = "other" if {*self.words[:1]} & {*_UNMETERED.split()} else "ui"
+
+    def has(self, *subcommands: str) -> bool:
+        return any(word in self.words for word in subcommands)
 
     @property
     def is_fresh(self) -> bool:
         """Whether it shows a new thread that inherits nothing."""
-        return self.is_exec and not self.own.has("resume", "fork")
+        return self.has(*_EXEC) and not self.has("resume", "fork")
 
     @property
-    def is_plain(self) -> bool:
-        """It is headless, and prints no JSON."""
-        return (self.is_exec or self.own.has("review")) and not self.own.has(*_JSON)
+    def avoids_daemon(self) -> bool:
+        return self.launch.has("--no-daemon", "-c", "--config")
 
-    @property
-    def hint(self) -> str | None:
-        """For a command that opens the UI or serves a protocol."""
-        is_other = self.direct and self.own.args and not (self.is_plain or self.own.has(*_JSON))
-        return "use `codex exec --json`" if is_other else None
+    def word_after(self, verb: str) -> str | None:
+        following = self.words[self.words.index(verb) + 1 :] if verb in self.words else ()
+        return next(iter(following), None)
 
     def thread_after(self, verb: str) -> str | None:
-        """The thread id given to `resume` or `fork`."""
-        args = self.own.args
-        following = args[args.index(verb) :] if verb in args else ()
-        return next((arg for arg in following if _THREAD_ID.fullmatch(arg)), None)
+        """Return the thread id that is given to `resume` or `fork`."""
+        word = self.word_after(verb)
+        return word if word and _THREAD_ID.fullmatch(word) else None
 
-    def override(self, key: str) -> str | None:
-        """The last value given as `-c key=value`."""
-        found = None
-        for before, arg in pairwise(["", *self.own.args]):
-            if before in ("-c", "--config") or arg.startswith("--config="):
-                name, _, value = arg.removeprefix("--config=").partition("=")
-                if name.strip() == key:
-                    found = value.strip(" \"'")
-        return found
+    def overrides(self) -> dict[str, str]:
+        """Return the settings that the flags give, by their names in `config.toml`."""
+        pairs = (it.partition("=") for it in self.launch.values("-c", "--config") if it)
+        found = {name.strip(): value.strip(" \"'") for name, _, value in pairs}
+        return found | ({"model": model} if (model := self.launch.value("-m", "--model")) else {})
 
 
-def parse(launch: Launch) -> CommandLine:
-    own = own_command(launch.args, "codex")
-    args = _spelled_out(_unnamed(launch.args) if own is None else own[1:])
-    # A path could pass for a verb.
-    words = [arg for before, arg in pairwise(["", *args]) if before not in _TAKE_A_PATH]
-    folder = launch._replace(args=args).value(*_FOLDER) or "."
-    return CommandLine(launch._replace(args=words), own == list(launch.args), folder)
+def plan(launch: Launch) -> Plan:
+    line = CommandLine(launch)
+    session_id = line.thread_after("resume")
+    if session_id is None and line.has("resume"):
+        session_id = lazy(f"{__package__}.files", "resumed_thread")(line)
+    is_ui = line.mode == "ui" and line.is_direct
+    return decoder_plan(
+        NAME,
+        launch,
+        lambda host: lazy(f"{__package__}.cli", "ExecDecoder")(host, line),
+        session_id=session_id,
+        hint="use `codex exec --json`" if line.mode == "other" and line.is_direct else None,
+        reads_output=line.mode != "plain" and not is_ui,
+        interactive=line.mode not in ("json", "plain"),
+        cannot_stop=_why_no_stop(line),
+        stop_args=_NO_DAEMON if is_ui and not line.launch.has("--no-daemon") else (),
+    )
 
 
-def _spelled_out(args: Sequence[str]) -> list[str]:
-    """`-mMODEL` as two words, and without a prompt that follows `--`."""
-    words: list[str] = []
-    for arg in takewhile("--".__ne__, args):
-        attached = _ATTACHED.fullmatch(arg)
-        words += attached.groups() if attached else [arg]
-    return words
+def _why_no_stop(line: CommandLine) -> str | None:
+    if line.launch.has("--ephemeral"):
+        return "with --ephemeral Codex writes no session file, so the cost shows late; leave it out"
+    if line.launch.has("--remote"):
+        return "with --remote the work is done by another server; leave it out"
+    if line.mode == "other":
+        return f"`codex {line.words[0]}` is not metered; use `codex exec --json`"
+    if line.mode == "ui" and not (line.is_direct or line.avoids_daemon):
+        return "Codex's UI gives its work to a shared server; add --no-daemon"
+    return None
 
 
-def _unnamed(args: Sequence[str]) -> Sequence[str]:
-    """Behind an image or a script that stands for `codex`. `docker exec` is not Codex's."""
-    own = args[max((at for at, arg in enumerate(args) if arg in _EXEC), default=0) :]
-    return own if any(arg in _JSON for arg in own) else ()
+def _behind_image(launch: Launch) -> Launch:
+    """Return Codex's arguments behind an image or a script. `docker exec` is not Codex's."""
+    own = launch.args[max((at for at, arg in enumerate(launch.args) if arg in _EXEC), default=0) :]
+    return launch._replace(args=[NAME, "exec", *own[1:]] if {*own} & {*_JSON} else [NAME])

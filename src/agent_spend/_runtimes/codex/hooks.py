@@ -1,40 +1,49 @@
-"""Hooks for `openai-codex`. Its sync and async APIs share one client, whose messages we watch.
+"""Hooks into `openai-codex`. Its sync and async APIs share one client, whose messages we read.
 
 A send lasts from its request until Codex has finished the turn, whether or not anyone reads it.
 In the async API all of these run on the SDK's threads, never on the event loop.
 """
 
 import time
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
+from openai_codex.errors import TransportClosedError
 from opentelemetry.context import get_current
 
-from agent_spend._base.guard import guarded
-from agent_spend._base.recent import Recent
-from agent_spend._base.wire import obj, text
-from agent_spend._contract.decoder import Channel, Connect, Exit, Send
-from agent_spend._contract.runtime import Hook
-from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._runtimes.codex.app_server import SENDS, Call, Connection, matters, turn_named_in
-from agent_spend._runtimes.codex.control import Control
-from agent_spend._runtimes.codex.usage import NAME
+from agent_spend._runtimes.codex.command import NAME
+from agent_spend.plugin import BudgetExceeded, Exit, Hook, OpenSend, connect
+from agent_spend.plugin.tools import Json, Recent, guarded, obj, text
 
 _MAX_TURNS = 1000
 _STOP_SECONDS = 15.0
-"""Longer than it takes until force has ended every subagent."""
-_GLANCE_SECONDS = 0.01
+"""This is longer than it takes until the app-server is killed, with all its subagents."""
+_POLL_SECONDS = 0.01
 
 
 class _Link:
-    """One client's channel, and the sends whose readers may have a refusal coming."""
+    """Connects one client to its decoder, and remembers the sends that a budget may stop."""
 
-    def __init__(self, channel: Channel[Connection]) -> None:
-        self.channel = channel
+    def __init__(self, client: Any) -> None:
+        self._client = ref(client)
+        self.channel = connect(lambda host: Connection(host, self))
         self.closing = False
-        self._by_call: dict[str, Send] = {}
-        self._by_turn: Recent[str, list[Send]] = Recent(_MAX_TURNS)
+        self._by_call: dict[str, OpenSend] = {}
+        self._by_turn: Recent[str, list[OpenSend]] = Recent(_MAX_TURNS)
+
+    def request(self, method: str, params: Json) -> None:
+        """Send a request and do not wait for its reply, since Codex may never give one."""
+        if (client := self._client()) is not None:
+            with suppress(TransportClosedError, OSError, ValueError):  # it has closed since
+                client._write_message({"id": str(uuid.uuid4()), "method": method, "params": params})
+
+    def kill(self) -> None:
+        if process := getattr(self._client(), "_proc", None):
+            process.kill()
 
     @guarded
     def call(self, payload: object) -> Call | BudgetExceeded | None:
@@ -75,7 +84,7 @@ class _Link:
 
     @guarded
     def settle(self, subscription: object = None) -> BudgetExceeded | None:
-        """Wait for the books. The refusal, if a budget has stopped the subscription's turn."""
+        """Wait until all is recorded. Return the refusal if a budget has stopped the turn."""
         self.channel.wait()
         turn_id = getattr(getattr(subscription, "_state", None), "id", "")
         stopped = next((send for send in self._by_turn.get(turn_id, ()) if send.refusal), None)
@@ -83,90 +92,91 @@ class _Link:
             return None
         deadline = time.monotonic() + _STOP_SECONDS
         while not stopped.ended and time.monotonic() < deadline:  # its subagents end a bit later
-            time.sleep(_GLANCE_SECONDS)
+            time.sleep(_POLL_SECONDS)
         self.channel.wait()
         return stopped.refusal
 
 
-class Hooks:
-    def __init__(self, connect: Connect) -> None:
-        self._connect = connect
-        self._links: WeakKeyDictionary[object, _Link] = WeakKeyDictionary()
-        """By the client's router, which is all that a turn's subscription knows of it."""
+_links: WeakKeyDictionary[object, _Link] = WeakKeyDictionary()
+"""The key is the client's router, which is all that a turn's subscription knows of the client."""
 
-    def all(self) -> Sequence[Hook]:
-        return (
-            Hook("openai_codex.client", "CodexClient._write_message", self._write_message),
-            Hook("openai_codex.client", "CodexClient._read_message", self._read_message),
-            Hook("openai_codex.client", "CodexClient.close", self._close),
-            Hook("openai_codex.client", "CodexClient._request_raw", self._request),
-            Hook("openai_codex._message_router", "_TurnSubscription.next", self._next_event),
-        )
 
-    @guarded
-    def _link(self, client: Any) -> _Link:
-        if (link := self._links.get(client._router)) is None:
-            control = Control(client)
-            made = _Link(self._connect(lambda host: Connection(host, control)))
-            link = self._links.setdefault(client._router, made)
-        return link
+def hooks() -> Sequence[Hook]:
+    return (
+        Hook("openai_codex.client", "CodexClient._write_message", _write_message),
+        Hook("openai_codex.client", "CodexClient._read_message", _read_message),
+        Hook("openai_codex.client", "CodexClient.close", _close),
+        Hook("openai_codex.client", "CodexClient._request_raw", _request),
+        Hook("openai_codex._message_router", "_TurnSubscription.next", _next_event),
+    )
 
-    @guarded
-    def _settle(self, waiter: Any) -> BudgetExceeded | None:
-        """A caller learns of a send's end once it is booked, so phases and budgets include it."""
-        link = self._links.get(waiter._router)
-        return link.settle(waiter) if link else None
 
-    def _write_message(self, wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
-        link = self._link(client)
-        call = link.call(args[0] if args else kwargs.get("payload")) if link else None
-        if isinstance(call, BudgetExceeded):
-            raise call
-        try:
-            return wrapped(*args, **kwargs)
-        except Exception:
-            if link and call:
-                link.not_written(call)
-            raise
+@guarded
+def _link(client: Any) -> _Link:
+    return _links.get(client._router) or _links.setdefault(client._router, _Link(client))
 
-    def _read_message(self, wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            message = wrapped(*args, **kwargs)
-        except Exception:
-            if (link := self._link(client)) and not link.closing:
-                link.channel.close(Exit("died"))
-            raise
-        if link := self._link(client):
-            link.take(message)
-        return message
 
-    def _close(self, wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
-        """Running turns are ended only once Codex has exited, when their rollouts are whole."""
-        if (link := self._link(client)) is None:
-            return wrapped(*args, **kwargs)
-        link.closing = True
-        try:
-            return wrapped(*args, **kwargs)
-        finally:
-            link.channel.close(Exit("cancelled"))
-            link.closing = False
-            link.settle()
+@guarded
+def _settle(waiter: Any) -> BudgetExceeded | None:
+    """Hold a caller back until its send is recorded, so that phases and budgets include it."""
+    link = _links.get(waiter._router)
+    return link.settle(waiter) if link else None
 
-    def _request(self, wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            return wrapped(*args, **kwargs)
-        except Exception:
-            self._settle(client)
-            raise
 
-    def _next_event(self, wrapped: Any, subscription: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            event = wrapped(*args, **kwargs)
-        except Exception as error:
-            if refusal := self._settle(subscription):  # it took force
-                raise refusal from error
-            raise
-        completed = getattr(event, "method", None) == "turn/completed"
-        if completed and (refusal := self._settle(subscription)):
-            raise refusal
-        return event
+def _write_message(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
+    link = _link(client)
+    call = link.call(args[0] if args else kwargs.get("payload")) if link else None
+    if isinstance(call, BudgetExceeded):
+        raise call
+    try:
+        return wrapped(*args, **kwargs)
+    except Exception:
+        if link and call:
+            link.not_written(call)
+        raise
+
+
+def _read_message(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        message = wrapped(*args, **kwargs)
+    except Exception:
+        if (link := _link(client)) and not link.closing:
+            link.channel.close(Exit("died"))
+        raise
+    if link := _link(client):
+        link.take(message)
+    return message
+
+
+def _close(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
+    """End the running turns once Codex has exited, because their rollouts are whole then."""
+    if (link := _link(client)) is None:
+        return wrapped(*args, **kwargs)
+    link.closing = True
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        link.channel.close(Exit("cancelled"))
+        link.closing = False
+        link.settle()
+
+
+def _request(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return wrapped(*args, **kwargs)
+    except Exception:
+        _settle(client)
+        raise
+
+
+def _next_event(wrapped: Any, subscription: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        event = wrapped(*args, **kwargs)
+    except Exception as error:
+        if refusal := _settle(subscription):  # the app-server was killed
+            raise refusal from error
+        raise
+    completed = getattr(event, "method", None) == "turn/completed"
+    if completed and (refusal := _settle(subscription)):
+        raise refusal
+    return event

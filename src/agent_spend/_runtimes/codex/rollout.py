@@ -1,58 +1,198 @@
-"""Puts one rollout's lines together into turns, for the hooks and the watcher alike.
+"""Parses one rollout, Codex's session file for one thread, into that thread's turns.
 
-A request is known by its record. Releases such as 0.147 write none, so there it is known by the
-growth of the thread's token count, which follows once the request's tools have finished.
+A request is known by its `token_usage_record`. Releases such as 0.147 write none, so there it is
+known by the growth of the thread's `token_count`, which follows once its tools have finished.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from agent_spend._base.json_lines import MAX_SCAN, Tail, read_backwards, size
-from agent_spend._base.wire import Json, obj, text
-from agent_spend._model.record import Tokens
-from agent_spend._runtimes.codex import rollout_lines as lines
-from agent_spend._runtimes.codex import rollout_paths as paths
-from agent_spend._runtimes.codex.recorded_turn import RecordedTurn
-from agent_spend._runtimes.codex.rollout_lines import MARKERS, Applied, Context, Count, Line
-from agent_spend._runtimes.codex.turns import SUBAGENT
+import msgspec
+
 from agent_spend._runtimes.codex.usage import (
     NOTHING,
+    SUBAGENT,
+    Baseline,
+    ThreadTurn,
     billing_of_plan,
-    covers,
+    created_ms,
     error_type,
     is_search,
     provider_name,
     tokens_of,
 )
+from agent_spend.plugin import Billing, Outcome, SendInfo, Tokens, Unmetered
+from agent_spend.plugin.tools import (
+    Json,
+    Tail,
+    count,
+    decode,
+    obj,
+    offset_before,
+    read_backwards,
+    text,
+    time_ns,
+)
 
+CONTEXT, _SETTINGS = "turn_context", "thread_settings_applied"
+_RECORD, _COUNT, _SEARCH = "token_usage_record", "token_count", "web_search_call"
+_START, _COMPLETE, _ABORTED = "task_started", "task_complete", "turn_aborted"
+_MARKERS = {
+    kind: f'"{kind}"'.encode()
+    for kind in (CONTEXT, _SETTINGS, _RECORD, _COUNT, _SEARCH, _START, _COMPLETE, _ABORTED)
+}
 _CLOCK_SLACK_NS = 10**9
-_FIRST_STEP = 1 << 16
+_MAX_FORKS = 64
+_LAST_TO_COUNT_RATE_LIMITS = 130
+"""Up to 0.130, Codex also repeats its count as each reply begins, to record the rate limits."""
+
+
+class _Payload(msgspec.Struct):
+    """Has the fields that we use, of all kinds of line. The others are never parsed."""
+
+    type: str | None = None
+    turn_id: str | None = None
+    root_turn_id: str | None = None
+    turn_attribution: Any = None
+    model_context_window: Any = None
+    model: Any = None
+    cwd: Any = None
+    comp_hash: Any = None
+    """The same for models that can share a context. None if Codex's catalogue lacks the model."""
+    thread_settings: Any = None
+    usage: Any = None
+    turn_token_usage: Any = None
+    info: Any = None
+    rate_limits: Any = None
+    action: Any = None
+    error: Any = None
+
+
+class _Line(msgspec.Struct):
+    type: str
+    payload: _Payload
+    timestamp: Any = None
+
+    @property
+    def kind(self) -> str | None:
+        return self.payload.type if self.type in ("event_msg", "response_item") else self.type
+
+
+class _Count(NamedTuple):
+    total: Tokens | None = None
+    last: Tokens | None = None
+    context_size: object = None
+    """Set if the line is about a compaction or an overflow, and not about a request."""
+    window: object = None
+
+    @classmethod
+    def of(cls, payload: _Payload) -> "_Count":
+        info = obj(payload.info)
+        usages = obj(info.get("total_token_usage")), obj(info.get("last_token_usage"))
+        total, last = map(tokens_of, usages)
+        sizes = (it.get("total_tokens") for it in usages if last == NOTHING == tokens_of(it))
+        return cls(total, last, next(filter(None, sizes), None), info.get("model_context_window"))
+
+
+@dataclass(slots=True, eq=False)
+class RecordedTurn(ThreadTurn):
+    """Holds a turn as far as its rollout shows it."""
+
+    thread: str = ""
+    names_root: bool = False
+    started_ns: int = 0
+    last_ns: int = 0
+    trigger: str | None = None
+    """`user` if it was typed into the UI, `exec`, or `goal`."""
+    cwd: str | None = None
+    branch: str | None = None
+    is_spawned: bool = False
+    """It is a subagent's turn. Unlike a reviewer's, the app-server reports it too."""
+    provider: str | None = None
+    billing: Billing | None = None
+    catalogued: set[str | None] = field(default_factory=set)
+    """Those of its models that Codex's own catalogue has."""
+    is_damaged: bool = False
+    outcome: Outcome | None = None
+    """`died` if the thread has begun another turn without ending this one."""
+    error_type: str | None = None
+    total: Tokens | None = None
+    """The thread's running total, as `codex exec` prints it."""
+    running_sum: Tokens = NOTHING
+    has_records: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self.outcome in ("passed", "failed")
+
+    def flags(self, *, was_cut: bool = False) -> Iterator[Unmetered]:
+        """Say what is missing. With `was_cut`, a request without usage was probably cut off."""
+        if self.is_damaged:
+            yield Unmetered("invalid")
+        if self.without_usage:
+            yield Unmetered("cut_request" if was_cut else "no_usage")
+
+    def baseline(self) -> SendInfo:
+        return (
+            Baseline(self.total, False, self.model, self.tier).saved() if self.total else SendInfo()
+        )
+
+
+def thread_of(path: Path) -> str:
+    """Take the id from `rollout-<time>-<thread id>.jsonl`, or `...<thread id>_<file id>.jsonl`."""
+    return path.stem.partition("_")[0][-36:]
+
+
+def header(path: Path) -> Json | None:
+    """Return the `session_meta`, or None until the first line is whole. This raises `OSError`."""
+    first = next(Tail(path, whole=True).lines(), None)
+    return None if first is None else obj((decode(first, dict) or {}).get("payload"))
+
+
+def agent_name(meta: Json) -> str | None:
+    """Return a subagent's role, or its kind: `review`, or `guardian` for the approval reviewer."""
+    kind = obj(meta.get("source")).get("subagent")
+    if not (kind or meta.get("parent_thread_id")):
+        return None
+    return text(meta.get("agent_role")) or text(kind) or text(obj(kind).get("other")) or SUBAGENT
 
 
 class Rollout:
-    def __init__(self, home: Path, path: Path, meta: Json, since_ms: int | None) -> None:
-        """It reads from about `since_ms` on. With None it reads all, and raises `OSError`."""
-        self.meta, self._home = meta, home
-        self.thread = paths.thread_of(path.name)
-        self.agent = _agent_name(meta)
-        self._born_ms = paths.created_ms(self.thread) or 0
-        self._start = _offset_of(path, since_ms * 10**6 - _CLOCK_SLACK_NS) if since_ms else 0
-        self.tail = Tail(path, self._start, whole=since_ms is None)
+    """Follows one file. It skips the turns that were complete before `since_ns`."""
+
+    def __init__(self, path: Path, since_ns: int, find_file: Callable[[str], Path | None]) -> None:
+        self._meta, self._find_file = header(path) or {}, find_file
+        self._thread = thread_of(path)
+        self._born_ms = created_ms(self._thread)
+        since_ns = max(0, since_ns - _CLOCK_SLACK_NS)
+        self._offset = offset_before(
+            path, since_ns, _MARKERS[_COMPLETE], lambda line: time_ns(line.get("timestamp"))
+        )
+        self.tail = Tail(path, self._offset, whole=True)
+        version = re.match(r"0\.([1-9]\d*)\.", text(self._meta.get("cli_version")) or "")
+        self._counts_rate_limits = bool(version and int(version[1]) <= _LAST_TO_COUNT_RATE_LIMITS)
         self._turns: dict[str, RecordedTurn] = {}
-        self._turn = self._begin(paths.segment_of(path.name), None, 0)  # until a start is read
-        self._turn.damaged = True
-        self._is_copy = bool(meta.get("forked_from_id")) or self._start > 0
-        self._context: Context | None = None
-        self._applied: Applied | None = None
-        self._count: Count | None = None
-        self._after_record = self._after_request = self._uncounted = False
-        self._start_line: Json = {}
-        self._held: list[tuple[Tokens, int]] = []  # requests whose model is still to show
+        self._turn = self._begin(path.stem[-36:], None, 0)  # for requests before any start
+        self._turn.is_damaged = True
+        self._is_copy = bool(self._meta.get("forked_from_id"))
+        self._start = _Payload()
+        self._context: _Payload | None = None
+        self._settings: Json | None = None
+        self._count: _Count | None = None
+        self._repeats = 0  # of the count, since it last grew
+        self._after_record = self._after_request = self._has_uncounted_record = False
+        self._held: list[tuple[Tokens, int]] = []  # requests whose model is not known yet
 
     def read(self) -> list[RecordedTurn]:
-        """A thread that inherits a history has a copy of its turns, which are left out."""
-        for message in self.tail.read(*MARKERS.values()):
-            self._take(Line.of(message))
+        """Return all turns so far, apart from those that a fork has copied from its parent."""
+        for raw in self.tail.lines(*_MARKERS.values()):
+            if line := decode(raw, _Line):
+                self._take(line.kind, time_ns(line.timestamp), line.payload)
+            else:
+                self._turn.is_damaged = True
         return [
             turn
             for turn in self._turns.values()
@@ -60,169 +200,186 @@ class Rollout:
         ]
 
     def _is_inherited(self, turn_id: str) -> bool:
-        return (paths.created_ms(turn_id) or self._born_ms) < self._born_ms
+        return 0 < created_ms(turn_id) < self._born_ms
 
-    def _take(self, line: Line) -> None:
-        kind, at_ns, payload = line
+    def _take(self, kind: str | None, at_ns: int, payload: _Payload) -> None:
         turn = self._turn
-        if self._held and kind in (lines.CONTEXT, lines.START, lines.COMPLETE, lines.ABORTED):
-            self._release(Context.of(payload) if kind == lines.CONTEXT else None)
-        if kind == lines.START:
-            self._take_start(payload, at_ns)
-        elif kind == lines.SETTINGS:
-            self._applied = Applied.of(payload)
-        elif kind == lines.CONTEXT:
-            self._context = Context.of(payload)
-            turn.model, turn.cwd = self._context.model, text(payload.get("cwd"))
-        elif kind == lines.RECORD:
+        at_ns = at_ns or turn.last_ns
+        if self._held and kind in (CONTEXT, _START, _COMPLETE, _ABORTED):
+            self._release(payload if kind == CONTEXT else None)
+        if kind == _START and (turn_id := text(payload.turn_id)):
+            self._turn = self._turns.get(turn_id) or self._begin(turn_id, payload, at_ns)
+            if turn is not self._turn:
+                turn.outcome = turn.outcome or "died"
+            self._start, self._is_copy = payload, self._is_inherited(turn_id)
+            self._after_record, self._repeats = False, 0
+        elif kind == _SETTINGS:
+            self._settings = _settings_in(payload)
+            return  # they may be for the next turn, so their time is not this turn's
+        elif kind == CONTEXT:
+            self._context, turn.model, turn.cwd = payload, text(payload.model), text(payload.cwd)
+        elif kind == _RECORD:
             self._take_record(payload, at_ns)
-        elif kind == lines.COUNT:
-            self._take_count(Count.of(payload), at_ns)
-            plan = obj(payload.get("rate_limits")).get("plan_type")
-            turn.billing = billing_of_plan(plan) or turn.billing
-        elif kind == lines.SEARCH and is_search(payload) and not self._is_copy:
-            turn.add_search(at_ns)
-        elif kind in (lines.COMPLETE, lines.ABORTED):
-            turn.ending, turn.failed = kind, bool(payload.get("error"))
-            turn.error_type = error_type(obj(payload.get("error")).get("codex_error_info"))
-        if kind in MARKERS and kind != lines.SETTINGS:  # those may be for the next turn
-            self._turn.last_ns = max(self._turn.last_ns, at_ns)
-
-    def _take_start(self, payload: Json, at_ns: int) -> None:
-        if (turn_id := text(payload.get("turn_id"))) is None:
+        elif kind == _COUNT:
+            self._take_count(_Count.of(payload), at_ns)
+            turn.billing = (
+                billing_of_plan(obj(payload.rate_limits).get("plan_type")) or turn.billing
+            )
+        elif kind == _SEARCH and is_search(payload.action) and not self._is_copy:
+            turn.add(Tokens(web_searches=1), turn.model, at_ns)
+        elif kind in (_COMPLETE, _ABORTED):
+            turn.outcome = (
+                "cancelled" if kind == _ABORTED else "failed" if payload.error else "passed"
+            )
+            turn.error_type = error_type(obj(payload.error).get("codex_error_info"))
+        else:
             return
-        turn = self._turns.get(turn_id) or self._begin(turn_id, payload.get("root_turn_id"), at_ns)
-        turn.trigger = text(obj(payload.get("turn_attribution")).get("turn_trigger"))
-        self._start_line = payload
-        self._turn, self._is_copy, self._after_record = turn, self._is_inherited(turn_id), False
+        self._turn.last_ns = max(self._turn.last_ns, at_ns)
 
-    def _begin(self, turn_id: str, root: object, at_ns: int) -> RecordedTurn:
-        turn = self._turns[turn_id] = RecordedTurn(turn_id, text(root) or turn_id, agent=self.agent)
-        turn.thread, turn.started_ns, turn.names_root = self.thread, at_ns, bool(text(root))
-        turn.cwd = text(self.meta.get("cwd"))
-        turn.branch = text(obj(self.meta.get("git")).get("branch"))
-        turn.spawned = "thread_spawn" in obj(obj(self.meta.get("source")).get("subagent"))
-        turn.provider = provider_name(self.meta.get("model_provider"))
+    def _begin(self, turn_id: str, line: _Payload | None, at_ns: int) -> RecordedTurn:
+        meta, root = self._meta, text(line and line.root_turn_id)
+        turn = self._turns[turn_id] = RecordedTurn(
+            turn_id,
+            root or turn_id,
+            agent=agent_name(meta),
+            thread=self._thread,
+            names_root=root is not None,
+            started_ns=at_ns,
+            trigger=text(obj(line and line.turn_attribution).get("turn_trigger")),
+            cwd=text(meta.get("cwd")),
+            branch=text(obj(meta.get("git")).get("branch")),
+            is_spawned="thread_spawn" in obj(obj(meta.get("source")).get("subagent")),
+            provider=provider_name(meta.get("model_provider")),
+        )
         return turn
 
-    def _take_record(self, payload: Json, at_ns: int) -> None:
-        turn_id = text(payload.get("turn_id"))
+    def _take_record(self, record: _Payload, at_ns: int) -> None:
+        turn_id = text(record.turn_id)
         if turn_id and turn_id not in self._turns:
-            self._begin(turn_id, payload.get("root_turn_id"), at_ns).damaged = True
+            self._begin(turn_id, record, at_ns).is_damaged = True
         turn = self._turns.get(turn_id or "", self._turn)
-        turn.has_records = self._after_record = self._uncounted = True
-        if (tokens := tokens_of(payload.get("usage"))) is None:
-            turn.damaged = True
+        turn.has_records = self._after_record = self._has_uncounted_record = True
+        if (tokens := tokens_of(record.usage)) is None:
+            turn.is_damaged = True
             return
         # Each record has the turn's sum so far, which shows a line that is lost or repeated.
         expected = turn.running_sum.plus(tokens)
-        running_sum = tokens_of(payload.get("turn_token_usage")) or expected
-        turn.damaged |= running_sum != expected
-        if tokens == NOTHING:  # as a gateway may say of any request
-            turn.unreported += 1
-        elif covers(running_sum, expected):
+        running_sum = tokens_of(record.turn_token_usage) or expected
+        turn.is_damaged |= running_sum != expected
+        if tokens == NOTHING:  # a gateway may say this of any request
+            turn.without_usage += 1
+        elif running_sum.since(expected):
             self._add_request(turn, tokens, at_ns)
         turn.running_sum = running_sum
 
-    def _take_count(self, count: Count, at_ns: int) -> None:
-        """A count follows each request that began to answer. Without new usage it is a repeat.
+    def _take_count(self, new: _Count, at_ns: int) -> None:
+        """Take the count that follows each request. It repeats the last if there was no usage.
 
         A compaction and an overflow each repeat the count once, and then give the context's size.
         """
         turn, after_record, after_request = self._turn, self._after_record, self._after_request
-        before = self._count or (Count() if after_record else self._earlier_count())
-        turn.total = count.total or turn.total
-        self._count = count if count.total else before
-        grown = count.total not in (None, before.total)
+        before = self._count or (_Count() if after_record else self._earlier_count())
+        turn.total = new.total or turn.total
+        self._count = new if new.total else before
+        has_grown = new.total not in (None, before.total)
         self._after_record, self._after_request = False, after_record
-        recorded, self._uncounted = self._uncounted, self._uncounted and not grown
+        is_recorded = self._has_uncounted_record or turn.has_records
+        self._has_uncounted_record &= not has_grown
         if after_record or self._is_copy:
             return
-        if count.context_size and not count.repeats(before):
-            by_server = not turn.has_records and count.total != NOTHING
-            unseen = by_server and not (after_request and turn.unreported)
-            turn.unreported = max(int(unseen), turn.unreported - (not unseen))
-        elif grown and not (recorded or turn.has_records):
-            self._take_growth(before.total, count, at_ns)
+        if new.context_size and new[:3] != before[:3]:
+            by_server = not turn.has_records and new.total != NOTHING
+            is_unseen = by_server and not (after_request and turn.without_usage)
+            turn.without_usage = max(int(is_unseen), turn.without_usage - (not is_unseen))
+            self._repeats = 0
+        elif has_grown and not is_recorded:
+            turn.without_usage -= self._repeats * self._counts_rate_limits
+            self._repeats = 0
+            self._take_growth(before, new, at_ns)
         else:
-            turn.unreported += 1
+            turn.without_usage += 1
+            self._repeats += 1
 
-    def _take_growth(self, before: Tokens | None, count: Count, at_ns: int) -> None:
-        """What has grown beyond the last request is another's, of which an interrupt lost news."""
-        total, last = count.total or NOTHING, count.last or NOTHING
-        growth = total if total == last else total.minus(before or total)
-        if last != NOTHING and covers(growth, last):
-            self._add_request(self._turn, last, at_ns)
+    def _take_growth(self, before: _Count, new: _Count, at_ns: int) -> None:
+        """Add the last request. Any further growth is from an earlier, interrupted turn."""
+        total, last = new.total or NOTHING, new.last or NOTHING
+        growth = total if total == last else total.minus(before.total or total)
+        # A reply that is cut at the output limit adds to the total, and leaves `last` as it was.
+        known = growth if last == before.last else last
+        if known != NOTHING and known.consistent and growth.since(known):
+            self._add_request(self._turn, known, at_ns)
             self._after_request = True
-        self._turn.unreported += last == NOTHING or growth != last
+        self._turn.without_usage += last == NOTHING or growth != last
 
     def _add_request(self, turn: RecordedTurn, tokens: Tokens, at_ns: int) -> None:
-        self._context = self._context or Context.of(self._earlier(lines.CONTEXT) or {})
-        if self._applied is None:
-            found = self._earlier(lines.SETTINGS)
-            self._applied = Applied() if found is None else Applied.of(found)
-        turn.tier, turn.started_ns = self._applied.tier, turn.started_ns or at_ns
-        turn.provider = provider_name(self._applied.provider) or turn.provider
+        self._context = self._context or next(self._earlier(CONTEXT), _Line("", _Payload())).payload
+        if self._settings is None:  # a thread's first turn on Codex 0.147 has none, so no tier
+            found = next(self._earlier(_SETTINGS), None)
+            self._settings = _settings_in(found.payload) if found else {}
+        turn.tier, turn.started_ns = self._settings.get("service_tier"), turn.started_ns or at_ns
+        turn.provider = provider_name(self._settings.get("model_provider_id")) or turn.provider
         turn.running_sum = turn.running_sum.plus(tokens)
         is_opening = turn is self._turn and turn.model is None
-        if is_opening and self._applied.model not in (None, self._context.model):
+        if is_opening and self._settings.get("model") not in (None, self._context.model):
             self._held.append((tokens, at_ns))
         else:
-            turn.add_recorded(tokens, self._context, at_ns)
+            _add(turn, tokens, self._context, at_ns)
 
-    def _release(self, new: Context | None) -> None:
-        """A compaction opened the turn after a change of model. The earlier model ran it if the new
-        one could not take over its context: it is of another family, or has a smaller window."""
-        earlier, start = self._context or Context(), self._start_line
+    def _release(self, new: _Payload | None) -> None:
+        """Add the compaction that opened a turn after a change of model.
+
+        The earlier model ran it if the new one could not take over its context, because it is of
+        another family or has a smaller window.
+        """
+        earlier, start = self._context or _Payload(), self._start
         if new is None:
-            new, self._turn.damaged = Context((self._applied or Applied()).model), True
-        is_asked_for = "root_turn_id" in start and not start.get("turn_attribution")
-        is_foreign = bool(earlier.family and new.family and earlier.family != new.family)
-        is_smaller = (self._count or Count()).window != start.get("model_context_window")
+            new, self._turn.is_damaged = _Payload(model=obj(self._settings).get("model")), True
+        is_asked_for = start.root_turn_id and not start.turn_attribution
+        is_foreign = earlier.comp_hash and new.comp_hash and earlier.comp_hash != new.comp_hash
+        is_smaller = (self._count or _Count()).window != start.model_context_window
         context = earlier if (is_foreign or is_smaller) and not is_asked_for else new
         for tokens, at_ns in self._held:
-            self._turn.add_recorded(tokens, context, at_ns)
+            _add(self._turn, tokens, context, at_ns)
         self._held.clear()
 
-    # What was in force where the reading began
+    def _earlier(self, *kinds: str) -> Iterator[_Line]:
+        """Go back from where the reading began, and on through the files that this one follows."""
+        path: Path | None = self.tail.path
+        end: int | None = self._offset
+        for _ in range(_MAX_FORKS):
+            if path is None:
+                return
+            yield from last_lines(path, *kinds, end=end)
+            base = obj(obj(header(path)).get("history_base"))
+            path = self._find_file(text(base.get("thread_id")) or "")
+            end = count(base.get("end_byte_offset"))
 
-    def _backwards(self, *kinds: str) -> Iterator[Line]:
-        markers = [MARKERS[kind] for kind in kinds]
-        for path, end in paths.history(self._home, self.tail.path, self._start):
-            found = map(Line.of, read_backwards(path, *markers, end=end))
-            yield from (line for line in found if line.kind in kinds)
-
-    def _earlier(self, kind: str) -> Json | None:
-        return next((line.payload for line in self._backwards(kind)), None)
-
-    def _earlier_count(self) -> Count:
-        for line in self._backwards(lines.COUNT, lines.RECORD):
-            if line.kind == lines.RECORD:
-                self._uncounted = True
-            elif (count := Count.of(line.payload)).total:
-                return count
-        return Count()
-
-
-def _agent_name(meta: Json) -> str | None:
-    """Its role, or what kind it is: `review`, or `guardian` for the approval reviewer."""
-    kind = obj(meta.get("source")).get("subagent")
-    if not (kind or meta.get("parent_thread_id")):
-        return None
-    return text(meta.get("agent_role")) or text(kind) or text(obj(kind).get("other")) or SUBAGENT
+    def _earlier_count(self) -> _Count:
+        for line in self._earlier(_COUNT, _RECORD):
+            if line.kind == _RECORD:
+                self._has_uncounted_record = True
+            elif (found := _Count.of(line.payload)).total:
+                return found
+        return _Count()
 
 
-def _offset_of(path: Path, since_ns: int) -> int:
-    """Where the lines from a moment on begin. It is sought in ever longer steps from the end."""
-    step = _FIRST_STEP
-    while True:
-        origin, found = max(0, size(path) - step), None
-        tail = Tail(path, origin)
-        for line in map(Line.of, tail.read(*MARKERS.values())):
-            if line.at_ns >= since_ns:
-                break
-            if line.at_ns:
-                found = tail.offset
-        if found or not origin or step >= MAX_SCAN:
-            return found or origin
-        step *= 8
+def last_lines(path: Path, *kinds: str, end: int | None = None) -> Iterator[_Line]:
+    """Yield a rollout's lines of these kinds, the last one first."""
+    for message in read_backwards(path, *map(_MARKERS.__getitem__, kinds), end=end):
+        try:
+            line = msgspec.convert(message, _Line)
+        except msgspec.ValidationError:
+            continue
+        if line.kind in kinds:
+            yield line
+
+
+def _settings_in(payload: _Payload) -> Json:
+    given = {name: value for name, value in obj(payload.thread_settings).items() if text(value)}
+    return {"service_tier": "default"} | given
+
+
+def _add(turn: RecordedTurn, tokens: Tokens, context: _Payload, at_ns: int) -> None:
+    if context.comp_hash:
+        turn.catalogued.add(text(context.model))
+    turn.add(tokens, text(context.model), at_ns)

@@ -1,46 +1,45 @@
-"""Follows the app-server's running token totals, to get each request of a thread's turns."""
+"""Keeps the state of the app-server's threads, and of the sends that run on them."""
 
 from dataclasses import dataclass
 
 from opentelemetry.context import Context
 
-from agent_spend._base.wire import Json, text
-from agent_spend._contract.decoder import Send
-from agent_spend._model.record import Reason, Tokens
-from agent_spend._runtimes.codex.turns import SUBAGENT, Turn
-from agent_spend._runtimes.codex.usage import NOTHING, covers, provider_name, tokens_of
+from agent_spend._runtimes.codex.files import Follower
+from agent_spend._runtimes.codex.rollout import RecordedTurn
+from agent_spend._runtimes.codex.usage import (
+    NOTHING,
+    SUBAGENT,
+    Baseline,
+    ThreadTurn,
+    provider_name,
+    report_free,
+    tokens_of,
+)
+from agent_spend.plugin import Ended, Exit, OpenSend, Outcome, Reason, SendInfo, Tokens, Unmetered
+from agent_spend.plugin.tools import Json, text
 
 
-@dataclass(slots=True)
-class StreamedTurn(Turn):
-    """A turn as far as notifications show it."""
+@dataclass(slots=True, eq=False)
+class StreamedTurn(ThreadTurn):
+    """Holds a turn as far as the notifications show it."""
 
-    tier: str | None = None
     opening_model: str | None = None
-    """A compaction that opens the turn runs on the model of the turn before."""
+    """The model of the turn before, on which a compaction that opens this turn runs."""
     doubt: Reason | None = None
     """Why it may lack a request that the rollout has."""
     compacting_from: int | None = None
     """During a compaction, the number of requests before it."""
 
-    def begin_compaction(self) -> None:
-        self.compacting_from = self.requests
-
-    def end_compaction(self) -> None:
-        if self.compacting_from == self.requests:  # done by the server, outside the totals
-            self.doubt = self.doubt or "no_usage"
-        self.compacting_from = None
-
-    def end(self, *, answered: bool) -> None:
-        if answered and not self.requests:
-            self.doubt = self.doubt or "no_usage"
-
     def grow(self, tokens: Tokens, at_ns: int) -> None:
         if tokens != NOTHING:
-            model = self.opening_model if self.compacting_from == 0 else self.model
-            self.add_request(tokens, model, self.tier, at_ns)
+            self.add(tokens, self.opening_model if self.compacting_from == 0 else self.model, at_ns)
         elif self.compacting_from is None:
-            self.unreported += 1
+            self.without_usage += 1
+
+    def full_copies(self, recorded: list[RecordedTurn]) -> list[RecordedTurn]:
+        """Return its records, if they lack nothing. A review is also in its parent's file."""
+        copies = [turn for turn in recorded if turn.id == self.id]
+        return copies if any(it.requests and it.tokens.since(self.tokens) for it in copies) else []
 
 
 @dataclass(slots=True)
@@ -49,17 +48,16 @@ class Thread:
     model: str | None = None
     tier: str | None = None
     provider: str | None = None
-    path: str | None = None
-    ephemeral: bool = False
+    is_ephemeral: bool = False
     session_id: str | None = None
     """For a subagent, the user's thread."""
-    caller: Send | Context | None = None
-    """The last one, for a turn that Codex starts by itself."""
+    caller: OpenSend | Context | None = None
+    """The last one, whose labels go to a turn that Codex starts by itself."""
     has_goal: bool = False
     total: Tokens | None = NOTHING
     total_is_guess: bool = True
     total_may_lag: bool = False
-    """An interrupt can swallow the news of the last request, which the next total then includes."""
+    """An interrupt can drop the last request's notification. The next total then includes it."""
     turn: StreamedTurn | None = None
     last_turn_id: str | None = None
     last_model: str | None = None
@@ -69,28 +67,8 @@ class Thread:
         self.tier = text(settings.get("serviceTier")) or "default"
         self.provider = provider_name(settings.get("modelProvider")) or self.provider
 
-    def inherit(self, parent: "Thread", model: str | None) -> None:
-        self.model, self.tier = model or parent.model, parent.tier
-        self.provider, self.ephemeral = parent.provider, parent.ephemeral
-        if turn := self.turn:
-            turn.model = turn.opening_model = self.model
-            turn.tier, turn.agent = self.tier, SUBAGENT
-            turn.charges = [
-                charge._replace(model=self.model, tier=self.tier, agent=SUBAGENT)
-                for charge in turn.charges
-            ]
-
-    def begin_turn(self, turn_id: str, root: str, tier: str | None) -> StreamedTurn:
-        opening = self.last_model or self.model
-        agent = SUBAGENT if self.session_id else None
-        self.turn = StreamedTurn(
-            turn_id, root, self.model, agent, tier=tier or self.tier, opening_model=opening
-        )
-        self.last_model = self.model
-        return self.turn
-
     def take_usage(self, turn_id: object, usage: Json, at_ns: int) -> None:
-        """Go by the growth of `total`: `last` is stale after a cut or truncated request."""
+        """Take the growth of `total`, because `last` is stale after a request that is cut off."""
         total, last = tokens_of(usage.get("total")), tokens_of(usage.get("last"))
         # A resume or a fork replays the inherited total under the id of an old turn.
         turn = self.turn if self.turn and self.turn.id == turn_id else None
@@ -99,19 +77,139 @@ class Thread:
                 turn.doubt = "invalid"
             self.total_is_guess = True
             return
-        before, guessed, lagged = self.total, self.total_is_guess, self.total_may_lag
+        before, was_guess, may_lag = self.total, self.total_is_guess, self.total_may_lag
         self.total, self.total_is_guess, self.total_may_lag = total, False, False
         if turn is None:
             return
-        growth = total.minus(before) if before is not None and covers(total, before) else None
+        growth = before and total.since(before)
         if total == NOTHING and before != NOTHING:  # the refused request of an overflow
-            turn.unreported = max(0, turn.unreported - 1)
-        elif growth is not None and growth in (last, NOTHING):
+            turn.without_usage = max(0, turn.without_usage - 1)
+        elif growth and growth in (last, NOTHING):
             turn.grow(growth, at_ns)
-        elif growth is None or guessed:
+        elif growth is None or was_guess:
             turn.doubt = turn.doubt or "no_baseline"
-        elif lagged and last is not None and covers(growth, last):
+        elif may_lag and last and growth.since(last):
             turn.grow(last, at_ns)
             turn.doubt = turn.doubt or "no_baseline"
         else:
             turn.grow(growth, at_ns)
+
+
+class Job:
+    """Meters a user's turn, with the turns of the subagents and reviewers that it leads to."""
+
+    def __init__(
+        self, thread: Thread, send: OpenSend, tier: str | None, follower: Follower
+    ) -> None:
+        """`tier` is a service tier for this turn alone."""
+        self.root, self.thread, self.send = follower.selection.roots[0], thread, send
+        self.sends = [send]
+        """The first, which gets the cost, and those that joined its turn."""
+        self.running = {thread.id}
+        """The threads that may still spend for it."""
+        self.interrupted: set[str] = set()
+        self.reviews = 0
+        self.has_subagents = self.has_retried = False
+        self.outcome: Outcome | None = None
+        self.error_type: str | None = None
+        self._tier, self._follower = tier, follower
+        self._has_files = bool(follower.selection.since_ms) and not thread.is_ephemeral
+        self._turns: dict[str, StreamedTurn] = {}
+        self._begun: set[str] = set()  # the threads that have begun a turn for it
+        if self._has_files:
+            follower.save_location()
+
+    def begin_turn(self, thread: Thread, turn_id: str) -> None:
+        is_own, selection = thread is self.thread, self._follower.selection
+        thread.turn = self._turns[turn_id] = StreamedTurn(
+            turn_id,
+            self.root,
+            thread.model,
+            SUBAGENT if thread.session_id else None,
+            (self._tier if is_own else None) or thread.tier,
+            opening_model=thread.last_model or thread.model,
+        )
+        thread.last_model = thread.model
+        self.running.add(thread.id)
+        self._begun.add(thread.id)
+        if not is_own:
+            self.has_subagents = True
+            return
+        self.send.report(SendInfo(model=thread.model, provider=thread.provider))
+        selection.tier = thread.tier
+        if self._tier:
+            selection.turn_tiers[turn_id] = self._tier
+        if self.send.started.unprompted and self.root not in self._turns:
+            selection.roots = list(self._turns)  # a subagent woke after its root's send had ended
+        if self._has_files:
+            self._follower.save_location()
+
+    def add_subagent(self, parent: Thread, child: Thread, model: str | None) -> None:
+        """Take a subagent, whose turn may have begun, or may begin after its parent's has ended."""
+        child.model, child.tier = model or parent.model, parent.tier
+        child.provider, child.is_ephemeral = parent.provider, parent.is_ephemeral
+        child.session_id, child.caller = self.send.about.session_id, self.send
+        if turn := child.turn:
+            turn.model = turn.opening_model = child.model
+            turn.tier, turn.agent = child.tier, SUBAGENT
+            turn.usages = [
+                usage.replace(model=child.model, service_tier=child.tier, subagent=SUBAGENT)
+                for usage in turn.usages
+            ]
+        if child.id not in self._begun:
+            self.running.add(child.id)
+
+    def awaits(self, thread_id: str) -> bool:
+        """Return whether a subagent's first turn has yet to begin."""
+        return thread_id in self.running - self._begun and thread_id != self.thread.id
+
+    async def poll(self) -> None:
+        """Report the requests so far. A subagent's requests wait until its model is known."""
+        recorded = await self._read(with_subagents=self.has_subagents or self.reviews > 0)
+        for turn in self._turns.values():
+            if turn.model and not turn.full_copies(recorded):
+                self._follower.report_streamed(turn)
+
+    async def finish(self, how: Exit) -> None:
+        """End its sends. `how` is used if the turn has not reported its own end."""
+        send, thread = self.send, self.thread
+        ended = Ended(how.outcome, how.error_type, how.at_ns)
+        if self.outcome:
+            ended = Ended(self.outcome, self.error_type, how.at_ns)
+        if self.running:
+            send.report(Unmetered("cut_request" if self.outcome else "no_result"))
+        with_subagents = bool(self.has_subagents or self.reviews or self.running)
+        self._report_rest(await self._read(with_subagents=with_subagents))
+        if thread.total and not (thread.total_is_guess or thread.session_id):
+            is_stale = self.outcome is None
+            send.report(Baseline(thread.total, is_stale, thread.last_model, thread.tier).saved())
+        send.report(ended)
+        for joined in self.sends[1:]:
+            joined.report(SendInfo(model=send.about.model, provider=send.about.provider))
+            report_free(joined, ended)
+
+    async def _read(self, *, with_subagents: bool) -> list[RecordedTurn]:
+        if not self._has_files:
+            return []
+        await self._follower.read(with_subagents=with_subagents)
+        return self._follower.report_recorded()
+
+    def _report_rest(self, recorded: list[RecordedTurn]) -> None:
+        """Go by each turn's rollout, unless the notifications have shown more."""
+        send, was_cut = self.send, self.has_retried or len(self.sends) > 1
+        for turn in self._turns.values():
+            if copies := turn.full_copies(recorded):
+                send.report(*(flag for copy in copies for flag in copy.flags(was_cut=was_cut)))
+                continue
+            is_whole = self._follower.report_streamed(turn)
+            if turn.without_usage:
+                send.report(Unmetered("cut_request" if was_cut else "no_usage"))
+            if turn.doubt or not is_whole:
+                send.report(Unmetered(turn.doubt or "invalid"))
+        hidden = [turn for turn in recorded if turn.id not in self._turns]
+        send.report(*(flag for turn in hidden for flag in turn.flags()))
+        if sum(turn.requests > 0 and not turn.is_spawned for turn in hidden) < self.reviews:
+            send.report(Unmetered("no_usage"))
+        in_doubt = any(turn.without_usage or turn.doubt for turn in self._turns.values())
+        if self.outcome == "failed" and not in_doubt:
+            report_free(send)
