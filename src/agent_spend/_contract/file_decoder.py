@@ -22,6 +22,9 @@ class FileDecoder(LineDecoder):
     Replace `find_groups` if the runtime has a surer way to find the command's session.
     """
 
+    knows_groups = False
+    """All that `find_groups` names are the command's, so several are no reason for doubt."""
+
     def __init__(
         self,
         host: Host,
@@ -51,7 +54,8 @@ class FileDecoder(LineDecoder):
         """
         if self.session_id and not self.interactive:
             return [self.session_id]
-        turns, cwd = self._new_turns(), os.path.realpath(self.launch.cwd)
+        cwd = os.path.realpath(self.launch.cwd)
+        turns = {k: [it for it in v if not it.unprompted] for k, v in self.new_turns().items()}
         here = {
             group: found
             for group, found in turns.items()
@@ -89,19 +93,27 @@ class FileDecoder(LineDecoder):
             return
         is_sure = await self._search(self.send.pid)
         await self._read()
-        if not is_sure or not (self.turns or self.interactive):
-            self.send.warn_cannot_stop(_NOT_FOUND)
-            self.send.report(Unmetered("no_usage"))
-        elif not self.turns:
-            self.send.report(FREE)
-        if not all(turn.ended for turn in self.turns):
-            self.send.report(Unmetered("no_result"))
+        found = is_sure and bool(self.turns or self.interactive)
+        self.send.report(*self.last_reports(how, found=found))
         if not how.is_ours:
             self.send.report(self.ending(how))
 
     def take(self, reports: Sequence[Report]) -> None:
         """Put what is new in the files on the send."""
         self.send.report(*reports)
+
+    def is_own(self, turn: Turn) -> bool:
+        """Say whether a turn in one of the command's groups is the command's."""
+        return turn.started_ns >= self.launch.started_ns
+
+    def last_reports(self, how: Exit, *, found: bool) -> Sequence[Report]:
+        """Say what is missing, once the command has exited and its files are read."""
+        if not found:
+            self.send.warn_cannot_stop(_NOT_FOUND)
+            return [Unmetered("no_usage")]
+        if not self.turns:
+            return [FREE]
+        return [] if all(turn.ended for turn in self.turns) else [Unmetered("no_result")]
 
     def ending(self, how: Exit) -> Ended:
         """Say how the command ended, by its exit code and its last prompted turn."""
@@ -118,7 +130,8 @@ class FileDecoder(LineDecoder):
         """Follow the group that has turned up. Return False if several fit the command."""
         groups = await self.host.in_thread(self.find_groups, pid) or ()
         new = [group for group in groups if group not in self._logs]
-        if len(new) > 1 or (new and self._logs and not self.interactive):
+        is_extra = new and self._logs and not self.interactive
+        if (len(new) > 1 or is_extra) and not self.knows_groups:
             return False
         for group in new:
             if (log := await self.host.in_thread(self._open, group)) is not None:
@@ -130,8 +143,8 @@ class FileDecoder(LineDecoder):
         files = next((it for it in self.files if it.paths_of(group, since_ns)), None)
         return None if files is None else SessionLog(files, group, since_ns)
 
-    def _new_turns(self) -> dict[str, list[Turn]]:
-        """Return the prompted turns that have begun since the launch, by group."""
+    def new_turns(self) -> dict[str, list[Turn]]:
+        """Return the turns that have begun since the launch, by group."""
         since_ns = self.launch.started_ns
         for files in self.files:
             for group, paths in files.changed_since(since_ns).items():
@@ -140,14 +153,14 @@ class FileDecoder(LineDecoder):
                 log, turns = self._candidates[group]
                 with suppress(OSError):
                     new = [turn for turn in log.read(sorted(paths)) if turn not in turns]
-                    turns += [it for it in new if it.started_ns >= since_ns and not it.unprompted]
+                    turns += [it for it in new if it.started_ns >= since_ns]
         return {group: turns for group, (_, turns) in self._candidates.items() if turns}
 
     async def _read(self) -> None:
         since_ns = self.launch.started_ns
         for group, log in self._logs.items():
             for turn in await self.host.in_thread(log.news) or ():
-                if turn.started_ns < since_ns:
+                if turn not in self.turns and not self.is_own(turn):
                     continue
                 if turn not in self.turns:
                     location = Location(self._env, group, since_ns, turn.started_ns)

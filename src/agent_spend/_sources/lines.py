@@ -49,6 +49,27 @@ class Splitter:
             self.lose()
 
 
+class _Documents:
+    """Joins a JSON object that is printed indented, over many lines, into one line."""
+
+    def __init__(self) -> None:
+        self._held: bytearray | None = None
+
+    def join(self, line: bytes | None) -> bytes | None:
+        """Return the line, or nothing while it is inside an object, or the object at its end."""
+        held, self._held = self._held, None
+        if line is not None and line.rstrip() == b"{":
+            self._held = bytearray(line)
+        elif line is None or held is None or not line.startswith((b" ", b"}")):
+            return line
+        elif line.startswith(b"}") or len(held) > MAX_LINE:
+            return bytes(held + line)
+        else:
+            held += line
+            self._held = held
+        return b""
+
+
 def messages_in(line: bytes | None) -> list[Json] | None:
     """A line's object, or the objects of its array. None if a message may have been lost."""
     if line is None or len(line) > MAX_LINE:
@@ -78,7 +99,7 @@ class Feed:
         scope = scope_of(get_current())._replace(interrupt=interrupter, pid=pid, origin="run")
         self.can_be_stopped = scope.stops
         self._context = with_scope(get_current(), scope)
-        self._lock = threading.RLock()
+        self._lock, self._documents = threading.RLock(), _Documents()
         self._reads_input = plan is not None and plan.reads_input
         token = attach(self._context)
         self._reader = guarded(plan.reader)() if plan else None
@@ -86,7 +107,7 @@ class Feed:
         self._channel = self._reader.channel if isinstance(self._reader, DecodedLines) else None
 
     def output(self, line: bytes | None, at_ns: int) -> None:
-        messages = messages_in(line)
+        messages = messages_in(self._documents.join(line))
         if messages is None:
             self._tell("skipped")
         for message in messages or ():
