@@ -1,5 +1,6 @@
 """Runs of the CLI: checkpoints, and finding a run in Copilot's files."""
 
+import os
 import shlex
 import sqlite3
 from contextlib import closing
@@ -8,6 +9,8 @@ from datetime import datetime
 import pytest
 
 import agent_spend
+from agent_spend._runtimes.copilot import RUNTIME
+from agent_spend.plugin import Launch
 from harness.recordings import case
 from tests.copilot import events as e
 from tests.copilot.replay import JSON_RUN, jsonl
@@ -82,6 +85,26 @@ def test_only_copilots_own_flags_say_that_it_resumes(command, resumes, exported,
         reader.feed(jsonl([e.prompt(), *e.printed_call(), e.checkpoint(5), e.result()]))
         reader.close(0)
     assert exported.costs == [None if resumes else 5]
+
+
+@pytest.mark.parametrize(
+    ("flags", "session"),
+    [
+        ("--continue", "b2222222"),
+        ("--resume a111111", "a1111111"),
+        ("'--resume=My Feature'", "a1111111"),
+        ("--resume", None),
+        ("--resume unknown", None),
+        ("-p --continue", None),
+    ],
+)
+def test_the_plan_names_the_session_that_is_resumed(flags, session, machine):
+    for age, name in enumerate(("b2222222", "a1111111")):
+        machine.append([e.start()], name)
+        os.utime(machine.home / f"session-state/{name}/events.jsonl", (0, 1000 - age))
+    (machine.home / "session-state/a1111111/workspace.yaml").write_text("name: my feature\n")
+    launch = Launch(["copilot", *shlex.split(flags)], machine.env, "/", 0)
+    assert RUNTIME.plan(launch).session_id == session
 
 
 def test_a_killed_run_is_found_in_another_session_than_its_command_names(exported, machine):

@@ -3,24 +3,23 @@
 import asyncio
 import os
 import random
+import re
 import tracemalloc
 
 import pytest
 
-from agent_spend._runtimes.copilot.session import EVENTS
 from tests.copilot import events as e
 from tests.copilot.replay import CLI_CASES, SDK_CASES, Machine, Runtime, replay_sdk
 from tests.exported import restart
 from tests.fuzz import damaged_file, mutate
 
 SEEDS = range(4)
+UNREAD = re.compile(r"^tool\.|^system\.|_(delta|loaded|updated|changed|result|success)$|message_")
 
 
 def read(events):
     """Only what a reader looks at, so that the damage lands there."""
-    return [
-        event for event in events if event["type"] in {*EVENTS, "session.usage_record", "result"}
-    ]
+    return [event for event in events if not UNREAD.search(event["type"])]
 
 
 def check_sanity(exported, sends):

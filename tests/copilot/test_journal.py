@@ -1,32 +1,38 @@
 """The turns that the watcher finds in made-up journals."""
 
+import json
 import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from agent_spend._model.events import Charge, SendInfo, Unmetered
 from agent_spend._runtimes.copilot import RUNTIME
+from agent_spend.plugin import SendInfo, SessionLog, Unmetered, Usage
+from agent_spend.plugin.tools import time_ns
 from harness.sandbox import Sandbox
 from tests.copilot import events as e
 from tests.copilot.replay import CLI_CASES, Machine, cli_session, jsonl
 from tests.watch import support
 
 BEGUN = e.event("assistant.turn_start")
+HOSTED = e.step(isByok=False)
+"""A step on one of GitHub's models that has no credits."""
 
 
 def reader(machine, session=e.SESSION):
-    [folder] = RUNTIME.folders(machine.env)
-    return folder.reader(session, 0)
+    [files] = RUNTIME.files(machine.env)
+    return SessionLog(files, session)
 
 
 def summary(turn):
     """Its credits in dollars, its outcome and its first gap. A `+` marks an unprompted one."""
-    charges = {fact.key: fact for fact in turn.events if isinstance(fact, Charge)}
-    gaps = [fact.reason for fact in turn.events if isinstance(fact, Unmetered)]
+    charges = {it.request_id: it for it in turn.events if isinstance(it, Usage)}
+    gaps = [it.reason for it in turn.events if isinstance(it, Unmetered)]
     cost = sum(charge.cost or 0 for charge in charges.values()) / 1e9
     outcome = turn.events[-1].outcome if turn.ended else "open"
     return " ".join([f"{'+' * turn.unprompted}{cost:g}", outcome, *gaps[:1]])
@@ -35,11 +41,15 @@ def summary(turn):
 def turns_of(machine, events, session=e.SESSION):
     """They must be the same when the journal is read as it grows, half a line at a time."""
     following, grown = reader(machine, session), {}
+    machine.append(b"", session)
+    (lock := machine.home / f"session-state/{session}/inuse.{os.getpid()}.lock").touch()
     for line in jsonl(events).splitlines(keepends=True):
         for part in (line[:30], line[30:]):
             machine.append(part, session)
-            grown |= dict.fromkeys(following.read([]))
-    at_once = list(reader(machine, session).read([]))
+            grown |= dict.fromkeys(following.read())
+    lock.unlink()
+    grown |= dict.fromkeys(following.read())
+    at_once = list(reader(machine, session).read())
     assert list(map(vars, grown)) == list(map(vars, at_once))
     assert "secret" not in repr(at_once)
     return at_once
@@ -108,7 +118,19 @@ STORIES = {
         [*e.step(1), shutdown(3), e.resume(), e.prompt(), *e.step(4), shutdown(7)],
         ["1 passed", "+2 passed", "4 passed"],
     ),
-    "a total does not book again what a rewind erased": (
+    "a checkpoint has the cost of the steps that have no record": (
+        [*e.step(recorded=False), e.checkpoint(1), e.prompt(), *HOSTED, e.checkpoint(3)],
+        ["1 passed", "2 passed"],
+    ),
+    "a checkpoint after a gap does not put the gap on its turn": (
+        [*e.step(recorded=False), e.prompt(), *e.step(recorded=False), e.checkpoint(3)],
+        ["0 passed no_usage", "0 passed no_usage", "+3 passed"],
+    ),
+    "a checkpoint does not add what was estimated": (
+        [*HOSTED, e.prompt(), *e.step(2), e.checkpoint(3), e.prompt(), *HOSTED, e.checkpoint(7)],
+        ["0 passed", "2 passed", "4 passed"],
+    ),
+    "a total does not record again what a rewind erased": (
         [*e.step(1), e.event("session.info", infoType="rewind"), shutdown(3)],
         ["1 passed"],
     ),
@@ -148,13 +170,13 @@ def test_a_turn_is_at_work_while_a_live_process_holds_its_session(machine):
     found = []
     for pid in (gone.pid, os.getpid()):
         (machine.home / f"session-state/{e.SESSION}/inuse.{pid}.lock").touch()
-        found.append(reader(machine).is_at_work(turn))
+        found.append(reader(machine).files.is_running(turn))
     assert found == [False, True]
 
 
 def test_only_a_sessions_own_journal_is_watched_in_either_home(machine, tmp_path):
-    default, chosen = RUNTIME.folders(machine.env | {"COPILOT_HOME": str(tmp_path / "chosen")})
-    assert chosen.roots == [tmp_path / "chosen/session-state"]
+    chosen, default = RUNTIME.files(machine.env | {"COPILOT_HOME": str(tmp_path / "chosen")})
+    assert chosen.roots == (tmp_path / "chosen/session-state",)
     names = "s/events.jsonl", "s/files/events.jsonl", "s/session.db"
     found = [default.is_session_file(f"{machine.home}/session-state/{name}") for name in names]
     assert found == [True, False, False]
@@ -174,7 +196,30 @@ def test_recorded_sessions_come_to_what_their_journals_hold(sink):
     assert (total, sink.sends) == (pytest.approx(sum(it.meta["billed_usd"] for it in cases)), [])
 
 
-def test_the_store_is_read_without_a_trace_and_erased_rows_are_left_out(machine):
+@pytest.mark.parametrize(
+    ("name", "usd"), [("copilot_no_shutdown", 0.2), ("copilot_compaction", 0.3)]
+)
+def test_an_older_journal_comes_to_its_credits_and_is_not_flagged(name, usd, sink):
+    lines = Path(__file__).with_name("journals").joinpath(f"{name}.jsonl").read_text().splitlines()
+    with Sandbox() as box:
+        support.once(box, sink)
+        Machine(box.home).append(e.timed(list(map(json.loads, lines))))
+        for _ in range(2):
+            support.once(box, sink)
+        support.assert_booked(box, sink, *[0.1] * round(usd / 0.1))
+    assert not any(support.values(sink, "unmetered"))
+
+
+def test_a_request_has_its_own_time_in_each_source(machine):
+    events = [*e.step(1), e.prompt(), *e.step(recorded=False), e.checkpoint(3), shutdown(7)]
+    events = e.timed([e.start(), e.prompt(), *events], ago=86_400)
+    reports = [report for turn in turns_of(machine, events) for report in turn.events]
+    times = [it.at_ns for it in reports if isinstance(it, Usage)]
+    assert times == [time_ns(events[at]["timestamp"]) for at in (3, -2, -1)]
+
+
+def test_the_store_is_read_in_place_and_erased_rows_are_left_out(machine, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(machine.home / "missing"))  # no copy can be made
     old = [*e.step(recorded=False)]
     events = e.timed([e.start(), e.prompt(), *old, e.prompt(), *old, e.prompt(), BEGUN], ago=60)
     at = [event["timestamp"] for event in events]
@@ -193,8 +238,8 @@ def test_the_store_is_read_without_a_trace_and_erased_rows_are_left_out(machine)
         store.commit()
         machine.append(events)
         expected = ["1 passed", "2 passed", "4 open"]
-        assert list(map(summary, reader(machine).read([]))) == expected  # from its log
-    assert list(map(summary, reader(machine).read([]))) == expected
+        assert list(map(summary, reader(machine).read())) == expected  # from its log
+    assert list(map(summary, reader(machine).read())) == expected
     assert sorted(path.name for path in machine.home.iterdir()) == [
         "session-state",
         "session-store.db",

@@ -8,8 +8,9 @@ from subprocess import DEVNULL
 
 import pytest
 
-from agent_spend._model.events import Charge
-from agent_spend._runtimes.copilot import RUNTIME, wire
+from agent_spend._runtimes.copilot import RUNTIME
+from agent_spend.plugin import Location, Usage
+from agent_spend.plugin.tools import time_ns
 from tests.copilot import events as e
 from tests.copilot.live import (
     OFTEN,
@@ -100,27 +101,32 @@ def by(agent, event):
     return event | {"agentId": agent}
 
 
+def at(second):
+    return time_ns(f"2026-01-01T00:00:{second:02}Z")
+
+
 @pytest.mark.parametrize(
-    ("send", "costs"),
+    ("where", "costs"),
     [
-        ({}, [2, 4, 8, 16, 32, 64]),
-        ({"prompted_ns": wire.timestamp("2026-01-01T00:00:06Z")}, [4, 8, 32]),
-        ({"message_id": "queued"}, [16, 64]),
-        ({"message_id": "never taken up"}, []),
+        ({"since_ns": at(3), "prompted_ns": at(11)}, [2, 4, 8, 16, 32, 64]),
+        ({"since_ns": at(6), "prompted_ns": at(6)}, [4, 8, 32]),
+        ({"since_ns": 0, "turn_ids": ("run/queued",)}, [16, 64]),
+        ({"since_ns": 0, "turn_ids": ("run/never taken up",)}, []),
     ],
     ids=["a run", "a send", "a queued send", "a dropped send"],
 )
-def test_recovery_leaves_out_earlier_and_later_sends(send, costs, machine):
+def test_recovery_leaves_out_earlier_and_later_sends(where, costs, machine):
     journal = timed(
         *(e.start(), e.prompt(), e.record(1)),
-        *(opening := e.resume(), e.prompt(), e.record(2)),
+        *(e.resume() | {"id": "run"}, e.prompt(), e.record(2)),
         *(e.prompt(), e.record(4), e.subagent("started", "worker")),
         *(e.prompt(delivery="steering"), e.record(8)),
         *(e.prompt("queued"), e.record(16), by("worker", e.record(32)), e.record(64)),
         *(e.resume(), e.prompt(), e.record(128)),
     )
     machine.append(journal)
-    trail = {"home": str(machine.home), "session_id": None, "ids": [opening["id"]], "since_ns": 0}
-    charges = [fact for fact in RUNTIME.recover(trail | send) if isinstance(fact, Charge)]
-    assert [charge.cost / 1e9 for charge in charges] == costs
-    assert len({charge.key for charge in charges}) == len(costs)
+    [files] = RUNTIME.files(machine.env)
+    found = files.recover(Location(machine.env, e.SESSION, **where))
+    requests = [it for it in found if isinstance(it, Usage)]
+    assert sorted(it.cost_usd for it in requests) == costs
+    assert len({it.request_id for it in requests}) == len(costs)

@@ -7,7 +7,6 @@ from copilot._jsonrpc import JsonRpcError
 from copilot.rpc import SendMessageItem, SendMessagesRequest, SendRequest
 
 import agent_spend
-from agent_spend._runtimes.copilot import hooks
 from tests.copilot import events as e
 from tests.copilot.replay import Runtime, on_a_loop, settle
 from tests.exported import restart, run_out_of_time
@@ -308,14 +307,6 @@ async def test_concurrent_sessions_do_not_mix(exported):
     await asyncio.gather(*map(work, range(1, 51)))
     assert sorted(exported.costs) == list(range(1, 51))
     assert exported.costs == list(map(float, exported.values("worker")))
-
-
-@on_a_loop
-async def test_a_disconnected_session_is_forgotten(exported):
-    runtime = Runtime()
-    await turn(runtime, *e.call(1))
-    await runtime.session.disconnect()
-    assert hooks._connections[runtime].sessions == {}
 
 
 @on_a_loop

@@ -9,6 +9,8 @@ import pytest
 
 import agent_spend
 from agent_spend._engine import engine
+from harness.sandbox import Sandbox
+from harness.terminal import Terminal
 from tests.copilot import events as e
 from tests.copilot.live import (
     CLI,
@@ -50,6 +52,37 @@ def test_a_looping_run_is_stopped_and_can_be_resumed(box, sink):
     *looped, resumed = paid(box)
     check_stopped(sink, looped)
     assert values(sink, "agent_spend.cost.usd")[1:] == pytest.approx([resumed])
+    for flag in ("--continue", f"--resume={session[:8]}"):
+        refused = box.run([*RUN, "play answer", flag], AGENT_SPEND_BUDGETS=f"session={LIMIT}")
+        assert (refused.returncode, len(paid(box))) == (77, len(looped) + 1)
+
+
+@pytest.mark.live
+@newest_version
+def test_the_terminal_ui_is_followed_into_a_new_session_and_stopped(box, sink):
+    box.provider.reply_seconds = 1
+    command = ["agent-spend", "run", "--max-cost", str(LIMIT), "--", "copilot", "--screen-reader"]
+    with Terminal(box, command, COPILOT_ALLOW_ALL="true") as screen:
+        screen.wait_for("? help")
+        screen.enter("play answer")
+        screen.wait_for("answer 1")
+        screen.enter("/clear")
+        screen.wait_for("fresh session")
+        screen.enter(LOOP)
+        assert screen.process.wait(120) == 77
+    check_stopped(sink, paid(box))
+
+
+@pytest.mark.parametrize("command", ["copilot --connect", "docker run -it image copilot"])
+def test_a_limit_that_cannot_be_enforced_keeps_the_agent_from_starting(command):
+    with Sandbox() as box:
+        for name in ("copilot", "docker"):
+            (program := box.home.parent / "bin" / name).write_text("#!/bin/sh\necho started\n")
+            program.chmod(0o755)
+        run = ["agent-spend", "run", "--runtime=copilot", "--max-cost=1", "--", *command.split()]
+        done = box.run(run)
+    assert (done.returncode, done.stdout) == (77, "")
+    assert "not on this machine" in done.stderr
 
 
 @pytest.mark.live

@@ -17,7 +17,6 @@ from agent_spend._sources.launch import make_plan
 _HEADLESS = {
     "claude": (r"--print|-[a-z]*p[a-z]*", "add -p and --output-format json"),
     "codex": (r"exec|e", "use `codex exec --json`"),
-    "copilot": (r"--prompt(=.*)?|-[a-z]*p.*", "use -p PROMPT and --output-format json"),
 }
 _WRAPPED = (
     "it may be interactive, so it kept the terminal. If the wrapper asks the agent for JSON,"
@@ -68,8 +67,6 @@ def sparing_terminal(runtime: Runtime, launch: Launch, plan: Plan | None) -> Pla
 def _opens_ui(runtime: Runtime, args: Sequence[str]) -> str | None:
     """What to add to the agent's own command so that it does not."""
     if runtime.name not in _HEADLESS:
-        return None
-    if runtime.name == "copilot" and not os.isatty(0):  # it alone takes piped input for -p
         return None
     headless, hint = _HEADLESS[runtime.name]
     return None if any(re.fullmatch(headless, arg, re.DOTALL) for arg in args) else hint

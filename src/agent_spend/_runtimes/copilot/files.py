@@ -1,65 +1,333 @@
-"""The one reader of a run's requests in Copilot's files: live, at its end, and after a kill."""
+"""Reads a session's journal, `session-state/ID/events.jsonl`, for every way of metering Copilot.
 
+No line marks a turn's end. An agent has finished after a step that asked for no tool, and a turn
+when all its agents have. What wakes one later, such as a background task, is unprompted.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from agent_spend._runtimes.copilot.journal import Journal, Run, find_run
-from agent_spend._runtimes.copilot.keys import Keys
-from agent_spend._runtimes.copilot.store import Store, in_place
-from agent_spend._runtimes.copilot.wire import Usage
+from agent_spend import plugin
+from agent_spend._runtimes.copilot.command import home_of
+from agent_spend._runtimes.copilot.cost import AFTER_GAP, GITHUB, Cost
+from agent_spend._runtimes.copilot.messages import OPENINGS, Checkpoint, Event, Request
+from agent_spend._runtimes.copilot.requests import Requests
+from agent_spend.plugin import Ended, FileEvent, InTurn, Outcome, Prompt, Report, SendInfo
+from agent_spend.plugin.tools import Json, Tail, is_alive, obj, text
+
+_JOURNAL = "events.jsonl"
+_LOCK = re.compile(r"inuse\.(\d{1,9})\.lock")
+_MTIME_SLACK_NS = 2 * 10**9
+# Few and wide, since each is one more pass over every line.
+_MARKERS = b'"session. "assistant. "subagent. "user.message" "abort" _call_success"'.split()
+_STARTS = ("assistant.turn_start", "subagent.started")
+_SUBAGENT_ENDS = ("subagent.completed", "subagent.failed")
+# The journal has only steps, each of one call. A retry within a step leaves no trace.
+_AS_CALL = {
+    "assistant.turn_start": "model.call_start",
+    "session.usage_record": "assistant.usage",
+    "assistant.message": "assistant.message",
+    "session.error": "model.call_failure",
+}
 
 
-class Trail(NamedTuple):
-    """What leads to a send's requests. The ledger keeps it, by these names."""
+class _Turn:
+    """Follows the steps of one turn's agents. None stands for the main agent."""
 
-    home: str
-    session_id: str | None
-    ids: list[str]
-    """Of events, among which is the run's opening or its prompt."""
-    since_ns: int
-    """That event is no older."""
-    own_key: bool = False
-    """The run is known to use the user's own key, which the store does not say."""
-    prompted_ns: int | None = None
-    """For one of several sends in a run: when its prompt was taken up."""
-    message_id: str | None = None
-    """For such a send that is still queued."""
+    def __init__(self, prompt: Prompt, found: list[FileEvent]) -> None:
+        self.prompt, self.last_ns = prompt, prompt.at_ns
+        self.report: Callable[[Report], None] = lambda it: found.append(InTurn(prompt.id, it))
+        self.cost = Cost(self.report)
+        self.working: set[str | None] = set()
+        self._in_last_step: set[str | None] = set()
+        self.has_steps = self.in_step = self.on_autopilot = False
+        self.model: str | None = None
+        self.ending = Ended("passed")
+
+    def see(self, event: Event) -> None:
+        kind, agent = event.type, event.agent
+        if kind in _AS_CALL:
+            self.cost.calls.see(event._replace(type=_AS_CALL[kind]))
+        if kind in _STARTS:
+            self.working.add(agent)
+            self._in_last_step.discard(agent)
+        elif kind == "assistant.message":
+            self.model = self.model or text(event.data.get("model"))
+            goes_on = event.data.get("toolRequests") or (agent is None and self.on_autopilot)
+            (self._in_last_step.discard if goes_on else self._in_last_step.add)(agent)
+        elif kind == "assistant.turn_end":
+            self.working -= self._in_last_step & {agent}
+        elif kind in _SUBAGENT_ENDS and agent is not None:
+            self.working.discard(agent)
+        if agent is None:
+            self._see_main_agent(event)
+        if not self.working or kind.startswith("assistant."):
+            self.last_ns = max(self.last_ns, event.at_ns)
+
+    def _see_main_agent(self, event: Event) -> None:
+        if event.type == "assistant.turn_start":
+            self.has_steps, self.in_step, self.ending = True, True, Ended("passed")
+        elif event.type == "assistant.turn_end":
+            self.in_step = False
+        elif event.type == "session.task_complete":
+            self.on_autopilot = False
+            self._in_last_step.add(None)
+            self.working -= set() if self.in_step else {None}
+        elif event.type == "session.error":
+            self.ending = Ended("failed", event.error_type)
+            self.working.discard(None)
+        elif event.type == "abort":
+            self.ending = Ended("cancelled")
+            self.working.clear()
 
 
-class RunFiles:
-    def __init__(self, home: Path, run: Run, *, over: bool) -> None:
-        self.run = run
-        self.journal = Journal(run, over=over)
-        self._store = Store(in_place(home), run.session_id, run.began_ns)
-        self._keys = {run.id: Keys(run.id)}
-        self._journalled: set[str] = set()
-        self._held: list[Usage] = []
+class Parser(plugin.Parser):
+    """A turn's id is its run's id, a slash, and the id of its message."""
 
-    @classmethod
-    def find(cls, trail: Trail, *, over: bool = False) -> "RunFiles | None":
-        home = Path(trail.home)
-        run = find_run(home, trail.session_id, trail.ids, trail.since_ns)
-        return None if run is None else cls(home, run, over=over)
+    def __init__(self, files: "Files", session_id: str) -> None:
+        self._holders = partial(files.holders, session_id)
+        self._tail = Tail(files.roots[0] / session_id / _JOURNAL, whole=True)
+        self._requests = Requests(files.roots[0].parent, session_id)
+        self._found: list[FileEvent] = []
+        self._open: list[_Turn] = []
+        self._turn_of: dict[str | None, _Turn] = {}
+        self._names: dict[str | None, str | None] = {}
+        self._aborted: set[str | None] = set()
+        """Subagents on their way out. They can still announce a step, but never make it."""
+        self._context: Json = {}
+        self._is_new = self._is_typed = self._is_shared = self._has_gap = False
+        self._copied_until_ns = self._now_ns = 0
 
-    def read(self, *, last: bool) -> list[Usage]:
-        """What is new in either file. The journal's copy says more, and can follow the store's."""
-        found = list(self.journal.read())
-        self._journalled.update(usage.key for usage in found)
-        # Without a time, the run's rows cannot be told from the session's earlier ones.
-        for row in self._store.read() if self.run.began_ns else ():
-            if (keys := self._keys_at(row.at_ns)) is not None:
-                self._held.append(keys.named(row))
-        # Only the journal has a compaction's number of requests and a subagent's name.
-        names, stored, self._held = self.journal.names, self._held, []
-        for row in stored:
-            if row.key not in self._journalled:
-                is_ready = last or (not row.aside and row.agent in names)
-                (found if is_ready else self._held).append(row)
-        return [usage._replace(agent_name=names.get(usage.agent)) for usage in found]
+    def read(self, paths: Sequence[Path]) -> list[FileEvent]:
+        has_exited = not self._holders()
+        for event in map(Event.of, self._tail.read(*_MARKERS)):
+            at_ns = event.at_ns or self._now_ns
+            if at_ns < self._copied_until_ns:  # a fork's first line is newer than what it copied
+                self._requests.forget_totals()
+                self._is_new = False
+            elif at_ns:
+                self._copied_until_ns, self._now_ns = 0, at_ns
+                self._see(event._replace(at_ns=at_ns))
+        if has_exited and self._open:
+            self._add_stored(2**63)
+        for turn in self._finished():
+            if has_exited or not (turn.cost.missing_steps or turn.cost.awaits_credits):
+                self._end(turn)
+        found, self._found[:] = self._found[:], []
+        return found
 
-    def _keys_at(self, at_ns: int) -> Keys | None:
-        if (successor := self.journal.successor) and at_ns >= successor.began_ns:
-            return None
-        begun = [run for run in self.journal.overlapping if run.began_ns <= at_ns]
-        run_id = (begun[-1] if begun else self.run).id
-        return self._keys.setdefault(run_id, Keys(run_id))
+    def _see(self, event: Event) -> None:
+        if event.agent is None:
+            self._see_session(event)
+        elif event.agent in self._aborted and event.type in (_STARTS[0], *_SUBAGENT_ENDS):
+            self._aborted.remove(event.agent)
+            return
+        elif event.type == "subagent.started":
+            self._names[event.agent] = text(event.data.get("agentName"))
+        request = self._requests.in_journal(event)
+        turn = self._owner(event.agent, text(event.data.get("parentId")))
+        if request or event.type in _STARTS:
+            turn = self._owner_of_work(turn, event, request)
+        if turn is not None and (turn.working or request or event.type in _STARTS):
+            turn.see(event)
+            if request:
+                self._add(turn, request)
+        if any(turn.cost.missing_steps for turn in self._open):
+            self._add_stored(event.at_ns)
+        # A turn whose cost is open stays for the checkpoint that follows its last step.
+        for turn in self._finished():
+            if not (turn.cost.missing_steps or turn.cost.uncredited):
+                self._end(turn)
+
+    def _owner_of_work(self, turn: _Turn | None, event: Event, request: Request | None) -> _Turn:
+        if turn and not turn.working and not (request and request.request_id in turn.cost.requests):
+            self._end(turn)
+            turn = None
+        turn = self._turn_of[event.agent] = turn or self._begin(event, unprompted=True)
+        return turn
+
+    def _see_session(self, event: Event) -> None:
+        kind, data = event.type, event.data
+        if kind in OPENINGS and event.id != self._requests.run_id:
+            self._start_run(event)
+        elif kind == "session.shutdown":
+            self._shut_down(event)
+        elif kind == "session.usage_checkpoint" and Checkpoint.of(data):
+            self._add_credits(event)
+        elif kind == "abort" and None in self._turn_of:
+            self._aborted = self._turn_of[None].working - {None}
+        elif kind == "session.info" and data.get("infoType") == "rewind":
+            self._requests.forget_totals()  # they may include what was erased after we recorded it
+        elif kind == "session.context_changed":
+            self._context = data
+        elif kind == "session.model_change":
+            self._is_typed |= data.get("source") == "startup"  # only the terminal UI writes it
+        elif kind == "user.message":
+            # Steering, autopilot and Copilot's own notices go on with the turn that is running.
+            joins = data.get("delivery") == "steering" or data.get("isAutopilotContinuation")
+            if not (joins or data.get("source")):
+                self._start_turn(event)
+
+    def _start_run(self, event: Event) -> None:
+        is_new = event.type == "session.start"
+        if self._open:  # its process was killed, perhaps with lines in its buffer
+            self._add_stored(event.at_ns - 1)
+        if event.data.get("sessionWasActive") is not True:
+            self._is_shared = bool(self._open) and event.data.get("alreadyInUse") is True
+            for turn in list(self._open):
+                self._end(turn, "died" if turn.working else None)
+            self._is_new, self._is_typed = is_new, False
+            self._context = obj(event.data.get("context")) or self._context
+        if self._has_gap:
+            self._requests.forget_totals()
+        self._requests.start_run(event.id or str(event.at_ns), event.at_ns, is_new=is_new)
+        self._copied_until_ns, self._has_gap = event.at_ns if is_new else 0, False
+
+    def _start_turn(self, event: Event) -> None:
+        if before := self._turn_of.get(None):
+            if before.working and not (before.has_steps or before.cost.requests):
+                return  # several messages were sent as one
+            if None in before.working and before.in_step:
+                self._end(before, "died")
+            before.working.discard(None)  # its last tool was refused, or it was on autopilot
+        for finished in self._finished():
+            self._end(finished)
+        turn = self._begin(event, unprompted=False)
+        turn.working.add(None)
+        turn.on_autopilot = event.data.get("agentMode") == "autopilot"
+
+    def _shut_down(self, event: Event) -> None:
+        if not self._requests.has_records:
+            self._add_stored(event.at_ns)
+        sums = self._requests.in_sums(event)
+        if sums and not self._requests.has_records:
+            for request in sums:
+                self._add(self._owner_of_total(event), request)
+        is_flagged = self._has_gap
+        if not self._add_credits(event) and sums and self._requests.has_records and not is_flagged:
+            self._owner_of_total(event).report(plugin.Unmetered("no_usage"))
+        crashed = event.data.get("shutdownType") == "error"
+        for turn in list(self._open):
+            is_cut = turn.working and (turn.in_step or turn.working != {None} or crashed)
+            self._end(turn, "cancelled" if is_cut else None)
+        self._has_gap = False
+
+    def _add_credits(self, event: Event) -> bool:
+        """Add what only the session's total shows, and return whether there was any."""
+        checkpoint, last = Checkpoint.of(event.data), self._open[-1] if self._open else None
+        is_subtotal = checkpoint is not None and checkpoint.is_subtotal
+        for turn in self._open if is_subtotal else ():
+            turn.cost.assume_own_key()
+        steps = last.cost.missing_steps if last and not self._has_gap else 0
+        holders = {key: turn for turn in self._open for key in turn.cost.uncredited}
+        found = self._requests.in_total(event, holders, steps, last.model if last else None)
+        for request in found:
+            turn = holders.get(request.request_id) or self._owner_of_total(event)
+            self._add(turn, request.replace(is_subtotal=is_subtotal and bool(steps)))
+        for turn in self._finished() if event.type != "session.shutdown" else ():
+            self._end(turn)
+        self._has_gap = False
+        return bool(found)
+
+    def _owner_of_total(self, event: Event) -> _Turn:
+        """After a gap, nothing shows how much of a total belongs to the turns that have ended."""
+        if self._has_gap or not self._open:
+            self._has_gap = False
+            return self._begin(event, unprompted=True)
+        return self._open[-1]
+
+    def _add_stored(self, until_ns: int) -> None:
+        """A row that is older than its turn was erased by a rewind, and may be recorded already."""
+        for request in self._requests.in_store(until_ns):
+            if (turn := self._owner(request.agent)) and turn.prompt.at_ns <= request.at_ns:
+                self._add(turn, request)
+
+    def _add(self, turn: _Turn, request: Request) -> None:
+        turn.cost.add(request.replace(subagent=self._names.get(request.agent)))
+        turn.last_ns = max(turn.last_ns, request.at_ns)
+
+    def _owner(self, agent: str | None, parent: str | None = None) -> _Turn | None:
+        return self._turn_of.get(agent) or self._turn_of.get(parent) or self._turn_of.get(None)
+
+    def _finished(self) -> list[_Turn]:
+        return [turn for turn in self._open if not turn.working]
+
+    def _begin(self, event: Event, *, unprompted: bool) -> _Turn:
+        prompt = Prompt(
+            f"{self._requests.run_id}/{event.message_id or event.at_ns}",
+            event.at_ns,
+            unprompted=unprompted,
+            typed=self._is_typed,
+            cwd=text(self._context.get("cwd")),
+            branch=text(self._context.get("branch")),
+            text_hash=hash(str(event.data.get("content")).strip()),
+            overlaps=True,  # a background subagent can outlast the next prompt
+        )
+        self._found.append(prompt)
+        self._open.append(turn := _Turn(prompt, self._found))
+        self._turn_of[event.agent] = turn
+        turn.report(SendInfo(resumed=not self._is_new))
+        if self._is_shared:  # the lines of two processes cannot be told apart
+            turn.report(plugin.Unmetered("no_usage"))
+        self._is_new = False
+        return turn
+
+    def _end(self, turn: _Turn, cut_as: Outcome | None = None) -> None:
+        if turn.cost.uncredited:  # they are estimated, so the next total must not add them again
+            self._requests.forget_credits()
+        self._has_gap |= bool(turn.cost.missing_steps)
+        ending = Ended(cut_as) if cut_as else turn.ending
+        turn.cost.end(ending._replace(at_ns=turn.last_ns), whole=cut_as is None)
+        self._open.remove(turn)
+        self._turn_of = {agent: it for agent, it in self._turn_of.items() if it is not turn}
+
+
+class Files(plugin.SessionFiles):
+    def is_session_file(self, path: str) -> bool:
+        """A session's folder also holds the agent's own files, of any name."""
+        inside = path.removeprefix(f"{self.roots[0]}{os.sep}")
+        return inside.partition(os.sep)[2] == _JOURNAL
+
+    def group_of(self, path: Path) -> str | None:
+        return text(path.parent.name)
+
+    def parser(self, group: str, since_ns: int) -> Parser:
+        return Parser(self, group)
+
+    def paths_of(self, group: str, since_ns: int) -> list[Path]:
+        journal = self.roots[0] / group / _JOURNAL
+        return [journal] if os.path.isfile(journal) else []  # noqa: PTH113 - it never raises
+
+    def changed_since(self, since_ns: int) -> dict[str, list[Path]]:
+        """Also return a session that a process has opened, but has no journal yet."""
+        found = {}
+        with suppress(OSError, ValueError):
+            for folder in filter(lambda it: text(it.name), self.roots[0].iterdir()):
+                with suppress(OSError):
+                    paths = folder, folder / _JOURNAL
+                    if any(it.stat().st_mtime_ns >= since_ns - _MTIME_SLACK_NS for it in paths):
+                        found[folder.name] = self.paths_of(folder.name, since_ns)
+        return found
+
+    def is_running(self, turn: plugin.Turn) -> bool:
+        return bool(self.holders(turn.session_id))
+
+    def recover(self, location: plugin.Location) -> Iterable[Report]:
+        return sorted([*super().recover(location), AFTER_GAP], key=lambda it: it == GITHUB)
+
+    def holders(self, session_id: str) -> set[int]:
+        """Return the live processes that have a session open. A killed one leaves its lock."""
+        with suppress(OSError):
+            locks = (_LOCK.fullmatch(it.name) for it in (self.roots[0] / session_id).iterdir())
+            return set(filter(is_alive, (int(lock[1]) for lock in locks if lock)))
+        return set()
+
+
+def session_files(env: Mapping[str, str]) -> list[Files]:
+    """Return the folder that `COPILOT_HOME` names, and the usual one."""
+    homes = home_of(env), home_of({**env, "COPILOT_HOME": ""})
+    return [Files(home / "session-state") for home in dict.fromkeys(map(Path.resolve, homes))]

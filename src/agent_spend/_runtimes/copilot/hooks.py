@@ -1,27 +1,31 @@
-"""Hooks into `github-copilot-sdk`.
+"""Meters and stops the sessions of `github-copilot-sdk`.
 
 Every way to send ends in one of three JSON-RPC requests, so a send starts there, in the sender's
 context. Events arrive on the event loop without that context.
 """
 
 import asyncio
+import subprocess
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 
-from agent_spend._base.finalisers import restore
-from agent_spend._base.guard import guarded, log_fault, warn_once
-from agent_spend._base.versions import installed_version
-from agent_spend._base.wire import Json, items, obj, text
-from agent_spend._contract.decoder import Channel, Connect, Exit, Send
-from agent_spend._contract.runtime import Hook
-from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.copilot.remote import Remote
 from agent_spend._runtimes.copilot.session import EVENTS, SessionDecoder
-from agent_spend._runtimes.copilot.turn import fingerprint
+from agent_spend.plugin import BudgetExceeded, Channel, Exit, Hook, OpenSend, connect
+from agent_spend.plugin.tools import (
+    Json,
+    guarded,
+    installed_version,
+    items,
+    log_fault,
+    obj,
+    restore,
+    text,
+    warn_once,
+)
 
 Args = tuple[Any, ...]
 
@@ -29,10 +33,40 @@ _SEND_AND_WAIT = "session.sendAndWait"
 _SENDS = ("session.send", _SEND_AND_WAIT, "session.sendMessages")
 
 
-class _Session(NamedTuple):
-    id: str | None
-    channel: Channel[SessionDecoder]
-    remote: Remote
+class _Session:
+    """Connects one SDK session to its decoder, and keeps neither it nor its client alive."""
+
+    def __init__(self, client: object, session_id: str | None) -> None:
+        self.id, self._client = session_id, weakref.ref(client)
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.sdk_session: Callable[[], Any] = lambda: None
+        """A weak reference, once an event has shown the session."""
+        self.channel = connect(lambda host: SessionDecoder(host, session_id, self._stop))
+
+    def _stop(self, attempt: int) -> None:
+        """Abort, then disconnect, then kill. The worker calls this."""
+
+        def start() -> None:
+            self._tasks.add(task := self._loop.create_task(self._ask_to_stop(attempt)))
+            task.add_done_callback(self._tasks.discard)
+
+        if attempt < 2:
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(start, context=Context())
+        elif isinstance(process := getattr(self._client(), "process", None), subprocess.Popen):
+            process.kill()  # a runtime behind a socket is out of reach
+
+    async def _ask_to_stop(self, attempt: int) -> None:
+        client: Any = self._client()
+        try:
+            if attempt == 0 and client is not None:
+                await client.request("session.abort", {"sessionId": self.id})
+            elif (session := self.sdk_session()) is not None:
+                await session.disconnect()
+        except Exception as error:
+            name = type(error).__name__
+            warn_once(("stop", "copilot"), "copilot did not take a budget's stop: %s", name)
 
 
 class _Connection(NamedTuple):
@@ -45,23 +79,23 @@ class _Connection(NamedTuple):
 
 
 class _Call:
-    """One call of the program's. `send_and_wait` may try two requests for its one prompt."""
+    """Follows one call by the program. `send_and_wait` may try two requests for its one prompt."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._aborted = False
-        self._sent: tuple[Channel[SessionDecoder], Send] | None = None
-        self._patience: asyncio.Timeout | None = None
+        self._sent: tuple[Channel[SessionDecoder], OpenSend] | None = None
+        self._timeout: asyncio.Timeout | None = None
 
     async def start(self, session: _Session, prompts: Sequence[Json]) -> None:
-        """Raises `BudgetExceeded`."""
+        """Begin the send, or raise `BudgetExceeded`."""
         if self._sent is not None:
             return
         channel = session.channel
         try:
             send = await channel.begin_async("copilot", session.id)
-            fingerprints = [fingerprint(prompt.get("prompt")) for prompt in prompts]
-            channel.post(channel.decoder.prompt, send, fingerprints, self._wake)
+            hashes = [hash(str(prompt.get("prompt"))) for prompt in prompts]
+            channel.post(channel.decoder.prompt, send, hashes, self._wake)
             self._sent = channel, send
         except BudgetExceeded:
             raise
@@ -77,15 +111,15 @@ class _Call:
             channel.post(channel.decoder.taken, send, list(filter(None, map(text, ids))))
 
     async def wait_for(self, answer: Callable[[], Awaitable[Any]]) -> Any:
-        """For a call that returns when its send is over."""
+        """Await a call that returns when its send is over."""
         try:
-            async with asyncio.timeout(None) as self._patience:
+            async with asyncio.timeout(None) as self._timeout:
                 reply = await answer()
         except BaseException as error:
             await self.failed(error)
             raise
         finally:
-            self._patience = None
+            self._timeout = None
         if self._sent is not None:
             channel, send = self._sent
             channel.post(
@@ -95,7 +129,7 @@ class _Call:
         return reply
 
     async def failed(self, error: BaseException) -> None:
-        self._patience = None
+        self._timeout = None
         if self._sent is None:
             return
         channel, send = self._sent
@@ -110,17 +144,17 @@ class _Call:
             await _end(channel, send)
 
     def _wake(self) -> None:
-        """On the worker."""
+        """End the sender's wait. The worker calls this."""
 
         def stop_waiting() -> None:
-            if self._patience is not None and not self._patience.expired():
-                self._patience.reschedule(self._loop.time())
+            if self._timeout is not None and not self._timeout.expired():
+                self._timeout.reschedule(self._loop.time())
 
         with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(stop_waiting)
 
 
-async def _end(channel: Channel[SessionDecoder], send: Send) -> None:
+async def _end(channel: Channel[SessionDecoder], send: OpenSend) -> None:
     await channel.settled()
     if send.refusal is not None and send.ended:
         raise send.refusal from None
@@ -129,10 +163,12 @@ async def _end(channel: Channel[SessionDecoder], send: Send) -> None:
 _waiting: ContextVar[_Call | None] = ContextVar("agent_spend.copilot.waiting", default=None)
 
 
-class SdkHooks:
-    def __init__(self, connect: Connect, distribution: str) -> None:
-        self._connect, self._distribution = connect, distribution
-        self._events_can_be_matched = True
+def hooks() -> Sequence[Hook]:
+    return _Hooks().all()
+
+
+class _Hooks:
+    _events_can_be_matched = True
 
     def all(self) -> Sequence[Hook]:
         rpc, session = "copilot._jsonrpc", "copilot.session"
@@ -183,8 +219,8 @@ class SdkHooks:
 
     def _event(self, session: Any, event: Any) -> None:
         if event.type.value in EVENTS and (client := self._client_of(session)) is not None:
-            _, channel, remote = self._session(client, session.session_id)
-            remote.session = weakref.ref(session)
+            found = self._session(client, session.session_id)
+            channel, found.sdk_session = found.channel, weakref.ref(session)
             # Not `workspace_path`, which would keep the None that it has during `session.start`.
             folder = getattr(session, "_workspace_path", None)
             channel.offer(channel.decoder.event, event.to_dict(), folder, time.time_ns())
@@ -203,18 +239,16 @@ class SdkHooks:
             connection = _connections[client] = _Connection(asyncio.get_running_loop(), {})
         key = text(session_id)
         if key not in connection.sessions:
-            remote = Remote(client, key)
-            channel = self._connect(lambda host: SessionDecoder(host, key, remote))
-            connection.sessions[key] = _Session(key, channel, remote)
+            connection.sessions[key] = _Session(client, key)
         return connection.sessions[key]
 
     def _client_of(self, session: Any) -> object:
-        """The session's JSON-RPC client. Two clients can hold sessions with one id."""
+        """Return the session's JSON-RPC client. Two clients can hold sessions with one id."""
         client = getattr(session, "_client", None)
         if client is None and self._events_can_be_matched:
-            message = "copilot is not metered: %s %s has no CopilotSession._client; try a newer %s"
-            version = installed_version(self._distribution)
-            warn_once(("hooks", "copilot"), message, self._distribution, version, "agent-spend")
+            sdk = f"github-copilot-sdk {installed_version('github-copilot-sdk')}"
+            message = "copilot is not metered: %s has no CopilotSession._client; try a newer %s"
+            warn_once(("hooks", "copilot"), message, sdk, "agent-spend")
         self._events_can_be_matched = client is not None
         return client
 
@@ -224,7 +258,7 @@ _connections: weakref.WeakKeyDictionary[object, _Connection] = weakref.WeakKeyDi
 
 
 def _before(observe: Callable[..., None]) -> Callable[[Any, Any, Args, Json], Any]:
-    """We go first, so that what ends a send is posted by the time that its sender wakes."""
+    """Run `observe` first, so that what ends a send is posted before its sender wakes."""
     safely = guarded(observe)
 
     def wrapper(wrapped: Callable[..., Any], instance: Any, args: Args, kwargs: Json) -> Any:
@@ -235,7 +269,7 @@ def _before(observe: Callable[..., None]) -> Callable[[Any, Any, Args, Json], An
 
 
 def _runtime_gone(client: object) -> None:
-    """On the SDK's reader thread, whose last events are still waiting for the loop."""
+    """Close after the last events, which the SDK's reader thread has left on the loop."""
     if (connection := _connections.get(client)) is not None:
         try:
             connection.loop.call_soon_threadsafe(guarded(connection.close))

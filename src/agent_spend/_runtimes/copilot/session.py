@@ -1,85 +1,110 @@
-"""Shares one SDK session's events out among its sends.
+"""Gives each event of an SDK session to the send that it belongs to.
 
 A send begins at its `user.message` and lasts until the next one or `session.idle`, and until its
-subagents are done. Idle alone will not do: queued sends share one.
+subagents are done. Idle alone will not do, because queued sends share one.
 """
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from agent_spend._base.recent import Recent
-from agent_spend._base.wire import Json, obj, text
-from agent_spend._contract.decoder import Decoder, Exit, Host, Send
-from agent_spend._model.events import SendInfo, Unmetered
-from agent_spend._runtimes.copilot import calls, wire
-from agent_spend._runtimes.copilot.files import Trail
-from agent_spend._runtimes.copilot.home import home_of
-from agent_spend._runtimes.copilot.keys import Keys
-from agent_spend._runtimes.copilot.remote import Remote
-from agent_spend._runtimes.copilot.turn import Turn, fingerprint
-
-_WORK = calls.EVENTS | {"session.compaction_start", "session.compaction_complete"}
-_SUBAGENT = {"subagent.started", "subagent.completed", "subagent.failed"}
-_MAX_NAMES = 1000
-EVENTS = frozenset(
-    {
-        *_WORK,
-        *_SUBAGENT,
-        *wire.OPENINGS,
-        "user.message",
-        "session.usage_checkpoint",
-        "session.error",
-        "abort",
-        "assistant.idle",
-        "session.idle",
-        "session.autopilot_stopped",
-        "session.shutdown",
-    }
+from agent_spend._runtimes.copilot.command import home_of
+from agent_spend._runtimes.copilot.cost import CALL_EVENTS, NO_CREDITS, Cost
+from agent_spend._runtimes.copilot.messages import (
+    OPENINGS,
+    Checkpoint,
+    Event,
+    RequestIds,
+    request_in,
 )
+from agent_spend.plugin import (
+    FREE,
+    Decoder,
+    Ended,
+    Exit,
+    Host,
+    Location,
+    OpenSend,
+    Outcome,
+    SendInfo,
+    Unmetered,
+)
+from agent_spend.plugin.tools import Json, Recent, text
+
+_MAX_NAMES = 1000
+_WORK = CALL_EVENTS | {"session.compaction_start", "session.compaction_complete"}
+EVENTS = _WORK | {
+    *OPENINGS, "user.message", "abort", "assistant.idle", "session.idle", "session.error",
+    "subagent.started", "subagent.completed", "subagent.failed",
+    "session.usage_checkpoint", "session.autopilot_stopped", "session.shutdown",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class _Prompt:
+    """Holds one send's prompt, and the state of the work that it sets off."""
+
+    send: OpenSend
+    cost: Cost
+    text_hash: int | None = None
+    messages_due: int = 0
+    """The `user.message` events still to come. A batch has several."""
+    wake_sender: Callable[[], None] | None = None
+    """For when a budget has stopped it. The SDK can miss that, and wait for its timeout."""
+    message_ids: list[str] = field(default_factory=list)
+    """As the runtime answered the send. Events can arrive first."""
+    queued_at: int | None = None
+    """The session's step count when the runtime took the prompt."""
+    steering: list["_Prompt"] = field(default_factory=list)
+    """The prompts that joined this one while it ran."""
+    working: bool = False
+    """The main agent is working on it."""
+    compacting: bool = False
+    outcome: Outcome = "passed"
+    error_type: str | None = None
 
 
 class SessionDecoder(Decoder):
-    def __init__(self, host: Host, session_id: str | None, remote: Remote) -> None:
-        self._host, self._session_id, self._remote = host, session_id, remote
-        self._queued: list[Turn] = []
-        self._begun: list[Turn] = []
-        self._current: Turn | None = None
-        self._subagents: dict[str, Turn] = {}
+    def __init__(self, host: Host, session_id: str | None, stop: Callable[[int], None]) -> None:
+        self._host, self._session_id, self._stop = host, session_id, stop
+        self._queued: list[_Prompt] = []
+        self._begun: list[_Prompt] = []
+        self._current: _Prompt | None = None
+        self._subagents: dict[str, _Prompt] = {}
         self._aborted: set[str] = set()
         """Subagents on their way out. They can still announce a call, but never make it."""
         self._names: Recent[str, str | None] = Recent(_MAX_NAMES)
         self._steps = 0
-        self._last_send: Send | None = None
+        self._last_send: OpenSend | None = None
         self._is_new = self._baseline_is_current = self._aborting = False
-        self._keys: Keys | None = None
-        self._run = Trail(str(home_of(os.environ)), session_id, [], 0)
-        """It leads nowhere until the run's opening is seen: our keys would not be the files'."""
+        self._home = home_of(os.environ)
+        self._run_id: str | None = None
+        self._ids: RequestIds | None = None
         self._event_ns = self._seen_ns = 0
-        """The time of the event in hand, by the runtime's clock and by ours."""
+        """The time of the current event, by the runtime's clock and by ours."""
 
     # From the sender
 
-    def prompt(
-        self, send: Send, fingerprints: Sequence[int | None], wake_sender: Callable[[], None]
-    ) -> None:
-        """A prompt is about to be sent."""
-        turn = self._open(send, fingerprints)
-        turn.wake_sender, self._last_send = wake_sender, send
+    def prompt(self, send: OpenSend, hashes: Sequence[int], wake: Callable[[], None]) -> None:
+        """Queue a prompt that is about to be sent. `hashes` are of the texts of its messages."""
+        send.report(SendInfo(resumed=True))
+        turn, self._last_send = _Prompt(send, Cost(send.report), hashes[0], len(hashes), wake), send
         self._queued.append(turn)
 
-    def taken(self, send: Send, message_ids: list[str]) -> None:
-        """The runtime has the prompt, or may have."""
+    def taken(self, send: OpenSend, message_ids: list[str]) -> None:
+        """Note that the runtime has the prompt, or may have."""
         if (turn := self._turn_of(send)) is None:
             return
         turn.message_ids = turn.message_ids or message_ids
         if turn.queued_at is None:
             turn.queued_at = self._steps
         if turn in self._queued and message_ids:
-            send.report(SendInfo(trail=self._run._replace(message_id=message_ids[-1])._asdict()))
+            self._locate(send, turn_ids=(f"{self._run_id}/{message_ids[0]}",))
 
-    def refused(self, send: Send, error_type: str) -> None:
-        """The sender got an error."""
+    def refused(self, send: OpenSend, error_type: str) -> None:
+        """Note that the sender got an error."""
         if (turn := self._turn_of(send)) is None:
             return
         if turn in self._queued and turn.queued_at is None:
@@ -89,14 +114,14 @@ class SessionDecoder(Decoder):
         elif turn is self._current and turn.outcome == "failed":
             self._leave_current()  # now, because idle comes after the sender has left its phase
 
-    def dropped(self, send: Send) -> None:
-        """An abort took the prompt off the queue, unless it had begun."""
+    def dropped(self, send: OpenSend) -> None:
+        """End a prompt that an abort took off the queue, unless it had begun."""
         if (turn := self._turn_of(send)) is not None and turn in self._queued:
             turn.outcome = "cancelled"
             self._end(turn, whole=True)
 
-    def answered(self, send: Send) -> None:
-        """The sender's wait is over, whether or not we saw why."""
+    def answered(self, send: OpenSend) -> None:
+        """Note that the sender's wait is over, whether or not we saw why."""
         if (turn := self._turn_of(send)) is None:
             return
         if turn in self._queued or (turn is self._current and turn.working):
@@ -106,15 +131,13 @@ class SessionDecoder(Decoder):
 
     # From the engine
 
-    def stop(self, send: Send, attempt: int) -> None:
+    def stop(self, send: OpenSend, attempt: int) -> None:
         if send.ended or self._waits_behind_another(send):
             return
-        if attempt == 0:
-            self._abort()
-        elif attempt == 1:
-            self._remote.disconnect()
-        else:
-            self._remote.kill()
+        # One abort is enough for all the session's sends. A second could hit the send after them.
+        if attempt or not self._aborting:
+            self._aborting = True
+            self._stop(attempt)
 
     def close(self, how: Exit) -> None:
         # A prompt that waits behind another has cost nothing. At exit, events may be unread.
@@ -130,19 +153,16 @@ class SessionDecoder(Decoder):
 
     # From the runtime
 
-    def event(self, event: Json, workspace: object, at_ns: int) -> None:
-        """`workspace` is the session's folder, `session-state/<id>`, if the runtime has said."""
-        kind, data = text(event.get("type")), obj(event.get("data"))
-        agent = text(event.get("agentId"))
-        self._event_ns, self._seen_ns = wire.timestamp(event.get("timestamp")), at_ns
+    def event(self, message: Json, workspace: object, at_ns: int) -> None:
+        """Take an event. `workspace` is the folder `session-state/ID`, if the runtime has said."""
+        kind, data, _, agent, self._event_ns = event = Event.of(message)
+        self._seen_ns = at_ns
         if kind in ("user.message", "session.compaction_start") and isinstance(workspace, str):
-            self._run = self._run._replace(home=str(Path(workspace).parent.parent))
+            self._home = Path(workspace).parent.parent
         if kind in _WORK:
-            self._work(kind, data, agent, wire.usage_in(event))
-        elif agent is None and kind in wire.OPENINGS:
-            self._opened(text(event.get("id")), is_new=kind == "session.start")
+            self._work(event)
         elif agent is None:
-            self._main_agent_event(kind, data)
+            self._main_agent_event(event)
         elif kind == "subagent.started":
             self._aborted.discard(agent)
             self._names.put(agent, text(data.get("agentName")))
@@ -153,14 +173,13 @@ class SessionDecoder(Decoder):
             self._end_if_done(self._subagents.pop(agent, None))
         self._seen_ns = 0
 
-    def _opened(self, run_id: str | None, *, is_new: bool) -> None:
-        self._is_new = self._baseline_is_current = is_new
-        if run_id is not None and run_id not in self._run.ids:
-            self._keys = Keys(run_id)
-            self._run = self._run._replace(ids=[run_id], since_ns=self._event_ns)
-
-    def _main_agent_event(self, kind: str | None, data: Json) -> None:
-        if kind == "user.message":
+    def _main_agent_event(self, event: Event) -> None:
+        kind, data = event.type, event.data
+        if kind in OPENINGS:
+            self._is_new = self._baseline_is_current = kind == "session.start"
+            if event.id is not None and event.id != self._run_id:
+                self._run_id, self._ids = event.id, RequestIds(event.id)
+        elif kind == "user.message":
             self._user_message(data)
         elif kind == "session.idle":
             self._idle(data)
@@ -169,22 +188,21 @@ class SessionDecoder(Decoder):
         elif kind == "abort":
             self._steps += 1
         if self._current is not None:
-            self._current_turn_event(self._current, kind, data)
+            self._current_turn_event(self._current, event)
 
-    def _current_turn_event(self, turn: Turn, kind: str | None, data: Json) -> None:
-        if kind == "session.usage_checkpoint":
+    def _current_turn_event(self, turn: _Prompt, event: Event) -> None:
+        if (kind := event.type) == "session.usage_checkpoint":
             # With another send open it would count that one's spend too. A later one will do.
-            if (checkpoint := wire.checkpoint(data)) and self._begun == [turn]:
+            if (found := Checkpoint.of(event.data)) and self._begun == [turn]:
                 turn.send.report(SendInfo(resumed=not self._is_new))
-                turn.charges.checkpoint(
-                    self._host, checkpoint, baseline_is_current=self._baseline_is_current
-                )
+                is_current = self._baseline_is_current
+                turn.cost.add_total(self._host, turn.send, found, baseline_is_current=is_current)
                 self._baseline_is_current = True
         elif kind == "session.error":
-            turn.outcome, turn.error_type = "failed", wire.error_type(data)
+            turn.outcome, turn.error_type = "failed", event.error_type
         elif kind == "abort":
             turn.outcome, turn.error_type = "cancelled", None
-            turn.calls.abort()
+            turn.cost.calls.abort()
         elif kind == "assistant.idle":
             turn.working = False
         elif kind == "session.autopilot_stopped":
@@ -194,7 +212,6 @@ class SessionDecoder(Decoder):
         current = self._current
         if current is not None and current.messages_due > 0:
             current.messages_due -= 1
-            self._leave_trail(current)
             return
         if data.get("isAutopilotContinuation") is True:
             return
@@ -206,25 +223,26 @@ class SessionDecoder(Decoder):
             return
         self._queued.remove(turn)
         if joins and current is not None and not current.send.started.unprompted:
-            current.riders.append(turn)
+            current.steering.append(turn)
             return
         self._leave_current()
         turn.messages_due -= 1
         turn.working = True
         self._begin(turn)
 
-    def _sender_of(self, data: Json) -> Turn | None:
-        """By id. CLI 1.0.80 gives none, and nor does a wait: then by text, and then in order."""
+    def _sender_of(self, data: Json) -> _Prompt | None:
+        """Match by id. CLI 1.0.80 and a wait give none: then match by text, or else in order."""
         message_id = text(data.get("messageId"))
         for turn in self._queued:
             if message_id in turn.message_ids:
                 return turn
         possible = [turn for turn in self._queued if not (message_id and turn.message_ids)]
-        wanted = fingerprint(data.get("content"))
+        wanted = hash(str(data.get("content")))
         first = possible[0] if possible and not data.get("source") else None
-        return next((turn for turn in possible if turn.fingerprint == wanted), first)
+        return next((turn for turn in possible if turn.text_hash == wanted), first)
 
-    def _work(self, kind: str, data: Json, agent: str | None, usage: wire.Usage | None) -> None:
+    def _work(self, event: Event) -> None:
+        kind, agent, usage = event.type, event.agent, request_in(event)
         if agent in self._aborted and usage is None:
             return
         turn = self._subagents.get(agent or "") or self._current
@@ -233,20 +251,21 @@ class SessionDecoder(Decoder):
                 return
             turn = self._unprompted()
         if kind == "model.call_start" and agent is None:
-            self._step(turn, data)
-        if kind in calls.EVENTS:
-            turn.calls.see(kind, data, agent)
+            self._step(turn, event.data)
+        if kind in CALL_EVENTS:
+            turn.cost.calls.see(event)
         else:
             turn.compacting = kind == "session.compaction_start"
         if usage is not None:
-            self._keys = self._keys or Keys(turn.send.started.id)
-            name = self._names.get(agent or "")
-            turn.charges.add(self._keys.named(usage._replace(agent_name=name)))
-        at_rest = not (turn.working or turn.compacting or turn.calls.cut)
+            self._ids = self._ids or RequestIds(turn.send.started.id)
+            turn.cost.add(self._ids.named(usage.replace(subagent=self._names.get(agent or ""))))
+            if turn.cost.awaits_credits:
+                turn.send.warn_cannot_stop(NO_CREDITS)
+        at_rest = not (turn.working or turn.compacting or turn.cost.calls.cut)
         if turn.send.started.unprompted and turn is self._current and at_rest:
             self._leave_current()  # a lone request, such as a compaction, is followed by no idle
 
-    def _step(self, turn: Turn, data: Json) -> None:
+    def _step(self, turn: _Prompt, data: Json) -> None:
         self._steps += 1
         turn.working = True
         turn.messages_due = 0
@@ -269,47 +288,38 @@ class SessionDecoder(Decoder):
         for turn in [turn for turn in self._queued if self._steps_since(turn) > 0]:
             self.dropped(turn.send)
 
-    def _steps_since(self, turn: Turn) -> int:
+    def _steps_since(self, turn: _Prompt) -> int:
         return 0 if turn.queued_at is None else self._steps - turn.queued_at
 
-    def _waits_behind_another(self, send: Send) -> bool:
-        """An abort would end that one too, which no budget has stopped. So it waits its turn."""
+    def _waits_behind_another(self, send: OpenSend) -> bool:
+        """An abort would also end the send before it, which no budget has stopped."""
         queued = any(turn.send is send for turn in self._queued)
         return queued and any(turn.send.refusal is None for turn in self._begun)
 
-    def _abort(self) -> None:
-        """Once is enough for all the session's sends. A second could hit the send after them."""
-        if not self._aborting:
-            self._aborting = True
-            self._remote.abort()
-
-    def _turn_of(self, send: Send) -> Turn | None:
+    def _turn_of(self, send: OpenSend) -> _Prompt | None:
         return next((turn for turn in (*self._begun, *self._queued) if turn.send is send), None)
 
-    def _open(self, send: Send, fingerprints: Sequence[int | None] = ()) -> Turn:
-        send.report(SendInfo(resumed=True))
-        return Turn(send, fingerprints)
-
-    def _unprompted(self) -> Turn:
+    def _unprompted(self) -> _Prompt:
         """Spend between sends has the labels of the last one."""
-        turn = self._open(
-            self._host.unprompted(
-                "copilot", self._session_id, after=self._last_send, started_ns=self._seen_ns
-            )
+        send = self._host.unprompted(
+            "copilot", self._session_id, after=self._last_send, started_ns=self._seen_ns
         )
-        self._begin(turn)
+        self._begin(turn := _Prompt(send, Cost(send.report)))
         return turn
 
-    def _begin(self, turn: Turn) -> None:
+    def _begin(self, turn: _Prompt) -> None:
         self._current, self._aborting = turn, False
         self._begun.append(turn)
-        self._leave_trail(turn)
+        turn.send.report(SendInfo(resumed=not self._is_new))
+        self._locate(turn.send, since_ns=self._event_ns, prompted_ns=self._event_ns)
         if turn.send.refusal is not None:  # it was stopped while it waited
-            self._abort()
+            self.stop(turn.send, 0)
 
-    def _leave_trail(self, turn: Turn) -> None:
-        trail = self._run._replace(prompted_ns=self._event_ns)
-        turn.send.report(SendInfo(resumed=not self._is_new, trail=trail._asdict()))
+    def _locate(self, send: OpenSend, since_ns: int = 0, **where: Any) -> None:
+        """Prepare for recovery. Without the run's opening, our ids would not be the journal's."""
+        if self._run_id is not None and self._session_id is not None:
+            env = {"COPILOT_HOME": str(self._home)}
+            send.report(SendInfo(location=Location(env, self._session_id, since_ns, **where)))
 
     def _leave_current(self) -> None:
         turn, self._current = self._current, None
@@ -317,15 +327,21 @@ class SessionDecoder(Decoder):
             turn.working = False
         self._end_if_done(turn)
 
-    def _end_if_done(self, turn: Turn | None) -> None:
+    def _end_if_done(self, turn: _Prompt | None) -> None:
         if turn is not None and turn is not self._current and turn not in self._subagents.values():
             self._end(turn, whole=True)
 
-    def _end(self, turn: Turn, *, whole: bool, at_ns: int = 0) -> None:
+    def _end(self, turn: _Prompt, *, whole: bool, at_ns: int = 0) -> None:
         (self._queued if turn in self._queued else self._begun).remove(turn)
         if turn is self._current:
             self._current = None
         self._subagents = {agent: own for agent, own in self._subagents.items() if own is not turn}
         turn.send.report(SendInfo(resumed=not self._is_new))
         self._is_new = False
-        turn.end(whole=whole, at_ns=at_ns or self._seen_ns)
+        ended = Ended(turn.outcome, turn.error_type, at_ns or self._seen_ns)
+        turn.cost.end(ended, whole=whole)
+        for joined in turn.steering:
+            joined.send.report(FREE, ended)
+        for it in (turn, *turn.steering):
+            if it.send.refusal is not None and it.wake_sender is not None:
+                it.wake_sender()
