@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from agent_spend._model.events import Event, SendInfo
     from agent_spend._model.usage import Report
 
-BUILT_IN = ("claude", "codex", "copilot", "opencode", "acp", "clients")
+BUILT_IN = ("claude", "codex", "copilot", "gemini", "opencode", "acp", "clients")
 """The folders under `_runtimes`."""
 
 _HELP = r"--version|-[vV]$|(\w[\w-]* )?(--help|-h)"
