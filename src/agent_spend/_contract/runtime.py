@@ -157,6 +157,8 @@ class Runtime(NamedTuple):
     idle: str | None = None
     """A pattern for the subcommands that make no request, matched at the start of the arguments."""
     libraries: tuple[Library, ...] = ()
+    window_hours: int | None = None
+    """How long a usage window of its subscription lasts, from the hour of its first request."""
     profiles: "Mapping[str, Callable[[str | None], AgentProfile]]" = MappingProxyType({})
     """For protocol clients, by the name that the agent gives itself. Each is given its version."""
 

@@ -1,0 +1,179 @@
+"""Lays out tables for a terminal or in Markdown. Names from outside stay text in both."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from rich.cells import cell_len
+
+from agent_spend._base.wire import NANOS_PER_USD, dollars
+from agent_spend._cli.terminal import encodable, printable, screen_width
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.text import Text
+
+Column = list[str]
+"""Its heading, and then its cells."""
+
+NONE = "(none)"
+_GAP = 2
+_MOST_DRAWN_ROWS = 400
+_WIDEST_PADDING = 60
+_SHORTEST_BAR, _LONGEST_BAR = 5, 30
+_EIGHTHS = "▏▎▍▌▋▊▉█"
+_RULE_ABOVE_TOTAL = "    \n" * 5 + "----\n" + "    \n" * 2
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
+
+
+class Table(NamedTuple):
+    """Holds a table as plain text. Any part may be empty."""
+
+    title: str = ""
+    names: Sequence[Column] = ()
+    """The columns on the left. A narrow terminal cuts them."""
+    figures: Sequence[Column] = ()
+    """The columns on the right, which are never cut."""
+    notes: Sequence[str] = ()
+    has_total: bool = False
+    """The last row is the total."""
+    optional: Sequence[Sequence[Column]] = ()
+    """Groups of further figures. A terminal shows as many as fit without cutting a name."""
+    bars: Sequence[int] = ()
+    """The amounts to draw beside the first rows."""
+
+    @property
+    def all_figures(self) -> list[Column]:
+        return [*self.figures, *(column for group in self.optional for column in group)]
+
+
+def money(nanos: int, decimals: int = 2) -> str:
+    while 0 < abs(nanos) * 10**decimals < NANOS_PER_USD:  # never round spend down to nothing
+        decimals += 1
+    return f"{'-' * (nanos < 0)}${dollars(abs(nanos)):,.{decimals}f}"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def shown(value: str | None) -> str:
+    """Spells a name that may be missing or empty."""
+    return NONE if value is None else value or '""'
+
+
+def as_text(*tables: Table) -> str:
+    """Lays out tables for standard output. A pipe or a file gets no colour and no cut name."""
+    width = screen_width()
+    if width is None or any(it.names and len(it.names[0]) > _MOST_DRAWN_ROWS for it in tables):
+        parts = (part for it in tables for part in ([it.title], _padded(it), it.notes))
+        return "\n\n".join(filter(None, ("\n".join(map(_safe, it)) for it in parts))) + "\n"
+    from rich.console import Console
+
+    console = Console(width=width, height=25)
+    if console.legacy_windows:  # it would print the codes for colour as text
+        console = Console(width=width, height=25, color_system=None)
+    with console.capture() as captured:
+        console.print(drawn(tables, console.width))
+    text = captured.get() if encodable("…") == "…" else captured.get().replace("…", ">")
+    return "".join(f"{line.rstrip()}\n" for line in text.splitlines())
+
+
+def drawn(tables: Iterable[Table], width: int) -> "RenderableType":
+    """Returns the tables for rich to print, with a blank line between their parts."""
+    from rich.console import Group
+
+    parts: list[RenderableType] = []
+    for table in tables:
+        parts += [_text([table.title], "bold", wrap=True), ""] if table.title else []
+        parts += [_grid(table, width), ""] if table.names else []
+        parts += [_text(table.notes, wrap=True), ""] if table.notes else []
+    return Group(*parts[:-1])
+
+
+def as_markdown(table: Table) -> str:
+    figures = table.all_figures
+    cells = [list(map(_escaped, column)) for column in table.names] + figures
+    head, *rows = (f"| {' | '.join(map(str.strip, row))} |" for row in zip(*cells, strict=True))
+    rule = "|" + "---|" * len(table.names) + "---:|" * len(figures)
+    notes = ["- " + re.sub(r"^\+", r"\\+", _escaped(note)) for note in table.notes]
+    lines = [f"**{_escaped(table.title)}**", "", head, rule, *rows, "", *notes]
+    return "\n".join(lines) + "\n" * bool(notes)
+
+
+def _grid(table: Table, width: int) -> "RenderableType":
+    from rich import box
+    from rich.table import Table as Grid
+
+    def room_after(columns: Iterable[Column]) -> int:
+        return width - sum(max(map(_width, map(_safe, it))) + _GAP for it in columns)
+
+    figures = list(table.figures)
+    for group in table.optional:
+        if room_after([*table.names, *figures, *group]) < -_GAP:
+            break
+        figures += group
+    # They are aligned here, because rich would drop the space that stands in for a `+`.
+    heading, *rows = zip(*table.names, *map(_to_the_right, figures), strict=True)
+    total = rows.pop() if table.has_total else [""] * len(heading)
+    lines = box.Box(_RULE_ABOVE_TOTAL, ascii=True)
+    grid = Grid(box=lines, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    grid.show_footer = table.has_total
+    for index, (top, bottom) in enumerate(zip(heading, total, strict=True)):
+        grid.add_column(_text([top]), _text([bottom]), no_wrap=index >= len(table.names))
+    for row in rows:
+        grid.add_row(*(_text([cell]) for cell in row))
+    room = min(_LONGEST_BAR, room_after([*table.names, *figures]))
+    if not any(table.bars) or room < _SHORTEST_BAR:
+        return grid
+    both = Grid.grid(padding=(0, _GAP, 0, 0))
+    both.add_row(grid, _text(["", *_bars(table.bars, room)], "cyan"))
+    return both
+
+
+def _padded(table: Table) -> list[str]:
+    """Lays out any number of rows. rich is too slow for that, at milliseconds for each."""
+    columns = []
+    for cells in ([*map(_safe, column)] for column in table.names):
+        room = min(_WIDEST_PADDING, max(map(_width, cells)))
+        columns.append([cell + " " * (room - _width(cell)) for cell in cells])
+    rows = zip(*columns, *map(_to_the_right, table.all_figures), strict=True)
+    lines = list(map((" " * _GAP).join, rows))
+    for index, bar in enumerate(_bars(table.bars, _LONGEST_BAR), start=1):
+        lines[index] += " " * _GAP + bar
+    if table.has_total:
+        lines.insert(-1, "-" * _width(lines[0]))
+    return [line.rstrip() for line in lines]
+
+
+def _to_the_right(column: Column) -> Column:
+    room = max(map(len, column))
+    return [cell.rjust(room) for cell in column]
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def _bars(amounts: Sequence[int], room: int) -> list[str]:
+    """Draws a bar for each amount. Any amount above zero gets a visible one."""
+    blocks = _EIGHTHS if encodable(_EIGHTHS) == _EIGHTHS else "#"
+    by_length = ["", *(blocks[-1] * whole + part for whole in range(room) for part in blocks)]
+    steps, highest = len(by_length) - 1, max([*amounts, 1])
+    return [by_length[-(-max(0, amount) * steps // highest)] for amount in amounts]
+
+
+def _text(lines: Iterable[str], style: str = "", *, wrap: bool = False) -> "Text":
+    """Wraps lines in rich's `Text`, in which nothing is read as markup."""
+    from rich.text import Text
+
+    text = "\n".join(map(_safe, lines))
+    return Text(text, style, no_wrap=not wrap, overflow="fold" if wrap else "ellipsis")
+
+
+def _safe(text: str) -> str:
+    return text if text.isascii() and text.isprintable() else encodable(printable(text))
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
