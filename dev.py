@@ -15,6 +15,7 @@ if sys.version_info < (3, 11):  # noqa: UP036 - say so before the import below f
 import tomllib
 
 ROOT = Path(__file__).resolve().parent
+SCRIPTS = "Scripts" if sys.platform == "win32" else "bin"
 AGENT_SDKS = (
     "agent-client-protocol",
     "claude-agent-sdk",
@@ -26,7 +27,8 @@ AGENT_SDKS = (
 # Each task is a series of modules or scripts to run. The user's arguments go to the last one.
 TASKS = {
     "demo": ["demo"],
-    "test": ["harness.toolchain", "pytest -n 2 --dist loadgroup"],
+    "test": ["pytest -n 2 --dist loadgroup -m quick"],
+    "test-all": ["harness.toolchain", "pytest -n 2 --dist loadgroup"],
     "newest": ["harness.newest -m live -n 2 --dist loadgroup"],
     "lint": [
         "ruff check .",
@@ -53,17 +55,9 @@ def requirements(groups: dict[str, list[str | dict[str, str]]], name: str) -> li
 
 
 def pip_install(venv: Path, *wanted: str) -> None:
-    if not (venv / "bin/pip").exists():
+    if not any(venv.glob(f"{SCRIPTS}/pip*")):
         run(sys.executable, "-m", "venv", str(venv))
-    run(
-        str(venv / "bin/python"),
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--disable-pip-version-check",
-        *wanted,
-    )
+    run(*command(venv, "pip install -q --disable-pip-version-check"), *wanted)
 
 
 def install(venv: Path, group: str) -> None:
@@ -81,8 +75,8 @@ def install(venv: Path, group: str) -> None:
 
 def command(venv: Path, step: str) -> list[str]:
     name, *args = step.split()
-    script = venv / "bin" / name
-    return [str(script), *args] if "-" in name else [str(venv / "bin/python"), "-m", name, *args]
+    program = [name] if "-" in name else ["python", "-m", name]
+    return [str(venv / SCRIPTS / program[0]), *program[1:], *args]
 
 
 def main() -> None:
@@ -98,7 +92,10 @@ def main() -> None:
     *first, last = (command(venv, step) for step in TASKS[options.task])
     for step in first:
         run(*step)
-    os.execv(last[0], [*last, *options.args])  # so that signals go straight to the task
+    if sys.platform == "win32":  # there, execv returns at once and loses the exit code
+        run(*last, *options.args)
+    else:
+        os.execv(last[0], [*last, *options.args])  # so that signals go straight to the task
 
 
 if __name__ == "__main__":

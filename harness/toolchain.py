@@ -6,7 +6,6 @@ is run here: run them only in a ``harness.sandbox.Sandbox``.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import platform
@@ -17,6 +16,8 @@ from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+
+from filelock import FileLock
 
 OTHER_VERSIONS = "HARNESS_VERSIONS"
 """The variable by which `harness.newest` replaces the pins."""
@@ -63,8 +64,7 @@ def cached(name: str, install: Callable[[Path], object]) -> Path:
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_name(f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder.with_name(f"{name}.lock")):
         if not folder.exists():
             print(f"Installing {name} into {folder.parent}", file=sys.stderr, flush=True)
             staging = folder.with_name(f"{name}.partial")

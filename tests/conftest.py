@@ -49,6 +49,13 @@ def sink():
         yield started
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not any(map(item.get_closest_marker, ("live", "stack", "slow"))):
+            item.add_marker("quick")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """A program that cannot be installed skips its tests, except in CI."""

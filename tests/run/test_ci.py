@@ -13,7 +13,8 @@ from harness.programs import actionlint
 from harness.sandbox import Sandbox
 from tests.run.runner import COST, SPEND, metered, until
 
-MANUAL = (Path(__file__).parents[2] / "docs/ci.md").read_text()
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/ci.md").read_text()
 WORKFLOW = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 GITHUB = {
@@ -59,9 +60,11 @@ def check_export(sink, labels, ids):
     assert [name for name in ids if name.encode() in metrics] == []
 
 
-def test_actionlint_takes_the_workflow(tmp_path):
+@pytest.mark.stack
+def test_actionlint_accepts_the_manuals_workflow_and_the_projects_own(tmp_path):
     (tmp_path / "review.yaml").write_text(WORKFLOW)
-    done = subprocess.run([actionlint(), "review.yaml"], cwd=tmp_path, capture_output=True)
+    workflows = ["review.yaml", ROOT / ".github/workflows/test.yml"]
+    done = subprocess.run([actionlint(), *workflows], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
