@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from rich.cells import cell_len
-
 from agent_spend._base.wire import NANOS_PER_USD, dollars
 from agent_spend._cli.terminal import encodable, printable, screen_width
 
@@ -22,7 +20,8 @@ _MOST_DRAWN_ROWS = 400
 _WIDEST_PADDING = 60
 _SHORTEST_BAR, _LONGEST_BAR = 5, 30
 _EIGHTHS = "▏▎▍▌▋▊▉█"
-_RULE_ABOVE_TOTAL = "    \n" * 5 + "----\n" + "    \n" * 2
+_RULES = "    \n    \n----\n" * 2 + "    \n" * 2
+"""A box of rich's with only two lines: below the headings, and above the total."""
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
 
 
@@ -116,9 +115,9 @@ def _grid(table: Table, width: int) -> "RenderableType":
     # They are aligned here, because rich would drop the space that stands in for a `+`.
     heading, *rows = zip(*table.names, *map(_to_the_right, figures), strict=True)
     total = rows.pop() if table.has_total else [""] * len(heading)
-    lines = box.Box(_RULE_ABOVE_TOTAL, ascii=True)
+    lines = box.Box(_RULES.replace("-", "─") if encodable("─") == "─" else _RULES, ascii=True)
     grid = Grid(box=lines, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    grid.show_footer = table.has_total
+    grid.show_footer, grid.border_style = table.has_total, "dim"
     for index, (top, bottom) in enumerate(zip(heading, total, strict=True)):
         grid.add_column(_text([top]), _text([bottom]), no_wrap=index >= len(table.names))
     for row in rows:
@@ -127,7 +126,7 @@ def _grid(table: Table, width: int) -> "RenderableType":
     if not any(table.bars) or room < _SHORTEST_BAR:
         return grid
     both = Grid.grid(padding=(0, _GAP, 0, 0))
-    both.add_row(grid, _text(["", *_bars(table.bars, room)], "cyan"))
+    both.add_row(grid, _text(["", "", *_bars(table.bars, room)], "cyan"))
     return both
 
 
@@ -152,7 +151,11 @@ def _to_the_right(column: Column) -> Column:
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def _bars(amounts: Sequence[int], room: int) -> list[str]:
