@@ -25,7 +25,8 @@ Each record on the bill has ``usd``, the price of the whole reply, and ``start_u
 price of what ``message_start`` announced, which is all a client can know of a cut reply.
 
 It also answers at Bedrock's and Vertex's paths, where all but the global endpoints cost a tenth
-more, and ``gateway`` gives it the faults of one.
+more. Every application inference profile of Bedrock is Haiku. ``gateway`` gives it the faults of
+a gateway.
 """
 
 from __future__ import annotations
@@ -57,6 +58,9 @@ ERROR_TYPES = {400: "invalid_request_error", 429: "rate_limit_error"}
 ADVICE = {"model": "claude-opus-4-6", "input_tokens": 100_000, "output_tokens": 2000}
 ADVICE_USD = 0.55
 BEDROCK = re.compile(r"/model/(?:([a-z]+)\.)?anthropic\.(.+)-v\d.*/invoke(-with-response-stream)?")
+PROFILE = re.compile(
+    r"/model/arn:.*application-inference-profile/.*/invoke(-with-response-stream)?"
+)
 VERTEX = re.compile(r".*/locations/([^/]+)/publishers/anthropic/models/(.+):\w*[rR]awPredict")
 SCRIPT = re.compile(r"script:([a-z0-9:+ ]*)")
 
@@ -246,6 +250,9 @@ class _Handler(JsonHandler):
             self._frames = bool(found[3])
             request |= {"model": found[2], "stream": self._frames}
             self._answer(request, regional=found[1] != "global")
+        elif found := PROFILE.fullmatch(path):
+            self._frames = bool(found[1])
+            self._answer(request | {"model": "claude-haiku-4-5", "stream": self._frames})
         elif found := VERTEX.fullmatch(path):
             request["model"] = found[2].replace("@", "-")
             self._answer(request, regional=found[1] != "global")

@@ -201,7 +201,8 @@ def test_whose_price_counts(launch, exported, tmp_path, asked, replied, said, en
     session.reply(150_000, "tool_use", model=replied)
     session.reply(150_001, model=replied)
     finish(reader, session.result(asked, **{"costUSD": ONE_BY_ONE} | said))
-    assert (exported.costs, exported.reasons) == (exactly([cost]), [None])
+    reason = "guessed_price" if asked == "claude-next" else None
+    assert (exported.costs, exported.reasons) == (exactly([cost]), [reason])
     assert exported.values("agent_spend.cost.source") == [source]
 
 

@@ -3,7 +3,6 @@
 import json
 
 import agent_spend
-from agent_spend._runtimes.claude import wire
 from tests.claude.replay import PROJECT
 from tests.claude.support import STREAM, exactly
 
@@ -42,14 +41,8 @@ def test_requests_that_share_an_id_or_have_none_are_each_counted_once(exported, 
     assert exported.costs == exactly([(1000 + 5 * 40) / 1e6])
 
 
-def test_a_subagents_placeholder_counts_once_another_request_follows_it(exported, tmp_path):
+def test_a_killed_subagent_has_the_known_part_of_each_reply(exported, tmp_path):
     lines = [reply("first", 100), reply("cut off", 200)]
     killed_after(tmp_path, [], {f"{SESSION}.jsonl": [], f"{SESSION}/subagents/a.jsonl": lines})
-    assert exported.costs == exactly([(100 + 5 * 1) / 1e6])
-
-
-def test_a_bookmark_has_the_form_that_the_first_release_wrote():
-    released = '{"cost":2446350,"models":{"claude-haiku-4-5":[2446350,1944,214,1101,736,319,0]}}'
-    total = wire.from_bookmark(released)
-    assert (total.cost, total.tokens.output) == (2446350, 214)
-    assert wire.to_bookmark(total) == released
+    assert exported.costs == exactly([(300 + 5 * 2) / 1e6])
+    assert exported.reasons == ["no_result"]

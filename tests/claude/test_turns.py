@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend._model.events import Charge, Ended, Unmetered
 from agent_spend._runtimes.claude import RUNTIME
+from agent_spend.plugin import Ended, SessionLog, Unmetered, Usage
 from tests.claude.written import SECRET, Session
 from tests.fuzz import damaged_file
 
@@ -17,21 +17,20 @@ NAMESPACE = Path("/proc/self/ns/pid")
 
 class Watch:
     def __init__(self, session):
-        self._root = session.path.parents[1]
-        self._folder = RUNTIME.folders({"CLAUDE_CONFIG_DIR": str(self._root.parent)})[0]
-        self.reader, self._id, self.turns = self._folder.reader(session.id, 0), session.id, {}
+        config = str(session.path.parents[2])
+        self.files = RUNTIME.files({"CLAUDE_CONFIG_DIR": config, "HOME": config})[0]
+        self._log, self.turns = SessionLog(self.files, session.id), {}
 
     def read(self):
-        paths = [it for it in self._root.rglob("*") if self._folder.is_session_file(str(it))]
-        own = [path for path in paths if self._folder.group_of(path) == self._id]
-        self.turns |= {turn.id: turn for turn in self.reader.read(own)}
+        self.turns |= {turn.id: turn for turn in self._log.read()}
         return [summary(turn) for turn in self.turns.values()]
 
 
 def summary(turn):
     """Its requests' input tokens, and then its gaps and outcome."""
-    paid = sorted(it.tokens.input for it in turn.events if isinstance(it, Charge) and it.key)
-    words = [it[0] for it in turn.events if isinstance(it, Unmetered | Ended)]
+    requests = {it.request_id: it for it in turn.events if isinstance(it, Usage) and it.request_id}
+    paid = sorted(it.input_tokens for it in requests.values())
+    words = dict.fromkeys(it[0] for it in turn.events if isinstance(it, Unmetered | Ended))
     return (*paid, *words, *["unprompted"] * turn.unprompted)
 
 
@@ -40,7 +39,7 @@ def turns_of(session):
     at_once = Watch(session)
     found = at_once.read()
     facts = [fact for turn in at_once.turns.values() for fact in turn.events]
-    assert all(fact.at_ns for fact in facts if isinstance(fact, Charge | Ended))
+    assert all(fact.at_ns for fact in facts if isinstance(fact, Usage | Ended))
     assert SECRET not in repr(at_once.turns)
     for path, _ in session.log:
         path.unlink(missing_ok=True)
@@ -97,7 +96,7 @@ def test_turns_that_are_cut_short(session):
     session.save()
     assert turns_of(session) == [
         (1, "no_result", "died"),
-        ("cut_request", "cancelled"),
+        (2, "cut_request", "cancelled"),
         (3, "cancelled"),
         ("failed",),
         (4, "no_result", "died"),
@@ -162,13 +161,13 @@ def test_whether_a_process_has_the_session(session, tmp_path):
     watch = Watch(session)
     watch.read()
     (turn,) = watch.turns.values()
-    assert watch.reader.is_at_work(turn) is None
+    assert watch.files.is_running(turn) is None
     (tmp_path / "sessions").mkdir()
     here, gone = NAMESPACE.readlink(), 2**31
     for pid, domain, at_work in (os.getpid(), here, True), (gone, here, False), (gone, "x", True):
         entry = {"pid": pid, "sessionId": session.id, "pidDomain": f"linux:machine:{domain}"}
         (tmp_path / "sessions/1.json").write_text(json.dumps(entry))
-        assert watch.reader.is_at_work(turn) is at_work
+        assert watch.files.is_running(turn) is at_work
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,53 +1,13 @@
-"""Claude Code: the Claude Agent SDK, and `claude -p`."""
+"""Meters Claude Code: the Claude Agent SDK, the `claude` command and its session files."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from agent_spend.plugin import Runtime, Sdk, lazy
 
-from agent_spend._contract.decoder import BuiltIn, Command, Connect
-from agent_spend._contract.runtime import Hook, Launch
-
-if TYPE_CHECKING:
-    from agent_spend._contract.files import Folder
-    from agent_spend._model.events import Event
-
-
-def _hooks(connect: Connect) -> Sequence[Hook]:
-    from agent_spend._runtimes.claude.hooks import hooks
-
-    return hooks(connect)
-
-
-def _plan(launch: Launch) -> Command:
-    from agent_spend._runtimes.claude.plan import plan
-
-    return plan(launch)
-
-
-def _recover(trail: Mapping[str, Any]) -> Iterable["Event"]:
-    from agent_spend._runtimes.claude.follower import recover
-
-    return recover(trail)
-
-
-def _folders(env: Mapping[str, str]) -> Sequence["Folder"]:
-    from agent_spend._runtimes.claude.folders import folders
-
-    return folders(env)
-
-
-_IDLE = (
-    "accept-program|auth|auto-mode (config|defaults|reset)|doctor|import|install|kill|logs"
-    "|mcp(?! serve)|plugins?(?! eval| test)|purge|rm|setup-token|stop|update|upgrade"
-)
-
-RUNTIME = BuiltIn(
+RUNTIME = Runtime(
     "claude",
-    "claude-agent-sdk",
-    "claude_agent_sdk",
-    _hooks,
-    ("claude",),
-    _plan,
-    _recover,
-    _IDLE,
-    _folders,
+    sdk=Sdk("claude-agent-sdk", "claude_agent_sdk", lazy(f"{__name__}.hooks", "hooks")),
+    commands=("claude",),
+    plan=lazy(f"{__name__}.command", "plan"),
+    files=lazy(f"{__name__}.files", "folders"),
+    idle="accept-program|auth|auto-mode (config|defaults|reset)|doctor|import|install|kill|logs"
+    "|mcp(?! serve)|plugins?(?! eval| test)|purge|rm|setup-token|stop|update|upgrade",
 )

@@ -1,50 +1,88 @@
 """Hooks the Claude Agent SDK.
 
 `query()` and `ClaudeSDKClient` both hand their transport to a `Query`, so that is where a
-`Connection` is attached. A send lasts from its prompt to the result that answers it.
+`Connection` is attached.
 """
 
+import asyncio
+import json
 import os
+import signal
 import time
-from collections import ChainMap
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections import ChainMap, deque
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Sequence,
+)  # fmt: skip
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from agent_spend._base.finalisers import restore
-from agent_spend._base.guard import guarded
-from agent_spend._base.wire import obj, text
-from agent_spend._contract.decoder import Connect
-from agent_spend._contract.runtime import Hook
-from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.claude.brake import is_built_in
-from agent_spend._runtimes.claude.connection import Connection
-from agent_spend._runtimes.claude.start import Start
+import anyio
+import sniffio
+
+from agent_spend._runtimes.claude.command import is_prompt
+from agent_spend._runtimes.claude.start import Start, expected_session
+from agent_spend._runtimes.claude.stream import StreamDecoder
+from agent_spend.plugin import (
+    BudgetExceeded,
+    Channel,
+    Ended,
+    Exit,
+    Hook,
+    OpenSend,
+    Outcome,
+    connect,
+)
+from agent_spend.plugin.tools import (
+    Json,
+    guarded,
+    is_cancellation,
+    log_fault,
+    obj,
+    parse,
+    restore,
+    text,
+)  # fmt: skip
 
 _Args = tuple[Any, ...]
 _Keywords = dict[str, Any]
+_Job = Callable[[], Awaitable[object]]
+
+_SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+_REQUEST_ID = "agent-spend-stop"
+# The SDK's own `interrupt()` lets a queued prompt start.
+_INTERRUPT = {
+    "type": "control_request",
+    "request_id": _REQUEST_ID,
+    "request": {"subtype": "interrupt", "cancel_queued": True},
+}
 
 
 class _Opening(NamedTuple):
-    """Goes from an entry point to its `Query`."""
+    """Carries the options and the connection from an entry point to its `Query`."""
 
     options: Any = None
-    connection: Connection | None = None
+    connection: "Connection | None" = None
 
 
 _opening: ContextVar[_Opening | None] = ContextVar("agent_spend.claude", default=None)
-_connections: WeakKeyDictionary[Any, Connection] = WeakKeyDictionary()
+_connections: WeakKeyDictionary[Any, "Connection"] = WeakKeyDictionary()
 
 
-def hooks(connect: Connect) -> Sequence[Hook]:
+def hooks() -> Sequence[Hook]:
     internal = "claude_agent_sdk._internal"
     return (
-        Hook(f"{internal}.client", "InternalClient.process_query", partial(_query, connect)),
-        Hook("claude_agent_sdk.client", "ClaudeSDKClient.connect", partial(_client, connect)),
-        Hook(f"{internal}.query", "Query.start", partial(_begin, connect)),
+        Hook(f"{internal}.client", "InternalClient.process_query", _query),
+        Hook("claude_agent_sdk.client", "ClaudeSDKClient.connect", _client),
+        Hook(f"{internal}.query", "Query.start", _begin),
         Hook(f"{internal}.query", "Query.stream_input", _stream_input),
         Hook(f"{internal}.query", "Query.receive_messages", _receive),
     )
@@ -60,6 +98,7 @@ def _start(options: Any) -> Start:
         time.time_ns(),
         resumed=bool(resume_id or continued),
         resume_id=resume_id,
+        continues=bool(continued),
         fork=bool(getattr(options, "fork_session", False)) or "fork-session" in extra,
         new_id=text(getattr(options, "session_id", None) or extra.get("session-id")),
         agent_name=text(extra.get("agent")),
@@ -67,14 +106,12 @@ def _start(options: Any) -> Start:
 
 
 @guarded
-def _connection(connect: Connect, options: Any) -> Connection:
-    return Connection(connect, _start(options))
+def _connection(options: Any) -> "Connection":
+    return Connection(_start(options))
 
 
-async def _open(
-    connect: Connect, options: Any, prompt: object, opening: Callable[[], Awaitable[Any]]
-) -> Any:
-    connection = _connection(connect, options) if isinstance(prompt, str) else None
+async def _open(options: Any, prompt: object, opening: Callable[[], Awaitable[Any]]) -> Any:
+    connection = _connection(options) if isinstance(prompt, str) else None
     if connection is not None:
         await connection.admit()
     token, failure = _opening.set(_Opening(options, connection)), None
@@ -90,7 +127,7 @@ async def _open(
 
 
 class _Messages:
-    """`query()`'s generator. Only its first step, which connects, is of interest."""
+    """Stands in for the generator of `query()`, in order to wrap the step that connects."""
 
     def __init__(
         self, inner: AsyncGenerator[Any, Any], first: Callable[[], Awaitable[Any]]
@@ -108,32 +145,32 @@ class _Messages:
         return getattr(self._inner, name)
 
 
-def _query(connect: Connect, wrapped: Any, _: Any, args: _Args, kwargs: _Keywords) -> Any:
+def _query(wrapped: Any, _: Any, args: _Args, kwargs: _Keywords) -> Any:
     given = dict(zip(("prompt", "options"), args, strict=False)) | kwargs
     inner = wrapped(*args, **kwargs)
-    first = partial(_open, connect, given.get("options"), given.get("prompt"), inner.__anext__)
+    first = partial(_open, given.get("options"), given.get("prompt"), inner.__anext__)
     return _Messages(inner, first)
 
 
-def _client(connect: Connect, wrapped: Any, client: Any, args: _Args, kwargs: _Keywords) -> Any:
+def _client(wrapped: Any, client: Any, args: _Args, kwargs: _Keywords) -> Any:
     options, prompt = getattr(client, "options", None), args[0] if args else kwargs.get("prompt")
-    return _open(connect, options, prompt, partial(wrapped, *args, **kwargs))
+    return _open(options, prompt, partial(wrapped, *args, **kwargs))
 
 
-async def _begin(connect: Connect, wrapped: Any, query: Any, args: _Args, kwargs: _Keywords) -> Any:
+async def _begin(wrapped: Any, query: Any, args: _Args, kwargs: _Keywords) -> Any:
     if query not in _connections:
-        _attach(connect, query)
+        _attach(query)
     return await wrapped(*args, **kwargs)
 
 
 @guarded
-def _attach(connect: Connect, query: Any) -> None:
+def _attach(query: Any) -> None:
     options, connection = _opening.get() or _Opening()
-    if is_built_in(query.transport):  # it has the options as rewritten for a session store
+    if _is_built_in(query.transport):  # it has the options as rewritten for a session store
         options = getattr(query.transport, "_options", options)
     start = _start(options)
     if connection is None or connection.is_attached:
-        connection = Connection(connect, start)
+        connection = Connection(start)
     connection.attach(query.transport, start)
     _connections[query] = connection
 
@@ -145,7 +182,7 @@ def _stream_input(wrapped: Any, query: Any, args: _Args, kwargs: _Keywords) -> A
 
 
 async def _receive(wrapped: Any, _: Any, args: _Args, kwargs: _Keywords) -> AsyncIterator[Any]:
-    """SDK 0.2.130 wraps whatever its reader raises in a plain `Exception`."""
+    """Unwrap our error, since SDK 0.2.130 puts all that its reader raises in an `Exception`."""
     try:
         async for message in wrapped(*args, **kwargs):
             yield message
@@ -153,3 +190,268 @@ async def _receive(wrapped: Any, _: Any, args: _Args, kwargs: _Keywords) -> Asyn
         if error.args and isinstance(error.args[0], BudgetExceeded):
             raise error.args[0] from None
         raise
+
+
+class Connection:
+    """Reads what passes through the transport between the SDK and one CLI process.
+
+    It is made before the process, so that a first prompt can be refused at no cost, and so that a
+    process that fails to start still leaves a span.
+    """
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._stopper = _SdkStopper(lambda: self._channel.post(self._channel.decoder.interrupting))
+        self._channel: Channel[StreamDecoder] = connect(
+            lambda host: StreamDecoder(host, self._start, self._stopper)
+        )
+        self._admitted: deque[OpenSend] = deque()  # sends whose prompt is not yet written
+        self._transport: Any = None
+        self._shadowed: dict[str, object] = {}
+        self._failure: Exception | None = None
+        self._refused: BudgetExceeded | None = None  # it has ended a stream of prompts
+
+    def attach(self, transport: Any, start: Start) -> None:
+        """Shadow the transport's own methods until it closes, since it can be of any class."""
+        self._start = start
+        self._stopper.attach(transport)
+        self._write, self._close = transport.write, transport.close
+        self._read = transport.read_messages
+        shadows = {"write": self.write, "read_messages": self.read_messages, "close": self.close}
+        self._shadowed = {name: vars(transport).get(name) for name in shadows}
+        self._transport = transport
+        vars(transport).update(shadows)
+        self._channel.post(self._channel.decoder.launched, start)
+
+    @property
+    def is_attached(self) -> bool:
+        return self._transport is not None
+
+    async def settled(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._channel.settled()
+
+    # Prompts
+
+    async def admit(self) -> None:
+        """Begin the send of the next prompt. Raises `BudgetExceeded`."""
+        channel, start = self._channel, self._start
+        session_id = channel.session_id or start.session_id
+        if session_id is None and start.resumed:
+            session_id = await anyio.to_thread.run_sync(guarded(expected_session), start)
+        send = await channel.begin_async("claude", session_id, agent_name=start.agent_name)
+        self._admitted.append(send)
+
+    async def admit_each(self, prompts: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        """End a stream of prompts at a refusal, which the SDK's own task would swallow."""
+        async for prompt in prompts:
+            if is_prompt(obj(prompt)):
+                try:
+                    await self.admit()
+                except BudgetExceeded as refusal:
+                    self._refused = refusal
+                    return
+            yield prompt
+
+    async def write(self, data: str) -> Any:
+        line = parse(data) if isinstance(data, str) else None
+        if line is None or not is_prompt(line):
+            return await self._write(data)
+        if not self._admitted:
+            await self.admit()
+        channel, send = self._channel, self._admitted.popleft()
+        channel.post(channel.decoder.prompted, send, line, time.time_ns())
+        self._stopper.prompted()
+        try:
+            return await self._write(data)
+        except Exception as error:
+            channel.post(channel.decoder.withdrawn, send, _ending(error))
+            await self.settled()
+            raise
+
+    def _end_unsent(self, error: BaseException | None) -> None:
+        while self._admitted:
+            ended = _ending(error)
+            self._channel.post(self._channel.decoder.unsent, self._admitted.popleft(), ended)
+
+    async def never_started(self, error: BaseException | None) -> None:
+        """End the sends. Without an error, the SDK went on in a way that we do not know."""
+        if error is None:
+            self._channel.close(Exit("passed"))
+        else:
+            self._end_unsent(error)
+        if error is not None and is_cancellation(error):
+            self._channel.wait()
+        else:
+            await self.settled()
+
+    # The stream
+
+    async def read_messages(self) -> AsyncIterator[Any]:
+        channel = self._channel
+        try:
+            async for line in self._read():
+                kind = obj(line).get("type")
+                if kind == "result":
+                    channel.post(channel.decoder.received, line, time.time_ns())
+                elif kind == "control_response" and _answers_interrupt(line):
+                    channel.post(channel.decoder.interrupted, time.time_ns())
+                else:
+                    channel.offer(channel.decoder.received, obj(line), time.time_ns())
+                    yield line
+                    continue
+                await self.settled()
+                # A reader goes no further than a result, so the error must take its place.
+                yield self._stopper.take_error() or line
+        except Exception as error:
+            self._failure = error
+            if not (hasattr(error, "exit_code") or self._stopper.has_closed):
+                raise  # the process is still running
+        channel.close(self._exit("died"))
+        await self.settled()
+        if stopped := self._stopper.take_error():
+            yield stopped
+        elif self._refused is not None:
+            yield _error_message(self._refused)
+        if self._failure is not None:
+            raise self._failure
+
+    async def close(self) -> Any:
+        """End the sends afterwards, since the CLI spends until this returns."""
+        self._detach()
+        outcome: Outcome = "died" if self._failure else "cancelled"
+        try:
+            closed = await self._close()
+        except BaseException:
+            self._channel.close(self._exit(outcome))
+            self._channel.wait()
+            raise
+        self._channel.close(self._exit(outcome))
+        await self.settled()
+        return closed
+
+    def _detach(self) -> None:
+        while self._shadowed:
+            name, own = self._shadowed.popitem()
+            if own is None:
+                vars(self._transport).pop(name, None)
+            else:
+                vars(self._transport)[name] = own
+        self._end_unsent(self._failure)
+
+    def _exit(self, outcome: Outcome) -> Exit:
+        error_type = type(self._failure).__qualname__ if self._failure else None
+        return Exit(outcome, error_type, getattr(self._failure, "exit_code", None))
+
+
+def _answers_interrupt(line: Json) -> bool:
+    return obj(line.get("response")).get("request_id") == _REQUEST_ID
+
+
+def _ending(error: BaseException | None) -> Ended:
+    if error is None or is_cancellation(error):
+        return Ended("cancelled", None, time.time_ns())
+    return Ended("died", type(error).__qualname__, time.time_ns())
+
+
+class _SdkStopper:
+    """Stops a CLI that the SDK runs, and gives the program the error that says so.
+
+    The decoder calls it on the worker, while the transport belongs to the program's event loop.
+    """
+
+    def __init__(self, interrupting: Callable[[], None]) -> None:
+        """`interrupting` is called on the loop, just before the interrupt is written."""
+        self._interrupting = interrupting
+        self.transport: Any = None
+        self.has_closed = False
+        """It has closed the transport, whose reader may fail for that."""
+        self._error: Json | None = None
+        self._unprompted_error: Json = {}
+
+    # For the event loop
+
+    def attach(self, transport: Any) -> None:
+        self._spawn = _spawner()
+        self.transport = transport
+
+    def take_error(self) -> Json | None:
+        """Return what the program is to read next, if a send has been stopped."""
+        error, self._error = self._error, None
+        return error
+
+    def prompted(self) -> None:
+        """Make the SDK skip an unprompted send's unread error, which is not this prompt's."""
+        self._unprompted_error["type"] = "agent_spend"
+
+    # For the worker
+
+    def interrupt(self) -> None:
+        self._on_loop(self._interrupt)
+
+    def force(self, attempt: int) -> None:
+        number = signal.SIGTERM if attempt == 1 else _SIGKILL
+        if self.transport is not None and not self._signal(number):
+            self._on_loop(self._close)
+
+    def refuse(self, refusal: BudgetExceeded, *, unprompted: bool) -> None:
+        self._error = _error_message(refusal)
+        if unprompted:
+            self._unprompted_error = self._error
+
+    async def _interrupt(self) -> None:
+        self._interrupting()
+        try:
+            await self.transport.write(json.dumps(_INTERRUPT) + "\n")
+        except Exception:  # `query()` closes the CLI's input after the prompt
+            if not self._signal(signal.SIGINT):
+                await self._close()
+
+    async def _close(self) -> None:
+        self.has_closed = True
+        await self.transport.close()
+
+    def _signal(self, number: int) -> bool:
+        """Signal the CLI. Return False for a custom transport, which has no process of ours."""
+        if not _is_built_in(self.transport):
+            return False
+        process = self.transport._process
+        if process is not None and process.returncode is None:
+            with suppress(OSError):
+                os.kill(process.pid, number)
+        return True
+
+    def _on_loop(self, job: _Job) -> None:
+        async def guarded_job() -> None:
+            try:
+                await job()
+            except Exception as fault:  # it would end a trio program
+                log_fault(job, fault)
+
+        with suppress(RuntimeError):  # the loop has ended
+            self._spawn(guarded_job)
+
+
+def _spawner() -> Callable[[Any], object]:
+    """Return what another thread can call to start a task on this event loop."""
+    if sniffio.current_async_library() == "trio":
+        from trio.lowlevel import current_trio_token, spawn_system_task
+
+        token = current_trio_token()
+
+        def spawn(job: _Job) -> None:
+            with suppress(RuntimeError):  # the program is ending
+                spawn_system_task(job)
+
+        return lambda job: token.run_sync_soon(spawn, job)
+    loop = asyncio.get_running_loop()
+    return lambda job: asyncio.run_coroutine_threadsafe(job(), loop)
+
+
+def _is_built_in(transport: object) -> bool:
+    return any(kind.__name__ == "SubprocessCLITransport" for kind in type(transport).__mro__)
+
+
+def _error_message(refusal: BudgetExceeded) -> Json:
+    """Make a message that the SDK raises as an error. The stream can be read afterwards."""
+    return {"type": "error", "error": refusal, "exception": refusal}

@@ -1,99 +1,238 @@
-"""Keeps one process's running total, and says how far it has grown since the last result.
+"""Reads the CLI's running totals, and works out how far one has grown.
 
-A resumed total starts at the one that the session last saved, except on the oldest CLIs. Where the
-first result does not give its own cost, that baseline comes from the transcript or the ledger. The
-command is not believed when it says nothing of resuming.
+A resumed total starts at the one that the session last saved, except on the oldest CLIs. If the
+first result does not give its own cost, that baseline comes from the transcript or the ledger.
 """
 
+import json
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from agent_spend._base.wire import Json
-from agent_spend._contract.decoder import Host
-from agent_spend._model.record import Tokens
-from agent_spend._runtimes.claude import transcript, wire
+from msgspec import Struct, field
+
+from agent_spend._runtimes.claude import messages, sessions
+from agent_spend._runtimes.claude.messages import ApiUsage, Count, Line, among, convert
 from agent_spend._runtimes.claude.start import Start
-from agent_spend._runtimes.claude.wire import NOTHING, Spend
+from agent_spend.plugin import Host, Tokens
+from agent_spend.plugin.tools import Json, obj, parse, text, usd
 
+ROUNDING = 1000
+"""The nanodollars by which the CLI's floating-point sums may disagree."""
+
+_FIRST_TO_SAVE_TOTALS = (2, 1, 277)
+_PROVIDERS = {"bedrock": messages.BEDROCK, "vertex": messages.VERTEX}
+_PROVIDERS["foundry"] = "azure.ai.inference"
+_MAX_MODELS = 64
 _SIGKILL = (-9, 137)
 
 
+class _ModelUsage(Struct, rename="camel", gc=False):
+    input_tokens: Count = 0
+    output_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    hour: Count | None = field(default=None, name="cacheCreationEphemeral1hInputTokens")
+    web_search_requests: Count | None = None
+    cost_usd: Any = field(default=None, name="costUSD")
+    cost_basis: Any = None
+
+
+class Share(NamedTuple):
+    """One model's part of some spend."""
+
+    cost: int
+    tokens: Tokens
+    guessed: bool = False
+    """The CLI does not know the model, and made up a price."""
+    negotiated: bool = False
+    """It is at the rates of the organisation's `modelPricing` setting."""
+    admits_guesses: bool = False
+    """The CLI is new enough to say when it has guessed."""
+
+
+class Spend(NamedTuple):
+    """A running total, or the difference of two. `models` is empty if no breakdown adds up."""
+
+    cost: int
+    models: dict[str, Share]
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens.sum(share.tokens for share in self.models.values())
+
+    @property
+    def main_model(self) -> str:
+        return max(self.models, key=lambda model: self.models[model].cost)
+
+    def since(self, earlier: "Spend") -> "Spend | None":
+        """Return the growth over an earlier total, or None if this one cannot come from it."""
+        if not earlier.cost:
+            return self
+        if self.cost - earlier.cost < -ROUNDING:
+            return None
+        cost, grown = max(0, self.cost - earlier.cost), {}
+        for model, share in self.models.items() if earlier.models else ():
+            part, tokens = share.cost, share.tokens
+            if (before := earlier.models.get(model)) is not None:
+                part, tokens = part - before.cost, tokens.minus(before.tokens)
+                if not tokens.consistent:  # only some versions count one-hour writes apart
+                    tokens = tokens._replace(cache_write_1h=0)
+                    if not tokens.consistent:
+                        return None
+            if part > 0 or any(tokens):
+                grown[model] = Share(max(part, 0), tokens, *share[2:])
+        return Spend(cost, grown if _adds_up(grown, cost) else {})
+
+    def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
+        model = among(model, self.models) or model
+        before = self.models.get(model, Share(0, Tokens()))
+        share = Share(before.cost + cost, before.tokens.plus(tokens))
+        models = self.models | {model: share} if _adds_up(self.models, self.cost) else {}
+        return Spend(self.cost + cost, models)
+
+    def minus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
+        """Take off one of its requests, whose reply may spell the model in another way."""
+        if not self.models:
+            return Spend(max(0, self.cost - cost), {})
+        name = among(model, self.models) or self.main_model
+        before = self.models[name]
+        rest = before.tokens.minus(tokens)
+        rest = rest._replace(cache_write_1h=max(0, rest.cache_write_1h))
+        left = before.cost - cost if before.cost - cost > ROUNDING else 0
+        share = before._replace(cost=left, tokens=rest if rest.consistent else Tokens())
+        models = self.models | {name: share}
+        return Spend(sum(share.cost for share in models.values()), models)
+
+    def to_state(self) -> str:
+        """Write it as a session's `saved_state`. The form is part of the ledger's format."""
+        models = {name: [share.cost, *share.tokens] for name, share in self.models.items()}
+        return json.dumps({"cost": self.cost, "models": models}, separators=(",", ":"))
+
+    @staticmethod
+    def from_state(state: str | None) -> "Spend | None":
+        saved = parse(state or "") or {}
+        try:
+            rows = saved["models"].items()
+            models = {name: Share(row[0], Tokens(*row[1:])) for name, row in rows}
+            return Spend(int(saved["cost"]), models)
+        except (KeyError, TypeError, AttributeError):
+            return None
+
+
+NOTHING = Spend(0, {})
+
+
+class Result(NamedTuple):
+    """The figures of a `result` line."""
+
+    line: Json
+    tokens: Tokens | None = None
+    """Those of the main loop, in this turn."""
+    breakdown: Spend | None = None
+    total: Spend | None = None
+
+    @classmethod
+    def of(cls, line: Json) -> "Result":
+        usage, breakdown = convert(line.get("usage"), ApiUsage), _by_model(line.get("modelUsage"))
+        total = _running_total(line.get("total_cost_usd"), breakdown)
+        return cls(line, usage.tokens if usage else None, breakdown, total)
+
+    @property
+    def provider(self) -> str | None:
+        model, entry = next(iter(obj(self.line.get("modelUsage")).items()), ("", None))
+        name = text(obj(entry).get("provider"))
+        return _PROVIDERS.get(name, "anthropic") if name else messages.cloud_of(model)
+
+    @property
+    def lacks_usage(self) -> bool:
+        """Whether a model has answered, and all of its counts are zero."""
+        if any(self.tokens or ()) or not self.line.get("num_turns") or self.line.get("is_error"):
+            return False
+        shares = self.total.models.values() if self.total else ()
+        return any(not share.cost and not any(share.tokens) for share in shares)
+
+
 class Growth(NamedTuple):
-    total: Spend | None
-    spend: Spend | None
+    total: Spend | None = None
+    spend: Spend | None = None
     """None if the total, or what it grew from, is unknown."""
-    certain: bool = True
+    is_certain: bool = True
 
 
 class Totals:
+    """Keeps one process's running total. A command may resume a session without showing it."""
+
     def __init__(self, host: Host, start: Start) -> None:
         self._host, self._start = host, start
         self.are_saved = True
         """The CLI saves its total as it exits, for a resume to start from."""
         self._last: Spend | None = None
-        self._is_first = True
-        self._cleared = False
+        self._is_first, self._cleared = True, False
+
+    def set_version(self, version: object) -> None:
+        numbers = (text(version) or "").split("-")[0].split(".")
+        if len(numbers) == 3 and all(map(str.isdecimal, numbers)):
+            self.are_saved = tuple(map(int, numbers)) >= _FIRST_TO_SAVE_TOTALS
 
     def clear(self) -> None:
-        """`/clear` starts a new session, whose total starts at zero."""
+        """Start at zero, as the new session does after `/clear`."""
         self._last, self._is_first, self._cleared = NOTHING, False, True
 
-    async def at_result(self, result: Json, session_id: str) -> Growth:
-        total = wire.running_total(result.get("total_cost_usd"), result.get("modelUsage"))
-        growth = await self._growth(total, result, session_id)
-        return growth._replace(certain=False) if wire.contradicts(result, total) else growth
-
-    async def _growth(self, total: Spend | None, result: Json, session_id: str) -> Growth:
-        grown = total.since(self._last) if total and self._last else None
-        is_first, cleared = self._is_first, self._cleared
+    async def at_result(self, result: Result, session_id: str) -> Growth:
+        total, is_first, cleared = result.total, self._is_first, self._cleared
+        spend = total.since(self._last) if total and self._last else None
         self._last, self._is_first, self._cleared = total, False, False
-        # Within a process the totals say the same as the result's own figure, and cannot repeat.
-        if grown is not None and not cleared:
-            return Growth(total, grown)
-        own = wire.by_model(result.get("model_usage_since_last_result"))
-        if own is not None or not is_first or total is None:
-            return Growth(total, own or grown)
-        return await self._first_growth(total, wire.api_tokens(result.get("usage")), session_id)
+        # Within a process the totals agree with the result's own figure, and cannot repeat.
+        if spend is None or cleared:
+            spend = _by_model(result.line.get("model_usage_since_last_result")) or spend
+        is_certain = True
+        if spend is None and is_first and total is not None:
+            spend, is_certain = await self._first_growth(total, result.tokens, session_id)
+        if total and not total.models and result.breakdown and result.breakdown.models:
+            is_certain = False  # the breakdown does not add up to the total
+        return Growth(total, spend, is_certain)
 
-    async def _first_growth(self, total: Spend, turn: Tokens | None, session_id: str) -> Growth:
-        if not self.are_saved or _explains(turn, total):
-            return Growth(total, total)
+    async def _first_growth(
+        self, total: Spend, turn: Tokens | None, session_id: str
+    ) -> tuple[Spend | None, bool]:
+        if not self.are_saved or explains(turn, total):
+            return total, True
         saved = await self._restored(session_id)
         if saved and (spend := _growth(total, saved, turn)):
-            return Growth(total, spend)
-        # The last total that we saw is what the CLI restored, unless a process was killed, ran
-        # beside another, or spent after its last result. Tokens that match rule that out.
-        last = self._remembered(session_id)
+            return spend, True
+        # The CLI restored the last total that we saw, unless a process was killed, ran beside
+        # another, or spent after its last result. Tokens that match rule that out.
+        last = self._stored(session_id)
         if last and (spend := _growth(total, last, turn)):
-            return Growth(total, spend, turn is None or not spend.models or _explains(turn, spend))
+            return spend, turn is None or not spend.models or explains(turn, spend)
         if self._start.resumed or last:
-            return Growth(total, None)
+            return None, True
         # The tokens beyond the turn's are a subagent's, unless a wrapper has resumed a session.
         is_new = not self._start.args or self._start.new_id == session_id
-        return Growth(total, total, is_new or turn is None or not total.models)
+        return total, is_new or turn is None or not total.models
 
     async def at_exit(self, session_id: str, exit_code: int | None) -> Growth:
-        """By the total that the process saved, if it did and that is within reach."""
+        """Read the total that the process saved as it exited."""
         if self._is_first:
             fresh = None if self._start.resumed else NOTHING
             self._last = await self._restored(session_id) or fresh
         if self._last is None or not self._saves(exit_code):
-            return Growth(None, None)
-        total = await self._host.in_thread(transcript.total_at_exit, self._start, session_id)
+            return Growth()
+        line = await self._host.in_thread(sessions.total_at_exit, self._start, session_id)
+        total = saved_total(line) if line else None
         if total is None or (spend := total.since(self._last)) is None:
-            return Growth(None, None)
+            return Growth()
         self._last, self._is_first = total, False
         return Growth(total, spend)
 
-    def restorable(
-        self, session_id: str, exit_code: int | None, booked: Iterable[tuple[str, int, Tokens]]
+    def estimate_saved(
+        self, session_id: str, exit_code: int | None, paid: Iterable[tuple[str, int, Tokens]]
     ) -> Spend | None:
-        """The saved total that could not be read: past what was `booked`, so that no later send
-        books that again."""
+        """Stand in for a saved total that is out of reach, so that no later send pays again."""
         if not self._saves(exit_code):
             return None
-        total = self._last or self._remembered(session_id)
-        for request in booked:
+        total = self._last or self._stored(session_id)
+        for request in paid:
             total = total and total.plus(*request)
         return total
 
@@ -101,26 +240,75 @@ class Totals:
         return self.are_saved and exit_code not in _SIGKILL
 
     async def _restored(self, session_id: str) -> Spend | None:
-        return await self._host.in_thread(transcript.restored_total, self._start, session_id)
+        line = await self._host.in_thread(sessions.restored_total, self._start, session_id)
+        return saved_total(line) if line else None
 
-    def _remembered(self, session_id: str) -> Spend | None:
+    def _stored(self, session_id: str) -> Spend | None:
         parent_id = self._start.resume_id if self._start.fork else None
         session = self._host.stored_session("claude", parent_id or session_id)
-        return wire.from_bookmark(session.saved_state if session else None)
+        return Spend.from_state(session.saved_state if session else None)
 
 
-def _explains(turn: Tokens | None, spend: Spend) -> bool:
-    """The main loop's tokens in this turn account for all of it."""
+def saved_total(line: Line) -> Spend | None:
+    """Read a `cost-state` line. It says that some price was guessed, but not which."""
+    total = _running_total(line.total_cost_usd, _by_model(line.model_usage))
+    if total is None or line.has_unknown_model_cost is None:
+        return total
+    guessed, shares = bool(line.has_unknown_model_cost), total.models.items()
+    models = {name: it._replace(guessed=guessed, admits_guesses=True) for name, it in shares}
+    return Spend(total.cost, models)
+
+
+def explains(turn: Tokens | None, spend: Spend) -> bool:
+    """Return whether the main loop's tokens in this turn account for all of the spend."""
     if turn is None or not any(turn):
         return spend.cost == 0
     return bool(spend.models) and spend.tokens[:4] == turn[:4]
 
 
 def _growth(total: Spend, baseline: Spend, turn: Tokens | None) -> Spend | None:
-    """None unless it includes the turn's tokens, as any true growth does."""
+    """Return the growth only if it includes the turn's tokens, as any true growth does."""
     growth = total.since(baseline)
-    if growth is None or turn is None or not total.models:
-        return growth
-    if baseline.cost and not baseline.models:
+    if not (growth and turn and total.models) or (baseline.cost and not baseline.models):
         return growth
     return growth if min(growth.tokens.minus(turn)[:4]) >= 0 else None
+
+
+def _adds_up(models: dict[str, Share], cost: int) -> bool:
+    return abs(sum(share.cost for share in models.values()) - cost) <= ROUNDING
+
+
+def _by_model(model_usage: object) -> Spend | None:
+    """Read a `modelUsage`, or return None if any of it is malformed."""
+    if not isinstance(model_usage, dict) or len(model_usage) > _MAX_MODELS:
+        return None
+    models = {}
+    for model, given in model_usage.items():
+        it = convert(given, _ModelUsage)
+        if it is None or (cost := usd(it.cost_usd)) is None or text(model) is None:
+            return None
+        tokens = messages.api_tokens(
+            it.input_tokens,
+            it.output_tokens or 0,
+            it.cache_read_input_tokens or 0,
+            it.cache_creation_input_tokens or 0,
+            it.hour or 0,
+            it.web_search_requests or 0,
+        )
+        guessed = it.cost_basis == "unknown" if it.cost_basis else messages.is_foreign(model)
+        models[model] = Share(
+            cost, tokens, guessed, it.cost_basis == "managed", bool(it.cost_basis)
+        )
+    return Spend(sum(share.cost for share in models.values()), models)
+
+
+def _running_total(dollars: object, breakdown: Spend | None) -> Spend | None:
+    """On a result that an old CLI held back, the breakdown is newer than the total."""
+    if (cost := usd(dollars)) is None:
+        return breakdown if breakdown and breakdown.models else None
+    if breakdown is None:
+        return Spend(cost, {})
+    is_old = not any(share.admits_guesses for share in breakdown.models.values())
+    if breakdown.cost == cost or (is_old and breakdown.cost > cost):
+        return breakdown
+    return Spend(cost, breakdown.models if abs(breakdown.cost - cost) <= ROUNDING else {})

@@ -1,19 +1,28 @@
-"""Meters one Claude Code process: when its sends begin and end, and how they are stopped.
+"""Meters one CLI process from its messages: when its sends begin and end, and how they stop.
 
 A send lasts from its prompt to the result that answers it. What is spent while no prompt waits,
 as by a background subagent, goes on an unprompted send.
 """
 
+from dataclasses import dataclass
 from typing import Protocol
 
-from agent_spend._base.guard import warn_once
-from agent_spend._base.wire import Json, items, obj, text
-from agent_spend._contract.decoder import Done, Exit, Host, LineDecoder, Send
-from agent_spend._model.events import FREE, Ended, Event, SendTotal, Unmetered
-from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._runtimes.claude.account import Account
-from agent_spend._runtimes.claude.prompts import Prompt, Prompts
+from agent_spend._runtimes.claude.account import Account, report_baseline
 from agent_spend._runtimes.claude.start import Start
+from agent_spend._runtimes.claude.totals import Result
+from agent_spend.plugin import (
+    FREE,
+    BudgetExceeded,
+    Done,
+    Ended,
+    Exit,
+    Host,
+    LineDecoder,
+    OpenSend,
+    Report,
+    Unmetered,
+)  # fmt: skip
+from agent_spend.plugin.tools import Json, items, obj, text, time_ns, warn_once
 
 _CUT_OFF = "Your response above was cut off"  # the CLI's own prompt after a dropped connection
 _ABORTED = ("aborted_streaming", "aborted_tools")
@@ -21,17 +30,124 @@ _ABORTED = ("aborted_streaming", "aborted_tools")
 # Under a budget that stops sends, there are about five polls a second.
 _POLLS_TO_START = 75
 _POLLS_TO_WRITE = 10
-_OUT_OF_SIGHT = (
+_NOT_FOUND = (
     "the session's transcript was not found; check CLAUDE_CONFIG_DIR, and give a command either "
     "--session-id or --output-format stream-json"
 )
 _NEEDS_JSON = (
-    "this command prints nothing to meter, and its transcript is out of reach, incomplete, or "
-    "not to be told from another's; add --output-format json"
+    "this command prints nothing to meter, and its transcript is missing, incomplete or "
+    "too much like another; add --output-format json"
 )
 
 
-class Brake(Protocol):
+@dataclass(slots=True)
+class _Prompt:
+    send: OpenSend
+    sent_ns: int = 0
+    uuid: str | None = None
+    origin: object = None
+    is_command: bool = False
+    named: bool = False
+    """The CLI reports on it by its uuid, so there is no need to guess."""
+    running: bool = False
+    merged: bool = False
+    """It is part of the next turn that a prompt starts."""
+    interrupted: bool = False
+    """It was written before our interrupt, which drops it unless it is running."""
+
+    @classmethod
+    def of(cls, send: OpenSend, line: Json, sent_ns: int) -> "_Prompt":
+        content = obj(line.get("message")).get("content")
+        if isinstance(content, list) and content:
+            content = obj(content[-1]).get("text")
+        is_command = isinstance(content, str) and content.startswith("/")
+        return cls(send, sent_ns, text(line.get("uuid")), _origin(line), is_command)
+
+
+def _origin(line: Json) -> object:
+    kind = obj(line.get("origin")).get("kind")
+    return None if kind == "human" else kind
+
+
+class _Prompts:
+    """Works out which prompts a result answers.
+
+    The CLI names a prompt that was sent with a `uuid`. For the others we copy its rules: a prompt
+    starts a turn if there is none, joins the running turn at its next tool result, and otherwise
+    waits, to be merged with all that waited. Slash commands always run alone.
+    """
+
+    def __init__(self) -> None:
+        self.open: list[_Prompt] = []
+        self._some_waited = False
+
+    def withdraw(self, send: OpenSend) -> None:
+        self.open = [prompt for prompt in self.open if prompt.send is not send]
+
+    def take_interrupted(self) -> list[OpenSend]:
+        """The CLI says nothing of a dropped prompt that has no uuid."""
+        dropped = [prompt.send for prompt in self.open if prompt.interrupted]
+        self.open = [prompt for prompt in self.open if not prompt.interrupted]
+        return dropped
+
+    def lifecycle(self, line: Json) -> _Prompt | None:
+        """Take a `command_lifecycle` line, and return a prompt that was dropped before it ran."""
+        uuid, state = line.get("command_uuid"), line.get("state")
+        for prompt in self.open:
+            if prompt.uuid is not None and prompt.uuid == uuid:
+                prompt.named = True
+                if state == "started":
+                    prompt.running = True
+                elif state in ("cancelled", "discarded") and not prompt.running:
+                    self.open.remove(prompt)
+                    return prompt
+        return None
+
+    def turn_started(self, init: Json) -> None:
+        if self._some_waited:
+            for prompt in self._unnamed_before(init.get("written_at")):
+                prompt.merged = True
+
+    def tool_result(self, line: Json) -> None:
+        for prompt in self._unnamed_before(line.get("timestamp"), past_first=True):
+            prompt.running = True
+
+    def _unnamed_before(self, timestamp: object, *, past_first: bool = False) -> list[_Prompt]:
+        """We can read a line long after the CLI wrote it, so its own time counts where given."""
+        limit, found = time_ns(timestamp), []
+        for prompt in self.open:
+            if prompt.named:
+                continue
+            if prompt.is_command and not past_first:
+                break
+            past_first = False  # a command that runs tools is joined like any turn
+            if not limit or prompt.sent_ns < limit + 10**6:
+                found.append(prompt)
+        return found
+
+    def answered_by(self, result: Json) -> list[OpenSend]:
+        """Remove and return the sends, oldest first. A turn that the CLI began answers none."""
+        if not self.open:
+            return []
+        first = self.open[0]
+        prompted = "origin" not in result or _origin(result) in (None, first.origin)
+        answered: list[OpenSend] = []
+        left: list[_Prompt] = []
+        for prompt in self.open:
+            if prompt.uuid is not None and (listed := items(result.get("user_message_uuids"))):
+                mine = prompt.uuid in listed
+            else:
+                mine = prompt.running or (prompted and (prompt.merged or prompt is first))
+            if mine:
+                answered.append(prompt.send)
+            else:
+                left.append(prompt)
+        self.open = left
+        self._some_waited = bool(left) and (bool(answered) or self._some_waited)
+        return answered
+
+
+class Stopper(Protocol):
     """Stops the SDK's process. A command has none: the engine signals its process."""
 
     def interrupt(self) -> None: ...
@@ -39,66 +155,66 @@ class Brake(Protocol):
     def force(self, attempt: int) -> None: ...
 
     def refuse(self, refusal: BudgetExceeded, *, unprompted: bool) -> None:
-        """A stopped send has ended, so the program's stream is to raise."""
+        """Make the program's stream raise, as a stopped send has ended."""
 
 
-class ClaudeDecoder(LineDecoder):
-    def __init__(self, host: Host, start: Start, brake: Brake | None = None) -> None:
-        self._host, self._brake = host, brake
+class StreamDecoder(LineDecoder):
+    def __init__(self, host: Host, start: Start, stopper: Stopper | None = None) -> None:
+        self._host, self._stopper = host, stopper
         self._account = Account(host, start)
-        self._prompts = Prompts()
-        self._latest: Send | None = None
-        self._unprompted: Send | None = None
+        self._prompts = _Prompts()
+        self._latest: OpenSend | None = None
+        self._unprompted: OpenSend | None = None
         self._agents: set[str] = set()  # subagents at work
         self._last_result: object = None
-        self._held: tuple[Json, int] | None = None  # a result that is ahead of the transcript
+        self._held: tuple[Result, int] | None = None  # a result that is ahead of the transcript
         self._expects_text = start.plain
         self._saw_output = self._in_turn = False
         self._active = False  # something may have been spent since the last result
         self._cut = False  # and a reply was cut off
         self._interrupt_sent = self._interrupt_answered = False
-        self._blind_polls = 0.0
+        self._waited = 0.0  # for the transcript, as a part of the time that is allowed
 
     def launched(self, start: Start) -> None:
-        """The SDK has started the process, with options that it may have rewritten."""
+        """Take the options with which the SDK started the process. It may have rewritten them."""
         self._account = Account(self._host, start)
 
     # Prompts
 
-    def prompted(self, send: Send, message: Json | None, at_ns: int) -> None:
+    def prompted(self, send: OpenSend, message: Json | None, at_ns: int) -> None:
         self._latest = send
-        self._prompts.open.append(Prompt.of(send, message or {}, at_ns))
+        self._prompts.open.append(_Prompt.of(send, message or {}, at_ns))
         self._account.describe(send)
 
-    def unsent(self, send: Send, ended: Ended) -> None:
-        """The prompt never reached the CLI, so it is known to have cost nothing."""
+    def unsent(self, send: OpenSend, ended: Ended) -> None:
+        """End a send whose prompt never reached the CLI, and so cost nothing."""
         self.withdrawn(send, FREE, ended)
 
-    def withdrawn(self, send: Send, *facts: Event) -> None:
+    def withdrawn(self, send: OpenSend, *reports: Report) -> None:
         self._prompts.withdraw(send)
-        send.report(*facts)
+        send.report(*reports)
 
     @property
-    def _running(self) -> Send | None:
+    def _running(self) -> OpenSend | None:
         return self._prompts.open[0].send if self._prompts.open else self._unprompted
 
-    def _payer(self) -> Send:
+    def _payer(self) -> OpenSend:
         return self._running or self._open_unprompted()
 
-    def _open_unprompted(self) -> Send:
+    def _open_unprompted(self) -> OpenSend:
         session_id, name = self._account.session.id, self._account.start.agent_name
         self._unprompted = self._unprompted or self._host.unprompted(
             "claude", session_id, after=self._latest, agent_name=name
         )
         return self._unprompted
 
-    def _end(self, send: Send, *facts: Event) -> None:
+    def _end(self, send: OpenSend, *reports: Report) -> None:
         self._account.describe(send)
-        send.report(*facts)
+        send.report(*reports)
         if send is self._unprompted:
             self._unprompted = None
-        if send.refusal is not None and self._brake is not None:
-            self._brake.refuse(send.refusal, unprompted=send.started.unprompted)
+        if send.refusal is not None and self._stopper is not None:
+            self._stopper.refuse(send.refusal, unprompted=send.started.unprompted)
 
     # The stream
 
@@ -126,7 +242,7 @@ class ClaudeDecoder(LineDecoder):
         return None
 
     async def _on_text(self, message: Json, at_ns: int) -> None:
-        """An answer can quote another run's JSON. But a wrapper may have asked for this one's."""
+        """Skip JSON that an answer quotes from another run. A wrapper may have asked for JSON."""
         if message.get("type") in ("system", "result"):
             await self._account.session.guess(self._latest.pid if self._latest else None)
             if self._account.session.may_be(message.get("session_id")):
@@ -135,7 +251,7 @@ class ClaudeDecoder(LineDecoder):
                     await done
 
     def skipped(self) -> None:
-        """Nothing is lost for good: a later total, or the session files, cover the line."""
+        """Lose nothing, since a later total or the session files cover the line."""
         self._active = True
 
     def _on_system(self, message: Json, at_ns: int) -> None:
@@ -145,7 +261,7 @@ class ClaudeDecoder(LineDecoder):
             self._account.turn_started(message, at_ns)
             self._prompts.turn_started(message)
             if self._running is not None:
-                self._account.leave_trail(self._running)
+                self._account.describe(self._running, for_recovery=True)
             self._interrupt_if_due()
         elif subtype == "task_started" and message.get("task_type") == "local_agent":
             self._agents.add(text(message.get("task_id")) or "")
@@ -164,31 +280,32 @@ class ClaudeDecoder(LineDecoder):
         elif message.get("isSynthetic"):
             self._cut |= str(block.get("text")).startswith(_CUT_OFF)
 
-    async def _on_result(self, result: Json, at_ns: int) -> None:
-        if (uuid := result.get("uuid")) is not None and uuid == self._last_result:
+    async def _on_result(self, message: Json, at_ns: int) -> None:
+        if (uuid := message.get("uuid")) is not None and uuid == self._last_result:
             return
         await self._release()
-        is_whole_output = not self._saw_output and self._brake is None
+        is_whole_output = not self._saw_output and self._stopper is None
         self._last_result, self._saw_output = uuid, True
-        if await self._account.read_requests(result) or not is_whole_output:
-            await self._book(result, at_ns)
-        else:  # only the transcript has its requests, and the process writes it before it exits
-            self._held = result, at_ns
+        await self._account.read_requests(result := Result.of(message))
+        if is_whole_output and self._account.lacks_last_reply(result):
+            self._held = result, at_ns  # the process writes that reply before it exits
+        else:
+            await self._charge(result, at_ns)
 
     async def _release(self) -> None:
         if (held := self._held) is not None:
             self._held = None
             await self._account.read_transcripts()
-            await self._book(*held)
+            await self._charge(*held)
 
-    async def _book(self, result: Json, at_ns: int) -> None:
+    async def _charge(self, result: Result, at_ns: int) -> None:
         account = self._account
         growth = await account.totals.at_result(result, account.session.id or "")
-        sends, ended = self._prompts.answered_by(result), _ending(result, at_ns)
+        sends, ended = self._prompts.answered_by(result.line), _ending(result.line, at_ns)
         stopped = any(send.refusal for send in sends or filter(None, [self._unprompted]))
         # After SIGINT the subagents end with the process, and no line says so.
         cut = self._cut or (stopped and bool(self._agents))
-        cut |= result.get("terminal_reason") == "aborted_streaming"
+        cut |= result.line.get("terminal_reason") == "aborted_streaming"
         account.close_turn(result, 0 if self._prompts.open or self._agents else at_ns, cut=cut)
         if not sends and (self._unprompted or not account.is_free(growth)):
             sends = [self._open_unprompted()]
@@ -198,7 +315,7 @@ class ClaudeDecoder(LineDecoder):
             account.charge(send, growth, result)
             self._end(send, ended)
         for merged in sends[1:]:
-            account.anchor(merged, result)
+            report_baseline(merged, result)
             self._end(merged, FREE, ended)
         if self._unprompted is not None:  # a prompt's result has covered its requests
             self._end(self._unprompted, Ended("passed", None, at_ns))
@@ -208,7 +325,7 @@ class ClaudeDecoder(LineDecoder):
         self._active = stopped and bool(self._agents)
         if stopped:
             self._agents.clear()
-        account.turn_over()
+        account.next_turn()
 
     # The transcripts
 
@@ -222,46 +339,45 @@ class ClaudeDecoder(LineDecoder):
             return
         await self._account.session.guess(self._latest.pid if self._latest else None)
         found = await self._account.read_transcripts()
-        requests = self._account.requests
-        if (send := self._payer() if requests.untold else self._running) is None:
+        if (send := self._payer() if self._account.unreported else self._running) is None:
             return
-        self._account.leave_trail(send)
-        requests.report(send)
-        patience = _POLLS_TO_WRITE if requests.seen else _POLLS_TO_START
-        self._blind_polls = 0 if found else self._blind_polls + 1 / patience
-        if self._blind_polls >= 1:
-            send.warn_cannot_stop(_OUT_OF_SIGHT)
+        self._account.describe(send, for_recovery=True)
+        self._account.report_requests(send)
+        patience = _POLLS_TO_WRITE if self._account.seen else _POLLS_TO_START
+        self._waited = 0 if found else self._waited + 1 / patience
+        if self._waited >= 1:
+            send.warn_cannot_stop(_NOT_FOUND)
 
     # Stopping
 
-    def stop(self, send: Send, attempt: int) -> None:
-        if self._brake is None:
+    def stop(self, send: OpenSend, attempt: int) -> None:
+        if self._stopper is None:
             self.interrupting()
         elif attempt == 0:
             self._interrupt_if_due()
         elif send in (self._running, self._unprompted):
-            self._brake.force(attempt)
+            self._stopper.force(attempt)
 
     def _interrupt_if_due(self) -> None:
-        """A prompt is interrupted once its turn has begun: until then, no result would follow."""
+        """Interrupt a prompt once its turn has begun. Until then, no result would follow."""
         sends = self._unprompted, self._running if self._in_turn else None
-        if self._brake and not self._interrupt_sent and any(s and s.refusal for s in sends):
+        if self._stopper and not self._interrupt_sent and any(s and s.refusal for s in sends):
             self._interrupt_sent = True
-            self._brake.interrupt()
+            self._stopper.interrupt()
 
     def interrupting(self) -> None:
-        """Our interrupt is on its way, behind the prompts so far."""
+        """Note that our interrupt is on its way, behind the prompts so far."""
         for prompt in self._prompts.open:
             prompt.interrupted = True
 
     async def interrupted(self, at_ns: int) -> None:
-        """The CLI has answered it. Between turns the subagents have ended, and no result comes."""
+        """Take the CLI's answer. Between turns it ends the subagents, and no result comes."""
         if self._in_turn:
             self._interrupt_answered = True
             return
         if (send := self._unprompted) is not None and send.refusal is not None:
             await self._account.read_transcripts()
-            self._account.requests.report(send)
+            self._account.report_requests(send)
             if self._cut:
                 send.report(Unmetered("cut_request"))
             self._end(send, Ended("cancelled", None, at_ns))
@@ -283,17 +399,16 @@ class ClaudeDecoder(LineDecoder):
         if await account.session.confirm(how.code):
             await self._charge_rest(how)
         elif self._running is not None:
-            self._running.report(SendTotal(()))
+            self._running.report_total(())
         for prompt in self._prompts.open:
             self._end(prompt.send, *self._without_result(how))
-        self._prompts, self._agents = Prompts(), set()
+        self._prompts, self._agents = _Prompts(), set()
         self._active = self._in_turn = False
 
     async def _charge_rest(self, how: Exit) -> None:
         account = self._account
-        await account.read_transcripts()
         growth = await account.read_saved_total(how.code)
-        spent = account.requests.untold if growth.spend is None else not account.is_free(growth)
+        spent = account.unreported if growth.spend is None else not account.is_free(growth)
         if self._running or self._agents or spent:
             account.charge_rest(self._payer(), growth, how.code)
         if (late := self._unprompted) is not None:
@@ -301,7 +416,11 @@ class ClaudeDecoder(LineDecoder):
                 self._end(late, Ended("passed", None, how.at_ns))
             else:
                 self._end(late, Unmetered("no_result"), Ended("cancelled", None, how.at_ns))
-        if self._prompts.open and not self._saw_output and account.session.came_to_rest(how.code):
+        if (
+            self._prompts.open
+            and not self._saw_output
+            and account.session.ended_by_itself(how.code)
+        ):
             send, doubt = self._prompts.open.pop(0).send, account.doubt(growth)
             if doubt is not None:
                 send.report(Unmetered(doubt))
@@ -309,8 +428,8 @@ class ClaudeDecoder(LineDecoder):
                 self._hint()
             self._end(send, Ended("failed" if how.code else "passed", None, how.at_ns))
         if growth.spend is not None:
-            account.close_turn({}, how.at_ns, cut=True)
-            account.turn_over()
+            account.close_turn(Result({}), how.at_ns, cut=True)
+            account.next_turn()
 
     def _hint(self) -> None:
         if self._expects_text:
@@ -320,7 +439,7 @@ class ClaudeDecoder(LineDecoder):
         if how.code == 0 and not self._saw_output:  # plain text, which has no result line
             self._hint()
             return Unmetered("no_usage"), Ended("passed", None, how.at_ns)
-        error_type = how.error_type or ("no_result" if self._brake is None else None)
+        error_type = how.error_type or ("no_result" if self._stopper is None else None)
         return Unmetered("no_result"), Ended(how.outcome, error_type, how.at_ns)
 
 
