@@ -1,11 +1,11 @@
 import time
 from datetime import datetime
-from types import SimpleNamespace
 
 import agent_spend
 from agent_spend import BudgetExceeded
-from agent_spend._model import budgets as rules
 from tests.core.support import spend
+
+_time_ns = time.time_ns
 
 
 def admitted(session_id=None, *, tries=20, **usage):
@@ -25,6 +25,7 @@ def die(session_id=None):
 
 
 def set_calendar(monkeypatch, moment):
-    """The time, for budgets' periods alone."""
-    now = datetime.fromisoformat(moment).timestamp()
-    monkeypatch.setattr(rules, "time", SimpleNamespace(**vars(time) | {"time": lambda: now}))
+    """Moves the clock, which then runs on."""
+    offset_ns = int(datetime.fromisoformat(moment).timestamp()) * 10**9 - _time_ns()
+    monkeypatch.setattr(time, "time_ns", lambda: _time_ns() + offset_ns)
+    monkeypatch.setattr(time, "time", lambda: time.time_ns() / 10**9)

@@ -39,7 +39,7 @@ def test_it_follows_the_period(exported, monkeypatch):
 def test_it_includes_what_others_spend_while_this_process_is_idle(exported):
     with budget(max_cost_usd=4, key="ci"):
         spend(cost_usd=1)
-    fill([entry(own=2 * USD, accounts=(Account("ever:key:ci=", 60),))])
+    fill([entry(own=2 * USD, accounts=(Account("key:None:ci"),))])
     assert shown(exported) == {("ci", "lifetime"): 0.75}
 
 

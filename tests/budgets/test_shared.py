@@ -9,7 +9,7 @@ import agent_spend
 from agent_spend import BudgetExceeded, Usage, budget
 from tests.budgets.support import admitted, set_calendar
 from tests.core.support import spend
-from tests.exported import restart
+from tests.exported import catch_up, restart
 from tests.ledger.support import WORKERS, booked, finish, locked, start_workers, tell
 from tests.run.runner import until
 
@@ -40,9 +40,9 @@ def test_a_key_that_is_entered_twice_is_charged_once():
 @pytest.mark.parametrize(
     ("per", "start", "end", "after"),
     [
-        ("hour", "2027-03-01T10:00Z", "2027-03-01T10:59:59Z", "2027-03-01T11:00Z"),
-        ("day", "2027-03-01T00:00Z", "2027-03-02T00:59:59+01:00", "2027-03-02T00:00Z"),
-        ("month", "2028-02-01T00:00Z", "2028-02-29T23:59:59Z", "2028-03-01T00:00Z"),
+        ("hour", "2027-03-01T10:00Z", "2027-03-01T10:58Z", "2027-03-01T11:00Z"),
+        ("day", "2027-03-01T00:00Z", "2027-03-02T00:58+01:00", "2027-03-02T00:00Z"),
+        ("month", "2028-02-01T00:00Z", "2028-02-29T23:58Z", "2028-03-01T00:00Z"),
     ],
 )
 def test_a_period_starts_again_by_the_calendar_in_utc(monkeypatch, per, start, end, after):
@@ -55,13 +55,15 @@ def test_a_period_starts_again_by_the_calendar_in_utc(monkeypatch, per, start, e
     assert counts == [2, 0, 2]
 
 
-def test_a_send_is_charged_to_the_period_in_which_it_ends(monkeypatch):
+def test_a_request_counts_in_the_period_in_which_it_was_paid(monkeypatch):
     with budget(max_cost_usd=2, key="k", per="day"):
-        set_calendar(monkeypatch, "2027-03-01T23:59Z")
+        set_calendar(monkeypatch, "2027-03-01T23:50Z")
         with agent_spend.send("acme") as send:
             send.report(Usage(cost_usd=1))
+            catch_up()
             set_calendar(monkeypatch, "2027-03-02T00:01Z")
-        assert admitted(cost_usd=1) == 1
+            send.report(Usage(cost_usd=0.5))
+        assert admitted(cost_usd=0.5) == 3
 
 
 def test_six_workers_overshoot_by_no_more_than_their_sends_in_flight(service, shared_ledger):
@@ -186,3 +188,32 @@ def test_sigterm_at_any_line_of_an_admission_loses_no_open_send(service):
     )
     assert 0 < output.count("refused") < 25
     assert service.costs == [1, 2] * 25
+
+
+def test_a_refusal_has_the_figures_and_the_time_of_the_reset(monkeypatch):
+    set_calendar(monkeypatch, "2027-03-01T12:00Z")
+    with budget(max_cost_usd=2, key="k", per="day"):
+        spend(cost_usd=2.5)
+        with pytest.raises(BudgetExceeded) as refusal:
+            spend()
+    it = refusal.value
+    assert (it.budget, it.spent_usd, it.limit_usd) == ("k=$2.00/day", 2.5, 2)
+    assert it.resets_at.isoformat() == "2027-03-02T00:00:00+00:00"
+
+
+@pytest.mark.usefixtures("shared_ledger")
+def test_fail_closed_refuses_after_a_request_with_no_price_until_it_has_one(monkeypatch, tmp_path):
+    def use(team):
+        with agent_spend.labels(team=team):
+            return admitted(tries=2, model="acme-coder", input_tokens=1000, output_tokens=10)
+
+    assert use("a") == 2  # by a process with no budget
+    monkeypatch.setenv("AGENT_SPEND_BUDGETS", "team=1/month fail-closed")
+    restart()
+    with agent_spend.labels(team="a"), pytest.raises(BudgetExceeded, match="'acme-coder' has no"):
+        spend()
+    assert use("b") == 1
+    (tmp_path / "prices.toml").write_text("[acme-coder]\ninput = 1\noutput = 2\n")
+    monkeypatch.setenv("AGENT_SPEND_PRICES", str(tmp_path / "prices.toml"))
+    restart()
+    assert use("a") == 2

@@ -1,16 +1,16 @@
 import os
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from agent_spend._cli.doctor import mounts
 from agent_spend._ledger import open_store
 from harness.sandbox import Sandbox
 from tests.doctor.conftest import Said
 from tests.ledger.conftest import server  # noqa: F401
 from tests.ledger.support import DISK_FULL
-from tests.ledger.test_format import FORMAT_1, make
 from tests.report.books import book, entry
 
 
@@ -79,13 +79,6 @@ def test_sends_without_a_cost(doctor):
     assert "2 models had no price: house, private" in found
 
 
-def test_a_ledger_of_the_format_before_is_not_upgraded(doctor, ledger):
-    make(ledger, FORMAT_1)
-    before = ledger.read_bytes()
-    assert "is writable" in doctor().of("ok", "ledger")
-    assert ledger.read_bytes() == before
-
-
 @pytest.mark.parametrize("state", ["new", "at rest", "in use"])
 def test_a_full_disk(ledger, sink, state):
     """One that is in use has its side files, so it can still be read."""
@@ -108,10 +101,20 @@ def test_a_server_that_only_reads(doctor, server, fault, says):  # noqa: F811
         assert says in doctor().of("problem", "ledger")
 
 
+def test_a_server_that_may_lose_the_ledger(doctor, server):  # noqa: F811
+    server.client.config_set("maxmemory", 2**30, "maxmemory-policy", "allkeys-lru")
+    said = doctor()
+    assert "a full Redis deletes budgets" in said.of("problem", "ledger")
+    assert "neither an append-only file nor snapshots" in said.of("warning", "ledger")
+    server.client.config_set("maxmemory-policy", "volatile-lru", "save", "3600 1")
+    said = doctor()
+    assert (said.of("problem", "ledger"), said.of("warning", "ledger")) == ("", "")
+
+
 def test_a_ledger_on_a_network_file_system(doctor, tmp_path, monkeypatch):
-    table = f"/dev/a / ext4 rw 0 0\nnas:/x {tmp_path}/my\\040share nfs4 rw 0 0\n"
-    (tmp_path / "mounts").write_text(f"{table}/dev/b {tmp_path}/my\\040share/disk xfs rw 0 0\n")
-    monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mounts")
+    kinds = {"/": "ext4", f"{tmp_path}/my share": "nfs4", f"{tmp_path}/my share/disk": "xfs"}
+    mounts = [SimpleNamespace(mountpoint=folder, fstype=kind) for folder, kind in kinds.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda **_: mounts)
     (tmp_path / "my share").mkdir()
     (tmp_path / "link").symlink_to("my share")
     warned = {

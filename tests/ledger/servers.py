@@ -104,14 +104,17 @@ class Redis:
 
 
 @contextmanager
-def cluster(folder):
-    """Two nodes, each with half of the slots."""
+def cluster(folder, tls=()):
+    """Two nodes, each with half of the slots. With `tls` options, each also has a `tls_port`."""
     with ExitStack() as stack:
         nodes, buses = [], []
         for index in range(2):
             node = Redis(folder / f"node-{index}", "--cluster-enabled", "yes")
             buses.append(node.reserve_port())
             node.configure("--cluster-port", buses[-1])
+            if tls:
+                node.tls_port = node.reserve_port()
+                node.configure("--tls-port", node.tls_port, "--tls-cluster", "yes", *tls)
             nodes.append(stack.enter_context(node))
             slots = range(index * 8192, (index + 1) * 8192)
             node.client.execute_command("CLUSTER", "ADDSLOTS", *slots)
@@ -121,16 +124,22 @@ def cluster(folder):
         yield nodes
 
 
-def with_tls(folder):
-    """A server, its TLS port, and the certificate that it signed for itself."""
+def certify(folder, name=f"IP:{HOST}"):
+    """Returns a self-signed certificate, and the options with which a server uses it."""
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=ledger -addext"
     subprocess.run(
-        [*request.split(), f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate],
+        [*request.split(), f"subjectAltName={name}", "-keyout", key, "-out", certificate],
         check=True,
         capture_output=True,
     )
-    server = Redis(folder, "--tls-auth-clients", "no")
+    files = "--tls-cert-file", certificate, "--tls-ca-cert-file", certificate, "--tls-key-file", key
+    return certificate, (*files, "--tls-auth-clients", "no")
+
+
+def with_tls(folder):
+    """A server, its TLS port, and its certificate."""
+    (certificate, options), server = certify(folder), Redis(folder)
     port = server.reserve_port()
-    server.configure("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key)
+    server.configure("--tls-port", port, *options)
     return server, port, certificate

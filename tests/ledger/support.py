@@ -3,14 +3,16 @@ import sqlite3
 import time
 from contextlib import closing, contextmanager
 from itertools import islice
+from pathlib import Path
 from subprocess import PIPE
 from textwrap import dedent
 
-from agent_spend._cli.ledger_reading import read
+from agent_spend._cli.ledger_reading import checked
 from agent_spend._ledger import open_store
-from agent_spend._ledger.entries import Charged, Closing, Exported, Open, Row
+from agent_spend._ledger.entries import Closing, Exported, Open, Row
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.totals import BILLINGS, account_scope
 from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.totals import Claim
 
@@ -38,8 +40,10 @@ def opened(send_id, cost=None, *accounts, notes="", **fields):
 
 
 def charged(send_id, *keys, place=0, **fields):
+    """An `Open` with a request for each key."""
     charges = (Charge(key, **{"at_ns": time.time_ns(), "cost": 1} | fields) for key in keys)
-    return Charged(send_id, tuple(Numbered(place + at, it) for at, it in enumerate(charges)))
+    numbered = tuple(Numbered(place + at, it) for at, it in enumerate(charges))
+    return opened(send_id, session_id=None)._replace(charges=numbered)
 
 
 def costs(ledger, *closings):
@@ -64,10 +68,22 @@ def stored(session_id, runtime="acme"):
         )
 
 
+def rows_of(name):
+    """The rows of the totals that an account with no period has."""
+    return tuple(cell for it in BILLINGS for cell in account_scope(name).cells(None, 0, it))
+
+
 def held(*names):
     """What another process would find in these accounts."""
     with closing(open_store()) as store:
-        return [amount or 0 for amount in store.spent(names)]
+        pages = [store.read(Wanted(totals=rows_of(name))) for name in names]
+    return [sum(it.cost + it.open + it.extra for it in page.totals.values()) for page in pages]
+
+
+def spent(ledger, name="team", *, prove=False):
+    """What a process knows of an account, and whether that is certain."""
+    page, certain = ledger.read(Wanted(totals=rows_of(name)), prove=prove)
+    return sum(it.cost for it in page.totals.values()), certain
 
 
 def total(amount, session_id="s", **claim):
@@ -78,7 +94,7 @@ def total(amount, session_id="s", **claim):
 def rows(setting=None):
     """What another process would find in the ledger."""
     with closing(open_store(setting and str(setting))) as store:
-        return read(store, list)
+        return checked(store, lambda: list(store.history()))
 
 
 def booked(setting=None):
@@ -153,3 +169,12 @@ def hear(process):
 UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
 # A limit on the size of files fails a write as a full disk does. It would cut off cached modules.
 DISK_FULL = ["env", "PYTHONDONTWRITEBYTECODE=1", "prlimit", "--fsize=512"]
+
+
+OLD = Path(__file__).with_name("old")
+FORMAT_1 = (OLD / "format-1.sql").read_text("utf-8")
+
+
+def make(path, script):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(script)

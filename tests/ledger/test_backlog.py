@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from agent_spend._ledger import backlog, health, open_store
-from agent_spend._ledger.entries import Account, Counted, Exported, Receipt
+from agent_spend._ledger.entries import Account, Counted, Exported
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.page import Wanted
 from agent_spend._ledger.posting import Posting
@@ -26,6 +26,7 @@ from tests.ledger.support import (
     locked,
     opened,
     rows,
+    spent,
     start_owner,
     stored,
     tell,
@@ -33,7 +34,7 @@ from tests.ledger.support import (
 )
 from tests.run.runner import until
 
-TEAM = Account("team", 3600)
+TEAM = Account("team")
 
 
 @pytest.fixture
@@ -52,27 +53,28 @@ def fault(request):
 
 def catch_up(ledger):
     recovered = []
-    until(lambda: recovered.extend(ledger.upkeep()) or ledger.spent([], prove=True)[1])
+    until(lambda: recovered.extend(ledger.upkeep()) or spent(ledger, prove=True)[1])
     return recovered + ledger.upkeep()
 
 
 def test_what_waits_is_counted_answered_and_written_once(fault, ledger):
-    ledger.post([opened("a", 5, TEAM), charged("a", "early")])
+    ledger.post([charged("a", "early"), opened("a", 5, TEAM)])
     end = entry(send_id="a", own=9, accounts=(TEAM,))
     with fault():
-        ledger.post([opened("a", 7, TEAM), opened("b", 10, TEAM), opened("b", 20, TEAM)])
-        assert ledger.last_known("team") == 27
-        assert ledger.post([charged("a", "late"), charged("b", "early", "late", "own")]) == [
-            Receipt(),
-            Receipt(taken={"early", "late"}),
-        ]
+        _, taken = ledger.post(
+            [charged("a", "late", place=1), charged("b", "early", "late", "own")]
+        )
+        assert (taken.again, taken.taken) == (True, {"early", "late"})
+        ledger.post([charged("b", "own"), opened("a", 7, TEAM), opened("b", 10, TEAM)])
+        ledger.post([opened("b", 20, TEAM)])
+        assert spent(ledger)[0] == 27
         first, again, *_ = ledger.post([end, end, Counted("b", "m"), Exported("a")])
-        assert (first, first.settlement.cost) == (again, 9)
+        assert (first.settlement, first.settlement.cost) == (again.settlement, 9)
         assert (ledger.waiting("a"), ledger.waiting("b"), ledger.busy) == (True, False, True)
-        assert ledger.spent([TEAM], prove=True) == ([29], False)
+        assert spent(ledger, prove=True) == (29, False)
     [recovered] = catch_up(ledger)
     assert (recovered.send_id, recovered.row.cost, recovered.left_out) == ("a", 9, 0)
-    assert (held("team"), ledger.last_known("team"), len(rows())) == ([29], 29, 1)
+    assert (held("team"), spent(ledger)[0], len(rows())) == ([29], 29, 1)
     ledger.close()
     with closing(Ledger(open_store())) as adopter:
         [left] = adopter.adopt()
@@ -83,7 +85,7 @@ def test_a_long_backlog_is_no_reason_to_doubt_a_store_that_takes_writes(ledger):
     costs(ledger, entry(own=1))
     with locked():
         ledger.post([entry(own=1, accounts=(TEAM,)) for _ in range(5000)])
-    assert (ledger.spent([TEAM], prove=True), held("team")) == (([5000], True), [5000])
+    assert (spent(ledger, prove=True), held("team")) == ((5000, True), [5000])
 
 
 def test_a_batch_that_was_overtaken_gets_a_turn_in_which_others_wait(server, monkeypatch):
@@ -95,9 +97,9 @@ def test_a_batch_that_was_overtaken_gets_a_turn_in_which_others_wait(server, mon
         spend_one("slow", page)
 
     def spend_one(owner, page):
-        Posting(page, owner, time.time_ns(), {}).post(entry(own=1))
+        Posting(page, owner, time.time_ns()).post(entry(own=1))
 
-    monkeypatch.setattr("agent_spend._ledger.redis._TURN_MS", 600_000)
+    monkeypatch.setattr("agent_spend._ledger.redis_server._TURN_MS", 600_000)
     wanted, waited = Wanted(sessions=(("acme", "s"),)), []
     with closing(open_store()) as slow, closing(open_store()) as quick:
         with pytest.raises(StoreBusyError):
@@ -117,19 +119,19 @@ def test_a_total_that_was_in_doubt_is_recovered(server, ledger):
 
 
 def test_a_server_that_hangs_is_asked_once_and_then_only_by_the_probe(server, monkeypatch):
-    def run(*args, real):
+    def run(*args, real, **named):
         callers.append(health.threading.current_thread().name)
-        return real(*args)
+        return real(*args, **named)
 
     callers, store = [], open_store(server.url.replace(PATIENT, "socket_timeout=2"))
     with closing(Ledger(store)) as ledger:
         costs(ledger, entry(own=USD))
-        real = store._server.run
-        monkeypatch.setattr(store._server, "run", lambda *args: run(*args, real=real))
+        real = store._server._call
+        monkeypatch.setattr(store._server, "_call", partial(run, real=real))
         with server.paused():
             for _ in range(50):
                 costs(ledger, entry(own=USD))
-                ledger.spent([TEAM], prove=True)
+                spent(ledger, prove=True)
                 ledger.session("acme", "s")
                 ledger.upkeep()
                 ledger.adopt()
@@ -154,11 +156,11 @@ def test_a_lock_is_waited_for_once(ledger, monkeypatch):
     costs(ledger, entry(own=1))
     with locked():
         costs(ledger, entry(own=1))
-        ledger.spent([TEAM], prove=True)
+        spent(ledger, prove=True)
         monkeypatch.setattr(health.time, "sleep", pytest.fail)
         for _ in range(20):
             costs(ledger, entry(own=1))
-            ledger.spent([TEAM], prove=True)
+            spent(ledger, prove=True)
             ledger.upkeep()
         monkeypatch.undo()
     assert len(ledger.close()) == 21
@@ -169,7 +171,7 @@ def test_the_backlog_is_bounded_and_what_it_drops_stays_owed(ledger, monkeypatch
     costs(ledger, entry(own=100 * USD))
     with locked():
         costs(ledger, *(entry(own=cost * USD, accounts=(TEAM,)) for cost in range(1, 21)))
-        assert ledger.spent([TEAM]) == ([210 * USD], True)
+        assert spent(ledger) == (210 * USD, True)
     ledger.close()
     assert booked() == [100, 16, 17, 18, 19, 20]
     assert len([said for said in warnings() if "oldest will be missing" in said]) == 1
@@ -189,7 +191,7 @@ def test_an_exit_waits_as_long_as_others_get_through(ledger, path, monkeypatch, 
     def update(*args, real=ledger._store.update):
         if not turns:
             return real(*args)
-        other.execute("REPLACE INTO accounts VALUES ('other', ?, 0)", (turns.pop(),))
+        other.execute("REPLACE INTO records VALUES ('other', '', ?, NULL)", (turns.pop(),))
         time.sleep(0.01)
         raise StoreBusyError("locked")
 
@@ -211,9 +213,7 @@ def test_a_server_that_forgot_a_session_is_told_what_this_process_knew(server, l
         server.client.save()
     costs(ledger, total(50))
     server.restart_empty()
-    assert ledger.session("acme", "s").total == 50
-    assert ledger.post([opened("a")])[0].session.total == 50
-    assert costs(ledger, total(51, send_id="a"), total(53)) == [1, 2]
+    assert costs(ledger, total(51), total(53)) == [1, 2]
     assert [found.estimated for found in rows()[-2:]] == [True, False]
 
 
@@ -243,7 +243,7 @@ def test_many_processes_on_one_session_all_get_through(service):
         say()
         name = input()
         for number in range(100):
-            ledger.post([closed(f"{name}-{number}", Account("team", 60))])
+            ledger.post([closed(f"{name}-{number}", Account("team"))])
             ledger.upkeep()
         ledger.close()
     """

@@ -9,14 +9,14 @@ from agent_spend._ledger.entries import Account
 from agent_spend._model.totals import MAX_SEND_COST, Claim, settle
 from tests.core.support import spend
 from tests.exported import restart
-from tests.ledger.support import USD, costs, entry, row, total
+from tests.ledger.support import USD, costs, entry, row, spent, total
 
 EVER = 0, 2**63 - 1
 
 
 def test_an_empty_ledger_knows_nothing(store, ledger):
     assert ledger.session("acme", "s") is None
-    assert store.spent(["a", "b"]) == [None, None]
+    assert spent(ledger) == (0, True)
     assert list(store.history(*EVER)) == []
 
 
@@ -60,12 +60,12 @@ def test_sends_without_a_session_share_no_baseline(ledger):
     assert costs(ledger, total(5, None), total(7, None)) == [5, 7]
 
 
-def test_a_bookmark_stays_until_it_is_replaced(ledger):
-    bookmarks = []
+def test_saved_state_stays_until_it_is_replaced(ledger):
+    states = []
     for saved_state in (None, '{"é": null}', None, "", "null"):
         costs(ledger, entry(own=1, saved_state=saved_state))
-        bookmarks.append(ledger.session("acme", "s").saved_state)
-    assert bookmarks == [None, '{"é": null}', '{"é": null}', "", "null"]
+        states.append(ledger.session("acme", "s").saved_state)
+    assert states == [None, '{"é": null}', '{"é": null}', "", "null"]
 
 
 def test_a_row_comes_back_as_it_went_in(store, ledger):
@@ -75,24 +75,24 @@ def test_a_row_comes_back_as_it_went_in(store, ledger):
     wanted = [full._replace(unprompted=True, estimated=True, cost=MAX_SEND_COST - 1), row(None)]
     for one in wanted:
         costs(ledger, entry(sent=one._replace(cost=None), own=one.cost))
-    assert list(store.history(*EVER)) == wanted
-    some = [(row.weights, row.cost, row.labels) for row in wanted]
-    assert list(store.columns(("weights", "cost", "labels"), *EVER)) == some
+    assert [it._replace(send_id=None) for it in store.history()] == wanted
 
 
 def test_history_includes_its_start_and_not_its_end(store, ledger):
     start = row().ended_ns
     ledger.post([entry(sent=row(ended_ns=start + offset), own=offset) for offset in range(2500)])
-    assert [found.cost for found in store.history(start + 1, start + 2499)] == [*range(1, 2499)]
+    assert sorted(found.cost for found in store.history(start + 1, start + 2499)) == [
+        *range(1, 2499)
+    ]
 
 
 def test_accounts_get_the_cost_or_what_is_assumed(store, ledger):
-    accounts = Account("plain", 60), Account("wary", 60, 100), Account("surplus", 60, 100, True)
+    accounts = Account("plain"), Account("assumed", None, 100)
     costs(ledger, entry(own=1, accounts=accounts))
     costs(ledger, entry(own=2, reason="no_result", accounts=accounts))
     costs(ledger, entry(own=400, reason="no_result", accounts=accounts))
     costs(ledger, total(9000, "other", resumed=True, accounts=accounts))
-    assert store.spent(["plain", "wary", "surplus", "untouched"]) == [403, 601, 198, None]
+    assert [spent(ledger, name)[0] for name in ("plain", "assumed", "untouched")] == [403, 198, 0]
 
 
 def test_it_can_be_used_after_closing(store, ledger):
@@ -127,7 +127,7 @@ def random_claim(chance, scale):
 @pytest.mark.parametrize("scale", [1, USD // 3, MAX_SEND_COST // 5])
 def test_every_store_settles_as_the_rule_does(store, ledger, scale):
     chance, sessions, charged = random.Random(scale), {}, 0
-    charge = Account("all", 60, assumed=scale)
+    charge = Account("all")
     for step in range(400):
         name = f"s{step // 12 + chance.randrange(2)}"
         at_us, late = 1_700_000_000_000_000 + step - chance.randrange(6), chance.random() < 0.2
@@ -138,8 +138,9 @@ def test_every_store_settles_as_the_rule_does(store, ledger, scale):
         assert ledger.post([one])[0].settlement == wanted, (step, claim)
         assert ledger.session("acme", name) == wanted.session
         sessions[name] = wanted.session
-        charged += charge.amount(sent.settled(wanted))
-    assert store.spent(["all"]) == [charged]
+        charged += wanted.cost or 0
+    # Beyond $9 million in one row, Redis rounds the last nanodollars.
+    assert spent(ledger, "all")[0] == pytest.approx(charged, rel=1e-13, abs=0)
 
 
 @pytest.mark.usefixtures("any_ledger")

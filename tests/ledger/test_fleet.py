@@ -254,3 +254,38 @@ def test_a_dead_machines_send_is_found_when_its_lease_runs_out(service, server):
     assert "No dead process" in flush()
     assert (service.costs, service.values("agent_spend.outcome")) == ([2], ["died"])
     assert (service.sink.total("agent_spend.cost"), booked()) == (2, [2])
+
+
+def test_a_budget_counts_a_process_that_lacks_the_setting(service, shared_ledger):
+    def run(budgets):
+        argv = metered(SPEND, "--label", "team=a")
+        return command(service, shared_ledger, *argv, AGENT_SPEND_BUDGETS=budgets).returncode
+
+    assert run("total=1/month, team=1/month") == 0
+    [worker] = start_workers(service, SERVICE, shared_ledger, 1, AGENT_SPEND_LABELS="team=a")
+    do(worker, BEGIN, reports(5))
+    until(lambda: report(service, shared_ledger)["open_usd"] == 5)
+    assert run("total=1/month") == REFUSED
+    do(worker, END)
+    finish([worker])
+    assert run("team=1/month") == REFUSED
+
+
+@pytest.mark.parametrize(
+    ("budget", "copy"),
+    [("total=1/month", False), ("team=1/month fail-closed", True), ("session=1", False)],
+)
+def test_a_worker_restores_the_budget_that_a_server_has_lost(service, server, budget, copy):
+    env = {"AGENT_SPEND_BUDGETS": budget, "AGENT_SPEND_LABELS": "team=a"}
+    attempt = "exec(\"try: spend(1, 's')\\nexcept agent_spend.BudgetExceeded: pass\")"
+    old, new = start_workers(service, SERVICE, server.url, 2, **env)
+    do(old, "spend(0.25, 's')")
+    if copy:
+        server.client.save()
+    do(old, "spend(0.75, 's')")
+    server.restart_empty()
+    do(old, attempt)
+    do(new, attempt)
+    assert "Redis has less than this process has seen" in old.communicate(timeout=120)[1]
+    finish([new])
+    assert service.costs == [0.25, 0.75]

@@ -1,22 +1,29 @@
-"""Open sends, charges, adoption and new accounts, on every kind of ledger."""
+"""Open sends, keys, adoption and what waits for delivery, on every kind of ledger."""
 
 import time
 from contextlib import closing
 
 import pytest
 
-from agent_spend._ledger import memory, sqlite
-from agent_spend._ledger import store as limits
-from agent_spend._ledger.entries import Account, Charged, Counted, Exported, Pending, Receipt
+from agent_spend._ledger import retention
+from agent_spend._ledger.entries import (
+    Account,
+    Counted,
+    Destination,
+    Exported,
+    Pending,
+    Receipt,
+    Waiting,
+)
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.record import Tokens
-from tests.ledger.support import charged, costs, entry, opened, row, total
+from tests.ledger.support import charged, costs, entry, opened, row, spent, total
 
-EVER = 0, 2**63 - 1
-HOUR_NS = 3600 * 10**9
-YEAR_NS = 365 * 24 * HOUR_NS
-TEAM = Account("team", 3600)
+DAY_NS = 86_400 * 10**9
+TEAM = Account("team")
+CHECKOUT = Destination("1", "http://checkout:4318", '{"service.name":"checkout"}')
+SEARCH = Destination("2", "http://search:4318", '{"service.name":"search"}')
 
 
 @pytest.fixture
@@ -26,7 +33,11 @@ def other(store):
         yield second
 
 
-def test_an_account_holds_an_open_send_until_its_end_replaces_that(store, ledger):
+def to(destination, *entries):
+    return [it._replace(destination=destination) for it in entries]
+
+
+def test_an_account_holds_an_open_send_until_its_end_replaces_that(ledger, other):
     used = []
     for one in (
         opened("a", 5, TEAM),
@@ -36,75 +47,70 @@ def test_an_account_holds_an_open_send_until_its_end_replaces_that(store, ledger
         opened("a", 9, TEAM),
     ):
         ledger.post([one])
-        used += store.spent(["team"])
+        used.append(spent(other)[0])
     assert used == [5, 9, 9, 7, 7]
-    assert (ledger.last_known("team"), ledger.spent([TEAM])) == (7, ([7], True))
-
-
-def test_an_open_send_moves_to_the_next_period_whole(store, ledger):
-    ledger.post([opened("a", 5, Account("monday", 60)), opened("b", 1, Account("monday", 60))])
-    ledger.post([opened("a", 6, Account("tuesday", 60))])
-    assert store.spent(["monday", "tuesday"]) == [1, 6]
-
-
-def test_a_sessions_account_holds_a_send_only_while_it_is_open(ledger):
-    account = Account("session", 60, surplus_only=True)
-    costs(ledger, entry(own=2))
-    assert ledger.post([opened("a", 5, account)])[0].session.spent == 2
-    assert ledger.spent([account]) == ([5], True)
-    costs(ledger, entry(send_id="a", own=6, accounts=(account,)))
-    assert (ledger.spent([account]), ledger.session("acme", "s").spent) == (([0], True), 8)
 
 
 def test_open_sends_are_apart_from_the_history(store, ledger):
-    first = opened("a", 5, TEAM._replace(label=("k", "v")), notes="é", labels=(("k", "v"),))
-    second = opened("b")
+    first, second = opened("a", 5, TEAM, notes="é", labels=(("k", "v"),)), opened("b")
     ledger.post([second, first, opened("c", 1), entry(send_id="c", own=2)])
     assert store.open_sends() == [first, second]
-    assert [found.cost for found in store.history(*EVER)] == [2]
+    assert [found.cost for found in store.history()] == [2]
 
 
-def test_a_repeated_closing_gets_the_first_answer_even_after_its_export(store, ledger):
+def test_a_repeated_closing_gets_the_first_cost_even_after_its_export(store, ledger):
     once = total(10, accounts=(TEAM,))
     first, again = ledger.post([once, once])
     costs(ledger, total(15))
     ledger.post([Exported(once.send_id)])
-    assert first == again == ledger.post([once._replace(late=True)])[0]
-    assert (ledger.session("acme", "s").spent, store.spent(["team"])) == (15, [10])
-    assert len(list(store.history(*EVER))) == 2
+    assert first.settlement == again.settlement
+    assert ledger.post([once._replace(late=True)])[0].settlement.cost == 10
+    assert (ledger.session("acme", "s").spent, spent(ledger)[0]) == (15, 10)
+    assert len(list(store.history())) == 2
 
 
 def test_a_key_belongs_to_the_first_send_that_posts_it(ledger, other):
-    assert ledger.post([charged("a", "x", "y"), charged("b", "y", "z")]) == [
-        Receipt(),
-        Receipt(taken={"y"}),
-    ]
+    refused = Receipt(again=True, taken={"y"})
+    assert ledger.post([charged("a", "x", "y"), charged("b", "y", "z")]) == [Receipt(), refused]
+    assert ledger.post([charged("b", "z"), charged("a", "x")]) == [Receipt(), Receipt()]
     ledger.post([entry(send_id="a"), Exported("a")])
-    assert other.post([charged("c", "x", "z", "new")]) == [Receipt(taken={"x", "z"})]
-    assert ledger.post([charged("a", "x")]) == [Receipt()]
+    assert other.post([charged("c", "x", "z", "new")])[0].taken == {"x", "z"}
 
 
-@pytest.mark.parametrize("key", ["lone \ud800", "nul \0 byte", "猫 '\" %s"])
-def test_no_text_keeps_a_batch_out(store, ledger, key):
-    one = entry(key, own=3, accounts=(Account(key, 60),), saved_state=key)
-    ledger.post([charged("a", key, model=key), one])
-    assert ledger.post([charged("b", key, key + "2")]) == [Receipt(taken={key})]
-    assert (ledger.session("acme", key).spent, store.spent([key])) == (3, [3])
+def test_so_does_one_that_is_made_from_a_sends_id(ledger, other):
+    ledger.post([charged("a", "a/2", place=2)])
+    assert other.post([charged("b", "a/2", "a/3")])[0].taken == {"a/2"}
+
+
+def test_a_refused_send_is_not_overtaken_by_a_later_one_of_its_session(ledger):
+    ledger.post([charged("a", "x")])
+    first = total(10)._replace(charges=charged("b", "x").charges)
+    receipts = ledger.post([first, total(15), total(3, "elsewhere")])
+    assert [it.again for it in receipts] == [True, True, False]
+
+
+@pytest.mark.parametrize("text", ["lone \ud800", "nul \0 byte", "猫 '\" %s"])
+def test_no_text_keeps_a_batch_out(ledger, other, text):
+    sent = row(text, labels=((text, text),), phase=text)
+    one = entry(sent=sent, own=3, accounts=(Account(text),), saved_state=text)
+    ledger.post([charged("a", text, model=text, tokens=Tokens(10**30)), one])
+    assert other.post([charged("b", text, text + "2")])[0].taken == {text}
+    assert (other.session("acme", text).spent, spent(other, text)) == (3, (3, True))
 
 
 def test_an_adopter_gets_all_that_a_dead_owner_wrote(ledger, other):
     tokens = Tokens(9, 8, 3, 2, 1, 4)
     full = Charge("x", 5, "m", tokens, 2**53 + 1, "listed", "fast", "helper", True, False, True)
-    partial, bare = full._replace(final=False, cost=None), Charge("y")
+    partial, bare = Numbered(3, full._replace(final=False, cost=None)), Numbered(4, Charge("y"))
     start, end = opened("a", 5, TEAM, notes="n"), entry(send_id="b", own=2)._replace(notes="m")
-    ledger.post([start, Charged("a", (Numbered(3, partial), Numbered(4, bare))), Counted("a", "1")])
-    ledger.post([Charged("a", (Numbered(7, full),)), Charged("a", (Numbered(8, partial),))])
+    ledger.post([start._replace(charges=(partial, bare)), Counted("a", "1")])
+    ledger.post([start._replace(charges=(Numbered(3, full),))])
     settlement = ledger.post([end, Counted("a", "2")])[0].settlement
     costs(ledger, entry(own=1))
     assert other.adopt() == ledger.adopt() == []
     ledger.close()
-    assert sorted(other.adopt()) == [
-        Pending("a", start.row, "n", (TEAM,), (Numbered(3, full), Numbered(4, bare)), "2", None),
+    assert other.adopt() == [
+        Pending("a", start.row, "n", (TEAM,), (Numbered(3, full), bare), "2", None),
         Pending("b", end.row._replace(cost=2), "m", (), (), None, settlement),
     ]
     assert (other.adopt(), other.failure) == ([], None)
@@ -119,8 +125,8 @@ def test_an_owner_that_comes_back_has_lost_its_send_for_good(store, ledger, othe
     assert ledger.post(late) == [Receipt(lost=True)] * 5
     assert costs(other, entry(send_id="a", own=7, accounts=(TEAM,))) == [7]
     assert ledger.post(late) == [Receipt(lost=True)] * 5
-    assert (store.spent(["team"]), other.post([charged("b", "x")])) == ([7], [Receipt()])
-    assert [found.cost for found in store.history(*EVER)] == [7]
+    assert (spent(other)[0], other.post([charged("b", "x")])) == (7, [Receipt()])
+    assert [found.cost for found in store.history()] == [7]
 
 
 def test_an_adopter_that_dies_is_adopted_from_and_a_limit_leaves_the_rest(ledger, other, store):
@@ -136,102 +142,51 @@ def test_an_adopter_that_dies_is_adopted_from_and_a_limit_leaves_the_rest(ledger
 def test_of_two_adopters_that_saw_the_same_send_one_gets_it(store, ledger, other, monkeypatch):
     ledger.post([opened("a")])
     ledger.close()
-    seen = store.orphans(10)
-    monkeypatch.setattr(store, "orphans", lambda _: seen)
+    seen = store.orphans()
+    monkeypatch.setattr(store, "orphans", lambda: seen)
     with closing(Ledger(store)) as third:
         assert [len(other.adopt()), len(third.adopt())] == [1, 0]
 
 
-@pytest.fixture
-def few_charges(monkeypatch):
-    monkeypatch.setattr(limits, "RETENTION_CHARGES", 100)
-    monkeypatch.setattr(memory, "MAX_CHARGES", 100)
-    monkeypatch.setattr(sqlite, "ROWS_PER_PRUNING", 100)
-
-
-def crowd_out(ledger):
-    for number in range(12):
-        name = f"crowd-{number}"
-        keys = (f"request-{number}-{it}" for it in range(100))
-        ledger.post([charged(name, *keys), entry(send_id=name), Exported(name)])
-        ledger.upkeep()
-
-
-@pytest.mark.usefixtures("few_charges")
-def test_a_pruned_key_is_never_booked_again(ledger, other):
-    past = time.time_ns() - HOUR_NS
-    ledger.post([opened("open"), charged("open", "held", at_ns=past - 1)])
-    ledger.post([charged("a", "old", at_ns=past), entry(send_id="a"), Exported("a")])
-    crowd_out(ledger)
-    again = charged("b", "old", "held", "b/1", at_ns=past)
-    fresh = charged("b", "new", at_ns=time.time_ns() + 10**7)
-    assert other.post([again, fresh]) == [Receipt(taken={"held"}, expired={"old"}), Receipt()]
+def test_a_send_is_adopted_only_for_its_endpoint_and_keeps_its_resource(store, ledger, other):
+    ledger.post(to(CHECKOUT, opened("a", 5), entry(send_id="b", own=2)))
+    ledger.post(to(Destination(), opened("c", 1), entry(send_id="d", own=8)))
+    assert store.outbox() == [Waiting("1", CHECKOUT.name, 1, 2)]
     ledger.close()
-    assert [told.event.key for told in other.adopt()[0].charges] == ["held"]
+    assert store.outbox() == [Waiting("1", CHECKOUT.name, 1, 2, 0, 0, 2, 7)]
+    other.destination = SEARCH
+    assert [(it.send_id, it.destination) for it in other.adopt()] == [("c", Destination())]
+    other.destination = same_endpoint = CHECKOUT._replace(resource="{}")
+    assert [it.send_id for it in other.adopt()] == ["a", "b"]
+    other.post([*to(same_endpoint, entry(send_id="a", own=5), entry(send_id="c")), Exported("b")])
+    other.close()
+    ledger.destination = same_endpoint
+    assert [(it.send_id, it.destination) for it in ledger.adopt()] == [("a", CHECKOUT)]
 
 
-@pytest.mark.parametrize("any_ledger", ["sqlite", "redis"], indirect=True)
-def test_a_charge_is_kept_for_ninety_days(store, ledger):
-    old, newer, yesterday = (time.time_ns() - days * 24 * HOUR_NS for days in (92, 89, 1))
-    ledger.post([charged("a", "old", at_ns=old), charged("a", "newer", at_ns=newer)])
-    costs(ledger, entry(send_id="a", sent=row(ended_ns=yesterday)))
-    store.prune()
-    assert ledger.post([charged("b", "old", at_ns=old), charged("b", "newer", at_ns=newer)]) == [
-        Receipt(expired={"old"}),
-        Receipt(taken={"newer"}),
+def test_what_waits_is_bounded_and_what_is_given_up_is_recorded(
+    store, ledger, monkeypatch, warnings
+):
+    monkeypatch.setattr(retention, "MAX_UNDELIVERED", 3)
+    long_ago, yesterday = (time.time_ns() - days * DAY_NS for days in (100, 2))
+    ledger.post(to(SEARCH, opened("left", 100, TEAM, ended_ns=long_ago)))
+    costs(ledger, entry(sent=row(ended_ns=yesterday)))
+    ledger.post(to(CHECKOUT, *(entry(own=cost, accounts=(TEAM,)) for cost in (1, 2, 4, 8, 16))))
+    ledger.close()
+    retention.prune(store)
+    assert [it[1:6] for it in store.outbox()] == [
+        (CHECKOUT.name, 3, 28, 2, 3),
+        (SEARCH.name, 0, 0, 1, 100),
     ]
+    assert (store.open_sends(), spent(ledger)[0]) == ([], 131)
+    assert any("gave up delivering sends to http://checkout:4318 (2," in it for it in warnings())
 
 
-@pytest.mark.usefixtures("few_charges")
-def test_a_charge_from_next_year_does_not_expire_todays(ledger):
-    ahead = charged("a", "ahead", at_ns=time.time_ns() + YEAR_NS)
-    ledger.post([ahead, entry(send_id="a"), Exported("a")])
-    crowd_out(ledger)
-    today = charged("b", "today", "ahead", at_ns=time.time_ns() + 10**7)
-    assert ledger.post([today]) == [Receipt(taken={"ahead"})]
+def test_only_the_first_caller_gets_a_marker_until_it_expires(store):
+    assert [store.is_first(name, 3600) for name in "aab"] == [True, False, True]
+    assert [store.is_first("c", 0), store.is_first("c", 0)] == [True, True]
 
 
 def test_a_total_from_next_year_does_not_overtake_later_sends(ledger):
-    ahead = total(10)._replace(at_us=(time.time_ns() + YEAR_NS) // 1000)
+    ahead = total(10)._replace(at_us=(time.time_ns() + 365 * DAY_NS) // 1000)
     assert costs(ledger, ahead, entry(own=2, credit=2), total(15), total(4)) == [10, 2, 3, 4]
-
-
-def test_a_new_account_starts_from_its_period_and_label_once(store, ledger, other):
-    now = time.time_ns()
-    since, search = now - HOUR_NS, (("team", "search"),)
-    costs(
-        ledger,
-        entry(own=1, sent=row(labels=search, ended_ns=since - 1)),
-        entry(own=2, sent=row(labels=search, ended_ns=since)),
-        entry(own=4, sent=row(labels=(("team", "ads"),))),
-        entry(own=8, sent=row(labels=search, reason="no_result")),
-        entry(own=16, sent=row(labels=search, ended_ns=now + YEAR_NS)),
-    )
-    accounts = (
-        Account("total", 60, since_ns=since),
-        Account("search", 60, since_ns=since, label=search[0]),
-        Account("wary", 60, 100, since_ns=since, label=search[0]),
-        Account("key", 60),
-    )
-    assert other.spent(accounts[:1]) == ([14], True)
-    ledger.post([opened("a", 32, *accounts, labels=search)])
-    costs(ledger, entry(send_id="a", own=64, sent=row(labels=search), accounts=accounts))
-    assert other.spent(accounts) == ([78, 74, 166, 64], True)
-    assert store.spent([account.name for account in accounts]) == [78, 74, 166, 64]
-
-
-def test_new_accounts_read_each_send_of_the_history_once(store, ledger, monkeypatch):
-    def costs_after(*args, real=store.costs_after):
-        cursor, sends = real(*args)
-        read.extend(sends)
-        return cursor, sends
-
-    read = []
-    monkeypatch.setattr(store, "costs_after", costs_after)
-    ledger.post([entry(own=1, sent=row(labels=(("job", str(n % 50)),))) for n in range(100)])
-    for job in map(str, range(50)):
-        account = Account(job, 60, since_ns=1, label=("job", job))
-        assert ledger.spent([account]) == ([2], True)
-        costs(ledger, entry(own=1, sent=row(labels=(("job", job),)), accounts=(account,)))
-        assert ledger.spent([account]) == ([3], True)
-    assert len(read) < 150

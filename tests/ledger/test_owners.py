@@ -1,13 +1,11 @@
 """Who is alive, with real processes: only a dead owner's sends are adopted, and only once."""
 
-import os
 import signal
-import time
 from contextlib import closing
 
 import pytest
 
-from agent_spend._ledger import open_store, owners
+from agent_spend._ledger import open_store
 from agent_spend._ledger import store as limits
 from agent_spend._ledger.entries import Exported
 from agent_spend._ledger.ledger import Ledger
@@ -73,7 +71,7 @@ def test_adopters_at_once_share_no_send(service):
         say()
         input()
         mine = []
-        while open_store().orphans(1):
+        while open_store().orphans():
             mine += ledger.adopt(limit=7)
         say(*(send.send_id for send in mine))
         input()
@@ -128,19 +126,6 @@ def test_upkeep_renews_a_lease_while_a_send_is_pending(server, adopter, monkeypa
     until(lambda: adopter.busy and not adopter.upkeep() and server.client.exists(lease))
     adopter.post([entry(send_id="a"), Exported("a")])
     assert not adopter.busy
-
-
-def test_without_locks_a_files_age_is_the_lease(path, monkeypatch):
-    monkeypatch.setattr(owners, "LEASED", True)
-    with closing(Ledger(open_store())) as owner, closing(Ledger(open_store())) as adopter:
-        owner.post([opened("a")])
-        [sign] = path.with_name(f"{path.name}-owners").iterdir()
-        long_ago = (time.time() - 31,) * 2
-        os.utime(sign, long_ago)
-        owner.post([opened("a", 1)])
-        assert (owner.busy, adopter.adopt()) == (True, [])
-        os.utime(sign, long_ago)
-        assert names(adopter.adopt()) == ["a"]
 
 
 def test_adopting_makes_no_file_and_names_a_failure(path, adopter):

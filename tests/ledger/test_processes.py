@@ -76,7 +76,7 @@ def test_after_sigkill_the_ledger_is_whole_with_every_finished_send(service, pat
             os.write(1, b"%d\\n" % total)
     """
     kept = 0
-    for sends in (1, 37, 960, 1001):  # the last two are killed about when upkeep starts
+    for sends in (1, 37, 390, 401):  # the last two are killed about when upkeep starts
         process = service.start(source, AGENT_SPEND_LEDGER=str(path), START=str(kept + 1))
         said = [process.stdout.readline() for _ in range(sends)]
         process.kill()
@@ -87,6 +87,6 @@ def test_after_sigkill_the_ledger_is_whole_with_every_finished_send(service, pat
         assert int(said[-1]) <= kept <= int(said[-1]) + 1
         assert {one.cost for one in found} == {USD}
         assert stored("s")[:2] == (kept * USD, kept * USD)
-        assert held("ever:key:all=") == [kept * USD if key else 0]
+        assert held("key:None:all") == [kept * USD if key else 0]
         with closing(sqlite3.connect(path)) as db:
             assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]

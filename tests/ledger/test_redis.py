@@ -1,7 +1,8 @@
-"""Redis: retries, expiry, outages, clusters, TLS and passwords."""
+"""Redis: retries, eviction, outages, clusters, TLS and passwords."""
 
 import logging
 import sys
+import time
 from contextlib import ExitStack, closing
 from urllib.parse import quote
 
@@ -11,12 +12,11 @@ import agent_spend
 from agent_spend._engine import lifecycle
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger import open_store
-from agent_spend._ledger import store as limits
 from agent_spend._ledger.ledger import Ledger
 from tests.core.support import spend
 from tests.exported import restart
-from tests.ledger.servers import HOST, PATIENT, Redis, cluster, with_tls
-from tests.ledger.support import USD, booked, charged, costs, entry, fill, opened, rows, total
+from tests.ledger.servers import HOST, PATIENT, Redis, certify, cluster, with_tls
+from tests.ledger.support import USD, booked, charged, costs, spent, total
 from tests.run.runner import until
 
 PASSWORD = "hunter/2@#?'x y"
@@ -26,7 +26,7 @@ def caught_up():
     """The ledger answers again, and nothing waits for it."""
     engine, found = lifecycle.running(), []
     ledger = engine.books.journal.ledger
-    engine.worker.post(lane := Lane(), lambda: found.append(ledger.spent([], prove=True)[1]))
+    engine.worker.post(lane := Lane(), lambda: found.append(spent(ledger, prove=True)[1]))
     engine.worker.post(lane, lambda: engine.books.take_late(ledger.upkeep()))
     engine.worker.wait_fully(lane)
     return found[0]
@@ -43,36 +43,6 @@ def test_a_batch_is_two_round_trips(server):
         before = server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
         ledger.post([charged("a", "x"), *map(total, range(2, 12))])
         assert server.client.info("commandstats")["cmdstat_evalsha"]["calls"] - before == 2
-
-
-def test_every_key_expires(exported, server):
-    with agent_spend.budget(max_cost_usd=5, key="k"):
-        spend("s", cost_usd=1)
-    restart()
-    with closing(Ledger(open_store())) as ledger:
-        ledger.post([opened("a"), charged("a", "x")])
-        keys = server.client.keys("*")
-        days = {(key.split(":")[2], round(server.client.ttl(key) / 86_400)) for key in keys}
-    lasting = (
-        "session",
-        "sends",
-        "budget",
-        "send",
-        "pending",
-        "charges",
-        "charge-times",
-        "charges-by-send",
-    )
-    assert days == {("owner", 0), ("send", 1), *((name, 90) for name in lasting)}
-    assert -1 not in map(server.client.ttl, keys)
-
-
-def test_the_history_is_bounded(server, monkeypatch):
-    monkeypatch.setattr(limits, "RETENTION_SENDS", 100)
-    fill(entry(own=cost) for cost in range(500))
-    kept = [found.cost for found in rows()]
-    assert 100 <= len(kept) < 200
-    assert kept == [*range(500 - len(kept), 500)]
 
 
 @pytest.mark.parametrize("fault", ["stopped", "paused"])
@@ -216,3 +186,44 @@ def test_without_the_redis_package_the_warning_names_the_extra(
     spend("s", cost_usd=1)
     assert exported.costs == [1]
     assert "pip install redis" in warnings()[0]
+
+
+def test_a_tls_cluster_is_reached_by_its_name(exported, tmp_path, monkeypatch, warnings):
+    """Its nodes redirect to an IP address, which their certificate does not have."""
+    certificate, options = certify(tmp_path, "DNS:localhost")
+    with cluster(tmp_path, options) as nodes:
+        for node in nodes:
+            url = f"rediss://localhost:{node.tls_port}?{PATIENT}&ssl_ca_certs={certificate}"
+            monkeypatch.setenv("AGENT_SPEND_LEDGER", url)
+            spend("s", cost_usd=1)
+            restart()
+        assert (booked(), warnings()) == ([1, 1], [])
+
+
+def test_a_cache_that_fills_the_server_evicts_no_budget(exported, server, monkeypatch):
+    monkeypatch.setenv("AGENT_SPEND_BUDGETS", "total=1/month")
+    spend("s", cost_usd=1)
+    restart()
+    server.client.config_set("maxmemory-policy", "volatile-lru")
+    server.client.config_set("maxmemory", server.client.info()["used_memory"] + 2 * 2**20)
+    for number in range(200):
+        server.client.set(f"cache:{number}", "x" * 100_000, ex=3600)
+    assert server.client.info()["evicted_keys"] > 100
+    with pytest.raises(agent_spend.BudgetExceeded, match=r"\$1.00 spent"):
+        spend("s", cost_usd=1)
+    assert {server.client.ttl(key) for key in server.client.keys("{agent-spend}:*")} == {-1}
+
+
+def test_idle_sends_cause_no_traffic_of_their_own(exported, server, monkeypatch):
+    def calls(command):
+        return server.client.info("commandstats")[f"cmdstat_{command}"]["calls"]
+
+    monkeypatch.setenv("AGENT_SPEND_BUDGETS", "session=5 stop")
+    with ExitStack() as sends, closing(open_store()) as store:
+        for number in range(400):
+            send = sends.enter_context(agent_spend.send("acme", session_id=f"s{number}"))
+            send.report(agent_spend.Usage(cost_usd=0.01))
+        until(lambda: sum(bool(it.row.cost) for it in store.open_sends()) == 400)
+        before, began = calls("evalsha"), time.monotonic()
+        time.sleep(1)
+        assert calls("evalsha") - before < 50 * (time.monotonic() - began)

@@ -1,12 +1,13 @@
-"""How long the history is kept, among processes whose settings differ."""
+"""How long the detail is kept, among processes whose settings differ."""
 
 import time
 from contextlib import closing
 
 import pytest
 
-from agent_spend._ledger import open_store
-from tests.ledger.support import booked, entry, fill, row
+from agent_spend._ledger import open_store, retention
+from agent_spend._ledger.ledger import Ledger
+from tests.ledger.support import booked, charged, costs, entry, fill, row, total
 
 DAY = 86_400
 
@@ -19,28 +20,23 @@ def process(monkeypatch):
         with monkeypatch.context() as patch, closing(open_store()) as store:
             patch.setenv("AGENT_SPEND_RETENTION_DAYS", setting)
             fill([entry(own=1)])
-            store.prune()
+            retention.prune(store)
         with closing(open_store()) as store:
-            return store.retention_days()
+            return retention.days(store)
 
     return run
 
 
 @pytest.fixture
-def old_sends(shared_ledger, request):
+def old_sends(shared_ledger, monkeypatch):
     """Of 500, 300, 100 and 2 days ago. Each cost its age in dollars."""
-    ages = 500, 300, 100, 2
-    if not shared_ledger.startswith("redis"):
-        rows = [row(ended_ns=time.time_ns() - age * DAY * 10**9) for age in ages]
-        fill(entry(sent=it, own=age * 10**9) for it, age in zip(rows, ages, strict=True))
-        return
-    client, history = request.getfixturevalue("server").client, "{agent-spend}:1:sends"
-    client.config_set("stream-node-max-entries", 1)  # it trims whole nodes
-    fill(entry(own=age * 10**9) for age in ages)
-    entries = client.xrange(history)
-    client.delete(history)
-    for (_, fields), age in zip(entries, ages, strict=True):
-        client.xadd(history, fields, id=int(time.time() - age * DAY) * 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "prune", lambda _: False)
+        fill(entry(sent=aged(age), own=age * 10**9) for age in (500, 300, 100, 2))
+
+
+def aged(days, session_id="s"):
+    return row(session_id, ended_ns=time.time_ns() - days * DAY * 10**9)
 
 
 def ages_kept():
@@ -61,13 +57,6 @@ def test_by_default_it_is_90_days(process):
     assert (process(""), ages_kept()) == (90, [2])
 
 
-def test_redis_lets_no_key_of_the_history_expire_sooner(server, process):
-    process("400")
-    process("")
-    for key in "1:sends", "2:retention-days", '1:session:["acme","s"]':
-        assert round(server.client.ttl("{agent-spend}:" + key) / DAY) == 400
-
-
 @pytest.mark.parametrize("typed", ["365", " '365' ", "365d", "365 Days"])
 def test_the_setting_as_it_is_typed(process, typed):
     assert process(typed) == 365
@@ -77,3 +66,23 @@ def test_the_setting_as_it_is_typed(process, typed):
 def test_a_bad_setting_is_named_and_ignored(process, warnings, typed):
     assert process(typed) == 90
     assert f"must be 1 to 400 days, not '{typed}'" in warnings()[0]
+
+
+def test_keys_and_running_totals_outlast_the_detail(store, monkeypatch):
+    def prune_after(days):
+        with monkeypatch.context() as clock:
+            clock.setattr(time, "time_ns", lambda now=time.time_ns: now() + days * DAY * 10**9)
+            costs(ledger, entry(sent=aged(2, None)))
+            retention.prune(store)
+
+    with closing(Ledger(store)) as ledger:
+        ledger.post([charged("a", "request"), charged("open", "open/0")])
+        costs(ledger, total(7, send_id="a"), entry("plain", own=1))
+        prune_after(91)
+        assert [it.cost for it in store.history()] == [7, 1, None]
+        prune_after(93)
+        assert [it.cost for it in store.history()] == [None, None]
+    assert [len(it) for it in store.charges_of(["a", "open"]).values()] == [0, 1]
+    with closing(Ledger(store)) as ledger:
+        assert (ledger.session("acme", "s").total, ledger.session("acme", "plain")) == (7, None)
+        assert ledger.post([charged("b", "request")])[0].taken == {"request"}

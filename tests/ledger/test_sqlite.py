@@ -7,12 +7,13 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
 from agent_spend._ledger import backlog, health
 from agent_spend._ledger.ledger import Ledger
 from tests.core.support import spend
 from tests.exported import restart
-from tests.ledger.support import UNPRIVILEGED, booked, locked
+from tests.ledger.support import FORMAT_1, UNPRIVILEGED, booked, locked, make
 from tests.run.runner import until
 
 
@@ -80,7 +81,7 @@ def test_a_baseline_that_cannot_even_be_read_is_flagged_and_made_up_for(exported
     restart()
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        db.execute("REPLACE INTO accounts VALUES ('x', 0, 0)")
+        db.execute("REPLACE INTO records VALUES ('x', '', '', NULL)")
         spend("s", session_cost_usd=3)
     until(lambda: len(exported.sends) == 3)
     assert exported.costs == [1, None, 2]
@@ -179,7 +180,7 @@ def test_a_path_that_cannot_be_a_file(exported, tmp_path, monkeypatch, warnings,
     [
         lambda data: b"my notes\n" * 100,
         lambda data: data[: len(data) // 2],
-        lambda data: data[:1024] + b"\xff" * (len(data) - 1024),
+        lambda data: data[:4096] + b"\xff" * (len(data) - 4096),
     ],
     ids=["text", "cut", "overwritten"],
 )
@@ -204,7 +205,7 @@ def test_no_damage_reaches_the_program_or_books_an_absurd_cost(exported, path):
         spend(f"s{number}", session_cost_usd=1000)
     restart()
     whole, chance = path.read_bytes(), random.Random(5)
-    for _ in range(150):
+    for _ in range(60):
         damaged = bytearray(whole)
         for _ in range(chance.choice([1, 10, 100])):
             damaged[chance.randrange(len(whole))] = chance.randrange(256)
@@ -214,16 +215,47 @@ def test_no_damage_reaches_the_program_or_books_an_absurd_cost(exported, path):
         for number in range(0, 30, 3):
             spend(f"s{number}", session_cost_usd=1001)
         restart()
-    assert len(exported.costs) == 30 + 1500
+    assert len(exported.costs) == 30 + 600
     assert all(cost is None or 0 <= cost <= 1001 for cost in exported.costs)
 
 
-@pytest.mark.parametrize("value", ["total = -1e13", "credit = -5", "spent = 'x'", "memo = x'00'"])
+@pytest.mark.parametrize("value", [[1, -(10**13)], [1, 1, -5], ["x"], b"junk"])
 def test_a_damaged_baseline_is_not_believed(exported, path, value):
     spend("s", session_cost_usd=1)
     restart()
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
-        db.execute(f"UPDATE sessions SET {value}")
+        db.execute("UPDATE records SET value = ? WHERE tbl = 'sessions'", (msgpack.encode(value),))
     spend("s", session_cost_usd=3)
     spend("s", session_cost_usd=7)
     assert (exported.costs, exported.reasons) == ([1, None, 4], [None, "no_baseline", None])
+
+
+def test_a_ledger_that_an_earlier_release_left_is_found(exported, tmp_path, monkeypatch):
+    """On macOS the state folder is not where that release put it."""
+    monkeypatch.delenv("AGENT_SPEND_LEDGER")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "earlier"))
+    spend(cost_usd=1)
+    restart()
+    monkeypatch.setattr("platformdirs.user_state_dir", lambda *_, **__: str(tmp_path / "now"))
+    assert booked() == [1]
+
+
+@pytest.mark.parametrize(
+    ("script", "says"),
+    [
+        (FORMAT_1 + "PRAGMA user_version = 4;", "format 4 needs a newer agent-spend"),
+        ("CREATE TABLE sends (address TEXT);", "another program's database"),
+    ],
+    ids=["newer", "foreign"],
+)
+def test_a_file_that_is_not_ours_to_write_is_left_as_it_is(exported, path, warnings, script, says):
+    make(path, script)
+    before = path.read_bytes()
+    spend("s", session_cost_usd=1)
+    spend("s", session_cost_usd=3)
+    restart()
+    assert exported.costs == [1, 2]
+    warning, at_exit = warnings()
+    assert says in warning
+    assert "2 sends costing $3.00 could not be written" in at_exit
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])

@@ -1,16 +1,13 @@
-"""A total that is not the whole story says so: open sends, and a history that was pruned."""
+"""A total that may be incomplete says so: open sends, and a history that was pruned."""
 
-import sqlite3
 from contextlib import closing
 
 import pytest
 
 from agent_spend._cli.main import main
-from agent_spend._ledger import open_store, sqlite
-from agent_spend._ledger import store as limits
+from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.ledger import Ledger
 from tests.ledger.support import USD, opened
-from tests.ledger.test_format import FORMAT_1, make
 from tests.report.books import book, entry
 
 
@@ -36,31 +33,30 @@ def test_open_sends_count_with_their_cost_so_far(report, document, capsys):
 
 
 @pytest.mark.usefixtures("shared_ledger")
-def test_a_period_that_pruning_has_cut_is_a_lower_bound(report, document, monkeypatch):
-    monkeypatch.setattr(limits, "RETENTION_SENDS", 300)
-    monkeypatch.setattr(sqlite, "ROWS_PER_PRUNING", 100)
-    book(*(entry(1) for _ in range(300)))
-    assert (document()["total"]["lower_bound"], document()["pruned_until"]) == (False, None)
-    book(*(entry(1) for _ in range(200)))
-    found = document("--since", "yesterday", "--by", "runtime")
-    assert found["total"]["cost_usd"] < 500
-    assert [it["lower_bound"] for it in (found["total"], *found["rows"])] == [True, True]
-    assert "The total is a lower bound." in report("--since", "yesterday")
-    assert "unmetered." not in report()
-    assert "are left. The ledger has pruned" in report("--until", "2020")
-    book(entry(1, "2100-01-02"))
-    later = document("--since", "2100-01-01")
-    assert (later["total"]["lower_bound"], later["pruned_until"]) == (False, None)
+def test_pruning_takes_only_what_tells_sessions_and_sends_apart(report, document, monkeypatch):
+    monkeypatch.setattr(retention, "MAX_SENDS", 300)
+    old = [entry(2, "2020-01-15 12:00", {"team": "a"}, phase="p", billing="api") for _ in range(50)]
+    book(*old, *(entry(1, session_id="s") for _ in range(450)))
+    for by in "month", "hour", "runtime", "model", "billing", "phase", "label", "label:team":
+        found = document("--by", by)
+        figures = [found["total"][name] for name in ("cost_usd", "sends", "lower_bound")]
+        assert (figures, found["pruned_until"]) == ([550, 500, False], None)
+    assert document("--until", "2020-01-15 12:01")["total"]["cost_usd"] == 100
+    found = document("--since", "yesterday", "--by", "session")
+    assert (found["total"]["cost_usd"], found["total"]["lower_bound"]) == (300, True)
+    assert "The total is a lower bound." in report("--by", "session")
+    assert "are left. The ledger has pruned" in report("--by", "send", "--until", "2020")
 
 
-@pytest.mark.parametrize("upgraded", [False, True])
-def test_so_is_one_that_the_release_before_pruned(document, path, upgraded):
-    make(path, FORMAT_1)
-    assert document()["pruned_until"] is None
-    with closing(sqlite3.connect(path, isolation_level=None)) as db:
-        db.execute("DELETE FROM sends WHERE id = 1")
-    if upgraded:
-        book(entry(1))
-    assert document()["pruned_until"] == "2026-09-21T16:13:21+02:00"
-    assert [it["lower_bound"] for it in document()["rows"]] == [True, False][: 1 + upgraded]
-    assert document("--since", "2026-09-22")["pruned_until"] is None
+def test_a_sum_with_a_guessed_price_is_no_lower_bound(report, document):
+    book(entry(1, reason="guessed_price"), entry(2, reason="cut_request", runtime="other"))
+    found = document("--by", "runtime")
+    assert [
+        (it["lower_bound"], it["guessed_sends"]) for it in (*found["rows"], found["total"])
+    ] == [
+        (True, 0),
+        (False, 1),
+        (False, 1),
+    ]
+    text = report("--by", "runtime")
+    assert all(it in text for it in ("$2.00+", "$1.00~", "$3.00~", "~ includes guessed prices"))

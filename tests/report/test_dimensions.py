@@ -11,7 +11,6 @@ import agent_spend
 from agent_spend._model.events import Charge, SendInfo, SendTotal, SessionTotal
 from agent_spend._model.record import Tokens
 from tests.ledger.support import USD
-from tests.ledger.test_format import FORMAT_1, make
 from tests.report.books import book, entry, request, run_send
 
 NIGHT = {"began": "2026-11-30 23:00", "ended": "2026-12-01 01:00"}
@@ -153,19 +152,13 @@ def test_every_grouping_has_the_exported_dollars_and_tokens(exported, document):
             assert (row["cost_usd"] or 0) == pytest.approx(counted, abs=1e-9)
 
 
-def test_rows_of_format_1_stay_where_they_are(path, rows):
-    make(path, FORMAT_1)
-    assert rows("--by day --by agent --by billing") == [("2026-09-21", None, "unknown", 2.75)]
-    assert [row[-1] for row in rows("--by send")] == [2, 0.5, 0.25, None]
-
-
 @pytest.mark.usefixtures("exported")
 def test_tokens_and_the_share_from_the_cache(report, monkeypatch):
     run_send(request(1, tokens=Tokens(2_000_000, 1500, 1_500_000, 100)), session_id="x" * 36)
     head, line = (it.split() for it in report("--by", "model").splitlines()[2:4])
     assert (head[4:], line[4:7]) == (["input", "cached", "output"], ["2.0M", "75%", "1.5k"])
     (row,) = csv.DictReader(io.StringIO(report("--csv", "--tokens")))
-    assert list(row.items())[6:] == [
+    assert list(row.items())[7:] == [
         ("input_tokens", "2000000"),
         ("output_tokens", "1500"),
         ("cache_read_tokens", "1500000"),

@@ -8,12 +8,10 @@ import pytest
 
 from agent_spend._cli.main import main
 from agent_spend._ledger import open_store
-from agent_spend._ledger import store as limits
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.events import Charge, SendTotal, Unmetered
 from tests.exported import restart
-from tests.ledger.support import USD, opened
-from tests.ledger.test_format import FORMAT_1, make
+from tests.ledger.support import FORMAT_1, USD, make, opened
 from tests.report.books import book, entry, request, run_send
 
 
@@ -76,19 +74,6 @@ def test_a_session_is_a_tree_that_adds_up(report, document):
     leaves = csv.DictReader(io.StringIO(report("--session", "abc", "--csv")))
     assert [float(leaf["cost_usd"]) for leaf in leaves] == [2, 3, 1, 0.5, 4, -1]
     assert "| ├─\u00a0scout | $5.00 |" in report("--session", "abc", "--markdown")
-
-
-@pytest.mark.usefixtures("session")
-def test_subagents_outlast_their_requests(document, monkeypatch):
-    monkeypatch.setattr(limits, "RETENTION_CHARGES", 0)
-    with closing(open_store()) as store:
-        store.prune()
-    agents = document("--session", "abc")["children"][0]["children"]
-    assert [(it["name"], it["cost_usd"], it["children"]) for it in agents] == [
-        ("scout", 5, []),
-        ("main", 1, []),
-        (None, 0.5, []),
-    ]
 
 
 def test_a_prefix_must_name_one_session(report, capsys):

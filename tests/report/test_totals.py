@@ -1,6 +1,8 @@
 import csv
 import io
 import random
+from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests.exported import restart
 from tests.report.books import book, entry
 
 GROUPINGS = ["day", "session", "runtime", "model", "phase", "label", "label:team"]
-GROUPINGS += ["week", "month", "send", "agent", "billing", "provider"]
+GROUPINGS += ["hour", "week", "month", "send", "agent", "billing", "provider"]
 
 
 def costs(document, field):
@@ -100,7 +102,7 @@ def test_unknown_is_not_zero_but_free_is(document, report):
         entry(None, phase="unknown", reason="no_result"),
         entry(1, phase="part", reason="cut_request", estimated=True),
     )
-    rows = list(csv.reader(io.StringIO(report("--by", "phase", "--csv"))))
+    rows = [row[:-1] for row in csv.reader(io.StringIO(report("--by", "phase", "--csv")))]
     assert rows == [
         ["phase", "cost_usd", "sends", "unmetered_sends", "estimated_usd", "lower_bound"],
         ["part", "1.0", "1", "1", "1.0", "True"],
@@ -127,6 +129,7 @@ def test_unprompted_spend_is_cost_but_no_send(document, by):
         "unmetered_sends": 0,
         "estimated_usd": 0,
         "lower_bound": True,
+        "guessed_sends": 0,
     }
 
 
@@ -147,3 +150,31 @@ def test_a_label_is_one_cell_whatever_splits_the_csv(report):
     for delimiter in ",;":
         cell = next(csv.reader([line], delimiter=delimiter))[0]
         assert cell.startswith('\\t=1\\r\\n=2;=3,"検索"')
+
+
+@pytest.mark.usefixtures("shared_ledger")
+def test_the_totals_give_the_periods_of_any_time_zone(document, zone):
+    chance, start = random.Random(3), datetime(2026, 2, 20, tzinfo=UTC)
+    days = [chance.choice([chance.randrange(70), 8, 9, 39, 40]) for _ in range(400)]
+    sends = [
+        (start + timedelta(day, chance.randrange(86_400)), chance.choice(["a", "b", None]), usd)
+        for usd, day in enumerate(days, 1)
+    ]
+    book(*(entry(usd, at.isoformat(), team and {"team": team}) for at, team, usd in sends))
+    forms = {"hour": "%Y-%m-%d %H:00", "day": "%Y-%m-%d", "month": "%Y-%m"}
+    for rule in "UTC", "NPT-5:45", "PST8PDT,M3.2.0,M11.1.0", "LINT-14":
+        zone(rule)
+        for period, form in forms.items():
+            wanted = Counter()
+            for at, team, usd in sends:
+                if at.astimezone().date().isoformat() >= "2026-02-25":
+                    wanted[f"{at.astimezone():{form}}", team] += usd
+            for more in (), ("--where", "runtime=claude"):  # from a label's view, and the full one
+                by = "--by", period, "--by", "label:team", "--since", "2026-02-25"
+                rows = document(*by, *more)["rows"]
+                assert {(it[period], it["label:team"]): it["cost_usd"] for it in rows} == wanted
+
+
+def test_a_time_within_a_quarter_of_an_hour_is_exact_while_the_sends_are_kept(document):
+    book(entry(1, "2026-12-01 14:31"), entry(2, "2026-12-01 14:33"))
+    assert document("--since", "2026-12-01 14:32")["total"]["cost_usd"] == 2

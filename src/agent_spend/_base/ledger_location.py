@@ -34,8 +34,14 @@ def locate(setting: str | None = None) -> Location:
 
 
 def _default_path() -> str:
+    """Returns the ledger's file in the user's state folder, or where an earlier release left it."""
     if sys.platform == "win32":
         folder = os.environ.get("LOCALAPPDATA")
     else:
         folder = os.environ.get("XDG_STATE_HOME")
-    return f"{folder or '~/.local/state'}/agent-spend/ledger.sqlite3"
+    earlier = f"{folder or '~/.local/state'}/agent-spend/ledger.sqlite3"
+    if os.path.exists(os.path.expanduser(earlier)):  # noqa: PTH110, PTH111
+        return earlier
+    from platformdirs import user_state_dir
+
+    return f"{user_state_dir('agent-spend', appauthor=False)}/ledger.sqlite3"

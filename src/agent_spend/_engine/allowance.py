@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from agent_spend._base.guard import logger
+from agent_spend._base.wire import dollars
 from agent_spend._model.billing import is_exempt
 from agent_spend._model.budgets import money
 from agent_spend._model.record import Billing, Record
@@ -32,31 +33,35 @@ class Allowance:
         self._warned = False
 
     def held(self, so_far: Record) -> int:
-        """What an open send counts for."""
+        """Returns what an open send counts for."""
         return 0 if is_exempt(so_far.billing, self.limits.charged_only) else so_far.cost or 0
 
     def add(self, record: Record) -> None:
         if not is_exempt(record.billing, self.limits.charged_only):
             self.cost += max(record.cost or 0, self.limits.assumed if record.reason else 0)
 
-    def used_up(self, billing: Billing | None) -> tuple[str, BudgetExceeded] | None:
-        """The limit of cost or time that has been reached, and what to raise for it."""
+    def used_up(self, billing: Billing | None) -> BudgetExceeded | None:
+        """Returns the error to raise if the limit of cost or of time has been reached."""
         limits = self.limits
         if self.cost >= limits.cost and not is_exempt(billing, limits.charged_only):
-            message = f"the budget of {money(limits.cost)} is used up: {money(self.cost)} spent"
-            return f"max_cost_usd={money(limits.cost)}", BudgetExceeded(message, "cost")
+            return BudgetExceeded(
+                f"the budget of {money(limits.cost)} is used up: {money(self.cost)} spent",
+                budget=f"max_cost_usd={money(limits.cost)}",
+                spent_usd=dollars(self.cost),
+                limit_usd=dollars(round(limits.cost)),
+            )
         if time.monotonic() - self._started >= limits.seconds:
             message = f"the budget of {limits.seconds:g} s is used up"
-            return f"max_seconds={limits.seconds:g}", BudgetExceeded(message, "seconds")
+            return BudgetExceeded(message, "seconds", budget=f"max_seconds={limits.seconds:g}")
         return None
 
     def refusal(self, billing: Billing | None) -> BudgetExceeded | None:
-        """Why another send must not start. One that only warns does so here."""
+        """Returns why another send must not start. A budget that only warns does so here."""
         if found := self.used_up(billing):
-            refusal = found[1]
+            refusal = found
         elif self.sends >= self.limits.sends:
             message = f"the budget of {self.limits.sends:.0f} sends is used up"
-            refusal = BudgetExceeded(message, "sends")
+            refusal = BudgetExceeded(message, "sends", budget=f"max_sends={self.limits.sends:.0f}")
         else:
             return None
         if not self.limits.warn_only:

@@ -1,17 +1,22 @@
-"""Holds sends to their budgets: refuses one before it starts, or says that it must be stopped."""
+"""Applies budgets to sends: refuses one before it starts, or says that it must be stopped."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.books import Books
 from agent_spend._engine.outlet import Outlet
 from agent_spend._engine.scope import Scope
 from agent_spend._engine.send import Send
+from agent_spend._engine.shared_budgets import Use
 from agent_spend._model import billing
-from agent_spend._model.budgets import Rule, Share, money
-from agent_spend._model.record import Billing
+from agent_spend._model.budgets import Rule, Share
+from agent_spend._model.record import Billing, Record
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.shares import shares
+
+_IDLE_AT_ONCE = 50
+"""Sends that have not changed take turns, so that a check costs the same however many are open."""
 
 
 class Admission:
@@ -23,9 +28,11 @@ class Admission:
         self.scope, self.runtime, self.session_id = scope, runtime, session_id
         self.refusable, self.sends = refusable, sends
         self.refusal: BudgetExceeded | None = None
-        if refusable and any(rule.fail_closed and not rule.warn_only for rule in scope.rules):
+        strict = (rule for rule in scope.rules if rule.fail_closed and not rule.warn_only)
+        if refusable and (rule := next(strict, None)):
             # It stands if the worker gives no answer.
-            self.refusal = BudgetExceeded("a budget that fails closed could not be checked")
+            message = "a budget that fails closed could not be checked"
+            self.refusal = BudgetExceeded(message, budget=rule.spelled())
 
     def raise_refusal(self) -> None:
         if self.refusal is not None:
@@ -36,18 +43,18 @@ class Limits:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._warned: shared_budgets.Warned = set()
+        self._checked: dict[Send, Record | None] = {}
+        """Each running send's record when its shared budgets were last read, oldest first."""
 
     def admit(self, asked: Admission, outlet: Outlet) -> None:
-        """Count a new send against every budget, or refuse it and count it in none."""
+        """Counts a new send against every budget, or refuses it and counts it in none."""
         self._books.write_all()
         scope, refusal = asked.scope, None
         if wanted := list(shares(scope.rules, asked.runtime, asked.session_id, scope.labels)):
-            uses = shared_budgets.read(
-                self._books.journal.ledger, wanted, admitting=asked.refusable
-            )
+            ledger = self._books.journal.ledger
+            uses = shared_budgets.read(ledger, wanted, admitting=asked.refusable)
             outlet.watch_budgets(uses)
-            if asked.refusable and (message := shared_budgets.refusal(uses, self._warned)):
-                refusal = BudgetExceeded(message)
+            refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
         for allowance in scope.allowances if asked.refusable else ():
             refusal = refusal or allowance.refusal(billing.configured())
         if refusal is None:
@@ -56,29 +63,30 @@ class Limits:
         asked.refusal = refusal
 
     def next_request(self, send: Send) -> BudgetExceeded | None:
-        """Return why an open send must make no more requests, if a budget is used up."""
+        """Returns why an open send must make no more requests, if a budget is used up."""
         self._books.write_all()
         uses = shared_budgets.read(self._books.journal.ledger, send.shares(), admitting=True)
-        if message := shared_budgets.refusal(uses, self._warned):
-            return BudgetExceeded(message)
+        refusal = shared_budgets.refusal(uses, self._warned)
         for allowance in send.scope.allowances:
-            if not allowance.limits.warn_only and (found := allowance.used_up(_billing(send))):
-                return found[1]
-        return next((refusal for _, refusal in _own_limits(send)), None)
+            if not allowance.limits.warn_only:
+                refusal = refusal or allowance.used_up(_billing(send))
+        return refusal or next(_own_limits(send), None)
 
     def overdrawn(self, sends: Iterable[Send]) -> Iterator[tuple[Send, str, BudgetExceeded]]:
-        """Each of the sends that a budget stops, with that budget's name and what to raise."""
-        under = {send: [s for s in send.shares() if _stops(s.rule, send)] for send in sends}
+        """Yields each of the sends that a budget stops, with its name and the error to raise."""
+        running = dict.fromkeys(sends)
+        idle = {it: was for it, was in self._checked.items() if it in running and it.record is was}
+        due = [*(send for send in running if send not in idle), *islice(idle, _IDLE_AT_ONCE)]
+        under = {send: [it for it in send.shares() if _stops(it.rule, send)] for send in due}
+        self._checked = {it: was for it, was in idle.items() if it not in under}
+        self._checked |= {send: send.record for send in due}
         wanted = list({share: None for found in under.values() for share in found})
         uses = shared_budgets.read(self._books.journal.ledger, wanted) if wanted else []
-        used_up = {use.share: message for use in uses if (message := use.used_up)}
-        for send, found in under.items():
-            reasons = [
-                *_own_limits(send),
-                *((s.rule.spelled(), BudgetExceeded(used_up[s])) for s in found if s in used_up),
-            ]
-            if reasons:
-                yield send, *reasons[0]
+        used_up = {use.share: use for use in uses if use.is_used_up}
+        for send in running:
+            shared = (used_up[it].exceeded() for it in under.get(send, ()) if it in used_up)
+            if refusal := next(_own_limits(send), None) or next(shared, None):
+                yield send, str(refusal.budget), refusal
 
 
 def _billing(send: Send) -> Billing | None:
@@ -89,12 +97,14 @@ def _stops(rule: Rule, send: Send) -> bool:
     return rule.stop and not billing.is_exempt(_billing(send), rule.charged_only)
 
 
-def _own_limits(send: Send) -> Iterator[tuple[str, BudgetExceeded]]:
-    # A request counts here even if the ledger has it under another send.
-    cost = ((send.record and send.record.cost) or 0) + send.cost_of(send.taken)
+def _own_limits(send: Send) -> Iterator[BudgetExceeded]:
+    """Yields an error for each limit that stops the send and needs no ledger."""
     for rule in send.scope.rules:
-        if rule.kind == "send" and _stops(rule, send) and cost >= rule.limit:
-            yield rule.spelled(), BudgetExceeded(f"{Share(rule)} is used up: {money(cost)} spent")
+        if rule.kind == "send" and _stops(rule, send):
+            # A request counts here even if the ledger has it under another send.
+            cost = ((send.record and send.record.cost) or 0) + send.cost_of(send.taken)
+            if cost >= rule.limit:
+                yield Use(Share(rule), "", cost, certain=True).exceeded()
     for allowance in send.scope.allowances:
         if allowance.limits.stop and (found := allowance.used_up(_billing(send))):
             yield found

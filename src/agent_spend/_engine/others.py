@@ -16,15 +16,16 @@ from agent_spend._base import processes
 from agent_spend._base.notices import Posted, read_notices
 from agent_spend._contract.files import Turn
 from agent_spend._engine.journal import Journal
+from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, is_watched
-from agent_spend._ledger.store import Store
+from agent_spend._ledger.page import Wanted, hooked_key
+from agent_spend._ledger.store import OPEN, Store
 
 GRACE_NS = 2 * 10**9
 """On a shared server, how long a new turn waits for a hook whose notice we may be unable to see."""
 _LAUNCH_NS = 120 * 10**9
 """Without a notice, how long after its launch a CLI may take to begin its turn."""
 _DAY_NS = 86_400 * 10**9
-_NEVER = 2**63 - 1
 
 
 @dataclass
@@ -47,6 +48,9 @@ class Others:
         self._notices = list(read_notices())
         self._open: list[Open] = []
         self._is_remote = False
+        self._pruned_ns = 0
+        self.keys_lost_ns = 0
+        """The ledger may have counted requests up to this time, although it lacks their keys."""
         self._ends: defaultdict[str, list[tuple[int, int | None]]] = defaultdict(list)
         self._ends_since_ns = math.inf
         self._ends_until_ns = self._refreshed_ns = 0
@@ -60,9 +64,7 @@ class Others:
         after its send is in the ledger.
         """
         self._notices = list(read_notices())
-        self._is_remote, self._open = self._journal.ledger.directly(
-            lambda store: (store.remote, store.open_sends())
-        )
+        self._journal.ledger.directly(self._read_open)
         self._refreshed_ns = time.time_ns()
 
     def may_be_metering(self, runtime: str, turn: Turn, last_ns: int) -> bool:
@@ -94,6 +96,12 @@ class Others:
         """
         if turns.is_hooked or turns.typed:
             return turns.is_hooked
+        if (
+            turns.opened_ns <= self._pruned_ns
+        ):  # the send that had it may be left only in the totals
+            wanted = Wanted(keys=(hooked_key(session_id),))
+            if self._journal.ledger.directly(lambda store: store.read(wanted)).holders:
+                return True
         is_old = turns.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
         is_stale = self._ends_until_ns < self._refreshed_ns and not is_old
         if turns.opened_ns < self._ends_since_ns or is_stale:
@@ -106,13 +114,23 @@ class Others:
         """Returns the id of the turn's send, if a watcher has one open."""
         return next((it.send_id for it in self._open if it.send_id.startswith(turn_id)), None)
 
+    def _read_open(self, store: Store) -> None:
+        self._is_remote, self._open = store.remote, store.open_sends()
+        self._pruned_ns = store.number(retention.PRUNED_UNTIL) or 0
+        self.keys_lost_ns = store.number(retention.KEYS_LOST_UNTIL) or 0
+        # A dead process's send for another endpoint may stay open for weeks. Do not wait for it.
+        may_adopt = self._journal.ledger.may_adopt
+        if any(it.destination and not may_adopt(it.destination.endpoint) for it in self._open):
+            dead = store.orphans([OPEN]).items()
+            left = {k for k, it in dead if not (may_adopt(it.endpoint) or is_watched(k))}
+            self._open = [it for it in self._open if it.send_id not in left]
+
     def _read_ends(self, since_ns: int) -> None:
         def read(store: Store) -> None:
             self._ends.clear()
-            names = "session_id", "ended_ns", "cost", "send_id"
-            for session_id, at_ns, cost, send_id in store.columns(names, since_ns, _NEVER):
-                if not is_watched(send_id):
-                    self._ends[session_id].append((at_ns, cost))
+            for row in store.history(since_ns):
+                if row.session_id and not is_watched(row.send_id):
+                    self._ends[row.session_id].append((row.ended_ns, row.cost))
 
         self._ends_since_ns = math.inf
         self._journal.ledger.directly(read)

@@ -1,6 +1,6 @@
-"""Budgets that processes share through the ledger. Loads before `agent-spend run` starts its child.
+"""Checks shared budgets from a short-lived process, as `agent-spend run` does before its child.
 
-So nothing here imports OpenTelemetry, and with no budget set nothing else is imported either.
+Nothing here imports OpenTelemetry, and with no budget set nothing else is imported either.
 """
 
 import os
@@ -15,7 +15,7 @@ SETTING = "AGENT_SPEND_BUDGETS"
 
 
 def configured_rules() -> tuple["Rule", ...]:
-    """The setting's budgets. One that cannot be read stops neither the program nor the others."""
+    """Returns the setting's budgets. One that cannot be read is left out, with a warning."""
     setting = os.environ.get(SETTING)
     if not setting:
         return ()
@@ -32,7 +32,7 @@ def configured_rules() -> tuple["Rule", ...]:
 def preflight(
     runtime: str, session_id: str | None, labels: Mapping[str, str] | Iterable[tuple[str, str]]
 ) -> str | None:
-    """Why a command must not start, or None. `labels` add to those of AGENT_SPEND_LABELS."""
+    """Returns why a command must not start, or None. `labels` add to AGENT_SPEND_LABELS."""
     setting = os.environ.get(SETTING)
     if not setting:
         return None
@@ -51,7 +51,7 @@ def preflight(
 def _check(
     rules: tuple["Rule", ...], runtime: str, session_id: str | None, labels: "Labels"
 ) -> str | None:
-    """Not through the engine, whose thread and OpenTelemetry would delay the child's start."""
+    """Reads the ledger without the engine, whose thread and imports would delay the start."""
     from agent_spend._base.guard import guarded
     from agent_spend._engine import shared_budgets
     from agent_spend._ledger import open_store
@@ -61,4 +61,5 @@ def _check(
     ledger, wanted = Ledger(open_store()), list(shares(rules, runtime, session_id, labels))
     uses = guarded(shared_budgets.read)(ledger, wanted, admitting=True)
     guarded(ledger.close)()
-    return shared_budgets.refusal(uses or (), warned=set())
+    refusal = shared_budgets.refusal(uses or (), warned=set())
+    return None if refusal is None else str(refusal)

@@ -1,4 +1,4 @@
-"""Puts what a send's facts come to into the shapes that the ledger and the exporters take."""
+"""Turns a send's tally into the row that the ledger takes, and the record that exporters take."""
 
 from functools import reduce
 
@@ -11,7 +11,7 @@ from agent_spend._model.totals import Settlement
 
 
 def row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
-    """A send that is still open reads as if it died now."""
+    """Returns a send's row. One that is still open is described as if it had died now."""
     ended_ns = found.ended.at_ns if found.ended else now_ns
     return Row(
         ended_ns=ended_ns,
@@ -28,6 +28,8 @@ def row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
         billing=found.about.billing or started.billing,
         provider=found.about.provider,
         parts=parts_of(found, started.started_ns, ended_ns),
+        project=started.project,
+        branch=started.branch,
     )
 
 

@@ -1,107 +1,182 @@
-"""Checks shared budgets against the ledger, and names the accounts that a send is charged to."""
+"""Checks shared budgets against the ledger's totals, which every process adds to."""
 
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 from agent_spend._base.guard import logger, warn_once
+from agent_spend._base.wire import dollars
 from agent_spend._ledger.entries import Account
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._ledger.store import RETENTION_DAYS
+from agent_spend._ledger.page import Page, Unpriced, Wanted
+from agent_spend._ledger.totals import (
+    BILLINGS,
+    Cell,
+    Scope,
+    account_scope,
+    label_scope,
+    session_account,
+)
 from agent_spend._model import billing
-from agent_spend._model.budgets import Share, money
+from agent_spend._model.budgets import Share, assumed_account, key_account, money
 from agent_spend._model.record import Record
+from agent_spend._model.refusal import BudgetExceeded
 
-_KEEP_DAYS = {"hour": 1, "day": 2, "month": 32, None: RETENTION_DAYS}
 _MAX_WARNED = 10_000
 
 Warned = set[tuple[str, int]]
-"""Kept apart from `warn_once`, whose room is limited: each period brings new accounts."""
+"""Kept apart from `warn_once`, whose room is limited: each period brings new names."""
 
 
 class Use(NamedTuple):
-    """How much of a budget is gone, open sends included."""
+    """How much of a budget is spent, open sends included."""
 
     share: Share
     account: str
+    """Names the budget and its period."""
     spent: int
     certain: bool
     """False if `spent` is only what this process knows."""
+    unpriced: Sequence[Unpriced] = ()
+    """For a budget that fails closed: the models whose requests in this period had no price."""
 
     @property
-    def used_up(self) -> str | None:
-        if self.spent < self.share.rule.limit:
-            return None
-        return f"{self.share} is used up: {money(self.spent)} spent"
+    def is_used_up(self) -> bool:
+        return self.spent >= self.share.rule.limit
 
-
-def account_of(share: Share) -> Account:
-    """The ledger knows what a session's closed sends cost, also from before it had a limit. So a
-    session's account holds only its open sends, and what was assumed for unmetered ones."""
-    rule = share.rule
-    return Account(
-        name=share.account(),
-        keep_seconds=_KEEP_DAYS[rule.per] * 86_400,
-        assumed=rule.assumed,
-        surplus_only=share.booked_session is not None,
-        since_ns=share.period()[0] * 10**9 if rule.kind in ("label", "total") else None,
-        label=(rule.key, share.subject) if rule.kind == "label" else None,
-        charged_only=rule.charged_only,
-    )
+    def exceeded(self, problem: str | None = None) -> BudgetExceeded:
+        """Returns the error for a budget that is used up, or that has another `problem`."""
+        share, rule = self.share, self.share.rule
+        return BudgetExceeded(
+            f"{share} {problem or f'is used up: {money(self.spent)} spent'}",
+            budget=rule.spelled(),
+            spent_usd=None if problem else dollars(self.spent),
+            limit_usd=dollars(rule.limit),
+            resets_at=datetime.fromtimestamp(share.period()[1], UTC) if rule.per else None,
+        )
 
 
 def accounts(shares: Iterable[Share]) -> tuple[Account, ...]:
-    """Each once, however many rules watch it."""
-    found = map(account_of, sorted(shares, key=lambda share: share.rule.assumed))
-    return tuple({account.name: account for account in found}.values())
+    """Returns the accounts that a send under these budgets adds to, besides the usual totals."""
+    found = (it for share in shares for it in (_keyed(share), _assumed(share)) if it)
+    by_assumed = sorted(found, key=lambda account: account.assumed)
+    return tuple({account.name: account for account in by_assumed}.values())
 
 
 def read(ledger: Ledger, shares: Sequence[Share], *, admitting: bool = False) -> list[Use]:
-    """A budget that fails closed admits a send only if the ledger could also record it."""
+    """Reads the use of budgets in one call to the store.
+
+    When `admitting`, a budget that fails closed is certain only if the store also takes a write.
+    """
     if not shares:
         return []
-    wanted = list(map(account_of, shares))
-    prove = admitting and any(share.rule.fail_closed for share in shares)
-    amounts, certain = ledger.spent(wanted, prove=prove)
-    uses = []
-    for share, account, amount in zip(shares, wanted, amounts, strict=True):
-        session = ledger.session(*share.booked_session) if share.booked_session else None
-        uses.append(Use(share, account.name, amount + (session.spent if session else 0), certain))
-    return uses
+    strict = [share for share in shares if admitting and share.rule.fail_closed]
+    wanted = wanted_for(shares)._replace(unpriced=tuple(map(_scope, strict)))
+    page, certain = ledger.read(wanted, prove=bool(strict))
+    return [use_in(page, share, certain=certain) for share in shares]
 
 
-def after(ledger: Ledger, shares: Iterable[Share], record: Record) -> list[Use]:
-    """The use of the budgets that a send was just charged to, without asking the store again."""
-    uses = []
+def after(ledger: Ledger, shares: Sequence[Share], record: Record) -> list[Use]:
+    """Returns the use of the budgets that a send has just added to, without asking the store."""
+    page = ledger.last_known(wanted_for(shares)) if shares else Page()
+    return [use_in(page, share, certain=False) for share in shares]
+
+
+def wanted_for(shares: Iterable[Share]) -> Wanted:
+    cells, sessions = set[Cell](), set()
     for share in shares:
-        account, booked = share.account(), record.session_cost if share.booked_session else 0
-        uses.append(Use(share, account, ledger.last_known(account) + (booked or 0), False))
-    return uses
+        cells.update(_cells(share, _start(share)))
+        if share.session:
+            sessions.add(share.session)
+    return Wanted(sessions=tuple(sessions), totals=tuple(cells))
 
 
-def refusal(uses: Iterable[Use], warned: Warned) -> str | None:
-    """Why the next send must not start, or None. Budgets that only warn do so here.
+def use_in(page: Page, share: Share, *, certain: bool) -> Use:
+    """Works out a budget's use from a page that was read with `wanted_for`."""
+    start, charged_only = _start(share), share.rule.charged_only
+    rows = filter(None, map(page.totals.get, _cells(share, start)))
+    spent = sum(row.cost + row.open + row.extra for row in rows)
+    if share.session and (session := page.sessions.get(share.session)):
+        spent += session.spent - session.subscription * charged_only
+    models = page.unpriced.get(_scope(share), ()) if page.unpriced else ()
+    unpriced = [
+        it for it in models if it.hour >= start and not (charged_only and it.on_subscription)
+    ]
+    return Use(share, share.account(), max(0, spent), certain, unpriced)
+
+
+def refusal(uses: Iterable[Use], warned: Warned) -> BudgetExceeded | None:
+    """Returns why the next send must not start, or None. Budgets that only warn do so here.
 
     The runtime has yet to say how the send is billed, so that goes by the setting.
     """
     for use in uses:
         rule = use.share.rule
-        if billing.is_exempt(billing.configured(), rule.charged_only):
+        if rule.charged_only and billing.is_exempt(billing.configured(), rule.charged_only):
             continue
-        if message := use.used_up:
+        is_strict = rule.fail_closed and not rule.warn_only
+        if use.is_used_up:
             if not rule.warn_only:
-                return message
-            _warn(use, message, warned)
+                return use.exceeded()
+            _warn(use, warned)
         elif not use.certain:
-            if rule.fail_closed and not rule.warn_only:
-                return f"{use.share} cannot be checked, because the ledger is unavailable"
+            if is_strict:
+                return use.exceeded("cannot be checked, because the ledger is unavailable")
             message = "the ledger is unavailable; shared budgets go by what this process knows"
             warn_once("budgets", message)
+        elif is_strict and (model := _still_unpriced(use.unpriced)):
+            return use.exceeded(
+                f"cannot be checked: the model {model!r:.80} has no price;"
+                " add it to the file that AGENT_SPEND_PRICES names"
+            )
     return None
 
 
-def _warn(use: Use, message: str, warned: Warned) -> None:
+def _still_unpriced(models: Iterable[Unpriced]) -> str | None:
+    for it in models:
+        from agent_spend._pricing.prices import has_price  # the price list is slow to load
+
+        if not has_price(it.model, it.provider, it.tier):
+            return it.model
+    return None
+
+
+def _start(share: Share) -> int:
+    return share.period()[0] if share.rule.per else 0
+
+
+@lru_cache(maxsize=4096)
+def _cells(share: Share, start: int) -> list[Cell]:
+    rule, assumed = share.rule, _assumed(share)
+    scopes = [_scope(share), *([account_scope(assumed.name)] if assumed else ())]
+    kinds = [kind for kind in BILLINGS if not billing.is_exempt(kind, rule.charged_only)]
+    return [cell for it in scopes for kind in kinds for cell in it.cells(rule.per, start, kind)]
+
+
+def _scope(share: Share) -> Scope:
+    if share.rule.kind == "label":
+        return label_scope(share.rule.key, share.subject)
+    account = session_account(*share.session) if share.session else _keyed(share)
+    return account_scope(account.name) if account else Scope()
+
+
+def _keyed(share: Share) -> Account | None:
+    rule = share.rule
+    return Account(key_account(rule.key, rule.per), rule.per) if rule.kind == "key" else None
+
+
+def _assumed(share: Share) -> Account | None:
+    rule = share.rule
+    if not rule.assumed:
+        return None
+    name = assumed_account(rule.kind, rule.key, rule.per, share.subject)
+    return Account(name, rule.per, rule.assumed)
+
+
+def _warn(use: Use, warned: Warned) -> None:
     if (topic := (use.account, use.share.rule.limit)) not in warned:
         if len(warned) >= _MAX_WARNED:
             warned.clear()
         warned.add(topic)
-        logger.warning("agent-spend: %s; it only warns", message)
+        logger.warning("agent-spend: %s; it only warns", str(use.exceeded()))

@@ -83,7 +83,7 @@ class Turns:
         ]
         if unowned:
             keys = (key for found in unowned for key in _keys(found.turn.events))
-            wanted = Wanted(tuple(found.id for found in unowned), (), tuple(keys))
+            wanted = Wanted(keys=(*keys, *(found.id for found in unowned)))
             # What a read-only ledger cannot note would be exported again by every watcher.
             books.journal.ledger.directly(lambda store: store.touch())
             page = books.journal.ledger.directly(lambda store: store.read(wanted))
@@ -105,11 +105,11 @@ class Turns:
             self._resume(found, under_way)
             return
         events, keys = found.turn.events, set(_keys(found.turn.events))
-        holders = {page.charges[key].send_id for key in keys if key in page.charges}
+        holders = {page.holders[key] for key in keys if key in page.holders}
         if not all(map(is_watched, holders)):
             found.round.is_hooked = True
-        rest = [event for event in events if not _is_booked(event, page)]
-        begun = found.id in page.sends or bool(holders)
+        rest = [event for event in events if not _is_booked(event, page, others.keys_lost_ns)]
+        begun = found.id in page.holders or bool(holders)
         is_unbooked = any(_keys(rest)) if keys else found.is_new and not begun
         session_id = found.turn.session_id
         if not is_unbooked or others.has_recorded(session_id, found.round, paid=bool(keys)):
@@ -170,11 +170,11 @@ def _keys(events: Iterable[Report | Event]) -> Iterable[str]:
     return (str(request.request_id) for request in requests(events))
 
 
-def _is_booked(event: Report | Event, page: Page) -> bool:
-    """Return whether the ledger has a request, or may have had it before it was pruned."""
+def _is_booked(event: Report | Event, page: Page, keys_lost_ns: int) -> bool:
+    """Return whether the ledger has a request, or had it until an old release pruned it."""
     if not isinstance(event, Usage | Charge) or event.request_id is None:
         return False
-    return event.request_id in page.charges or 0 < event.at_ns <= page.horizon_ns
+    return event.request_id in page.holders or 0 < event.at_ns <= keys_lost_ns
 
 
 def _digest(*parts: str) -> str:

@@ -1,22 +1,26 @@
-"""The journal of sends, charges, baselines and budgets, in the place that the setting names."""
+"""The ledger: the sends, totals and baselines that processes share."""
 
 from pathlib import Path
+from typing import Any
 
 from agent_spend._base.ledger_location import locate
 from agent_spend._ledger.store import Store
 
 
 def open_store(setting: str | None = None) -> Store:
-    """The store that a setting names, by default the environment's. Nothing is connected yet."""
+    """Returns the store that a setting names, by default the environment's. It connects later."""
     kind, where = locate(setting)
-    if kind == "memory":
-        from agent_spend._ledger.memory import MemoryStore
-
-        return MemoryStore()
     if kind == "server":
         from agent_spend._ledger.redis import RedisStore
 
-        return RedisStore(where)
+        return RedisStore(where, _upgrade)
     from agent_spend._ledger.sqlite import SqliteStore
 
-    return SqliteStore(Path(where))
+    return SqliteStore(Path(where) if kind == "file" else None, _upgrade)
+
+
+def _upgrade(connection: Any) -> None:
+    """Converts an old ledger. The code for that is loaded only when a store finds one."""
+    from agent_spend._ledger.migrations import upgrade
+
+    upgrade(connection)

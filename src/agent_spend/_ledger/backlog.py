@@ -1,129 +1,257 @@
-"""The entries that a store could not take yet, and what they will add to its accounts."""
+"""What this process remembers of the ledger, and the entries that wait for an outage to end.
 
+While the store cannot be written, the usual rule is applied to a page that is made from memory. So
+the engine gets its answers, and this process's budgets count what waits.
+"""
+
+import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from agent_spend._base.guard import warn_once
-from agent_spend._ledger.entries import Charged, Closing, Counted, Entry, Exported, Open, Row
-from agent_spend._ledger.page import SessionKey, charges_in, session_key
+from agent_spend._base.recent import Recent
+from agent_spend._ledger.entries import Closing, Counted, Entry, Exported, Open, Receipt
+from agent_spend._ledger.page import (
+    Changes,
+    Page,
+    SessionKey,
+    StoredSend,
+    Wanted,
+    session_key,
+    wanted_by,
+)
+from agent_spend._ledger.posting import Posting, believable
+from agent_spend._ledger.totals import FULL, Cell, Figures, Sums
 from agent_spend._model.events import Numbered
-from agent_spend._model.totals import Settlement
+from agent_spend._model.tally import ROUNDING
+from agent_spend._model.totals import Claim, Session, Settlement
 
 K = TypeVar("K", bound=Hashable)
 
 MAX_SENDS = 10_000
 MAX_CHARGES = 100_000
+_REMEMBERED = 10_000
 
 
-class Answered(NamedTuple):
-    """What the engine was told of a `Closing` that waits."""
+class Cache:
+    """What the store last said. It is also what a store that has lost data is restored from."""
 
-    settlement: Settlement
-    row: Row
+    def __init__(self) -> None:
+        self.sessions: Recent[SessionKey, Session] = Recent(_REMEMBERED)
+        self.holders: Recent[str, str] = Recent(2 * _REMEMBERED)
+        self.open: dict[str, StoredSend] = {}
+        self.closed: Recent[str, StoredSend] = Recent(_REMEMBERED // 10)
+        self.pending: Recent[str, None] = Recent(10 * _REMEMBERED)
+        """The ids of this owner's pending sends."""
+        self.spent: Recent[Cell, tuple[int, int]] = Recent(4 * _REMEMBERED)
+        """What closed sends count for in a budget's row, which never falls, and what open do."""
+
+    def follow(self, page: Page, owner: str) -> None:
+        """Takes in a page that the store has given, with the changes that it has accepted."""
+        for key, session in page.sessions.items():
+            self.sessions.put(key, session)
+        for charge_key, send_id in page.holders.items():
+            self.holders.put(charge_key, send_id)
+        for send_id, send in page.sends.items():
+            self.open.pop(send_id, None)
+            self.pending.pop(send_id, None)
+            if send.owner == owner and send.pending:
+                self.pending.put(send_id, None)
+            if send.owner == owner and send.is_open:
+                self.open[send_id] = send
+            else:
+                self.closed.put(send_id, send)
+        for cell, it in page.changes.totals.sums.items():
+            if not cell[0].endswith(FULL):
+                closed, under_way = self.spent.get(cell, (0, 0))
+                self.spent.put(cell, (closed + it.cost + it.extra, under_way + it.open))
+
+    def follow_totals(self, page: Page, wanted: Wanted) -> None:
+        for cell in wanted.totals:
+            it = page.totals.get(cell, _NOTHING)
+            self.spent.put(cell, (it.cost + it.extra, it.open))
+
+    def lost_sessions(self, page: Page, wanted: Wanted) -> dict[SessionKey, Session]:
+        """Returns the sessions that a store lacks after it restarted empty, or from an old copy."""
+        lost = {}
+        for key in wanted.sessions:
+            stored, known = page.sessions.get(key), self.sessions.get(key)
+            if known and (
+                stored is None
+                or (stored.spent < known.spent and stored.total_at_us <= known.total_at_us)
+            ):
+                lost[key] = known
+        return lost
+
+    def lost_totals(self, page: Page, wanted: Wanted) -> Sums:
+        """Returns how much less the store's totals hold than this process has seen in them."""
+        lost = Sums()
+        for cell in wanted.totals:
+            it = page.totals.get(cell, _NOTHING)
+            if (missing := self.spent.get(cell, (0, 0))[0] - it.cost - it.extra) > ROUNDING:
+                lost[cell] = Figures(extra=missing)
+        return lost
 
 
-class _Send:
+_NOTHING = Figures()
+
+
+@dataclass
+class _Waiting:
     """All that waits of one send. A newer entry replaces an older one of its kind."""
 
-    def __init__(self, send_id: str, written: Open | None) -> None:
-        self.id = send_id
-        self.written = written
-        """The `Open` that the store's accounts hold already."""
-        self.latest: dict[type, Entry] = {}
-        self.charges: dict[str, Numbered] = {}
-        self.answered: Answered | None = None
+    entries: dict[type, Entry] = field(default_factory=dict)
+    charges: dict[int, Numbered] = field(default_factory=dict)
+    send: StoredSend | None = None
+    """The send as it will be once these are written."""
+    settlement: Settlement | None = None
+    """What the engine was answered, if a `Closing` waits."""
+    owed: Counter[Cell] = field(default_factory=Counter)
 
-    def entries(self) -> list[Entry]:
-        charged = {Charged: Charged(self.id, tuple(self.charges.values()))} if self.charges else {}
-        found = self.latest | charged
-        return [found[it] for it in (Open, Charged, Closing, Counted, Exported) if it in found]
-
-    def owed(self) -> Iterator[tuple[str, int]]:
-        closing, opening = self.latest.get(Closing), self.latest.get(Open)
-        if isinstance(closing, Closing) and self.answered:
-            yield from ((it.name, it.amount(self.answered.row)) for it in closing.accounts)
-        elif isinstance(opening, Open):
-            yield from ((it.name, it.held(opening.row)) for it in opening.accounts)
-        else:
-            return
-        if written := self.written:
-            yield from ((it.name, -it.held(written.row)) for it in written.accounts)
+    def in_order(self) -> list[Entry]:
+        entries = [self.entries[kind] for kind in (Open, Counted, Exported) if kind in self.entries]
+        if entries and isinstance(first := entries[0], Open | Closing):
+            entries[0] = first._replace(charges=tuple(self.charges.values()), late=True)
+        return entries
 
 
 class Backlog:
-    """Sends are written whole, and those that are closed in the order in which they closed."""
+    """Sends are written whole, and the closed ones in the order in which they closed."""
 
-    def __init__(self) -> None:
-        self._sends: dict[str, _Send] = {}
+    def __init__(self, owner: str, cache: Cache) -> None:
+        self._owner, self._cache = owner, cache
+        self._sends: dict[str, _Waiting] = {}
         self._charges = 0
-        self.sessions: Counter[SessionKey] = Counter()
-        """How many closed sends each session has here."""
-        self.owed: Counter[str] = Counter()
-        """What the entries are known to add to each account."""
+        self._sessions: Recent[SessionKey, Session] = Recent(_REMEMBERED)  # with the sends here
+        self._closings: Counter[SessionKey] = Counter()
+        self.owed: Counter[Cell] = Counter()
+        """What the entries will add to the rows that budgets read."""
         self.dropped_sends = self.dropped_cost = 0
 
     def __len__(self) -> int:
         return len(self._sends)
 
-    def add(self, entry: Entry, written: Open | None, answered: Answered | None = None) -> None:
-        send = self._sends.get(entry.send_id) or _Send(entry.send_id, written)
-        self._sends[send.id] = send
-        self._count(send, -1)
-        if isinstance(entry, Charged):
-            for key, (_, place, charge) in charges_in(entry):
-                first, known = send.charges.get(key, (place, charge))
-                fuller = isinstance(known, type(charge)) and known.fullness >= charge.fullness
-                send.charges[key] = Numbered(min(first, place), known if fuller else charge)
-        elif send.answered is None or not isinstance(entry, Open | Closing):
-            send.latest[type(entry)] = entry
-            if answered:
-                send.answered = answered
-                self._sends[send.id] = self._sends.pop(send.id)
-        self._count(send, 1)
+    def answer(self, send_id: str) -> Settlement | None:
+        """Returns what the engine was answered for a `Closing` that waits."""
+        waiting = self._sends.get(send_id)
+        return waiting.settlement if waiting else None
+
+    def oldest(self, sends: int) -> list[Entry]:
+        return [entry for it in islice(self._sends.values(), sends) for entry in it.in_order()]
+
+    def session(self, key: SessionKey, stored: Session | None) -> Session | None:
+        """Returns a session with the sends that wait, unless other processes have gone further."""
+        stored = believable(stored, time.time_ns())
+        ahead = self._sessions.get(key) if key in self._closings else None
+        if ahead and (stored is None or ahead.total_at_us >= stored.total_at_us):
+            return ahead
+        return stored
+
+    def defer(
+        self, entries: Sequence[Entry], page: Page, *, blind: bool, shared: bool
+    ) -> list[Receipt]:
+        """Answers from `page`, which is what could be read, and keeps the entries for later.
+
+        If `blind`, the store may know more. If `shared`, others may have changed what we remember.
+        """
+        cache, wanted = self._cache, wanted_by(entries)
+        page.sessions |= cache.lost_sessions(page, wanted)
+        sessions = ((key, self.session(key, page.sessions.get(key))) for key in wanted.sessions)
+        page.sessions = {key: session for key, session in sessions if session}
+        page.holders |= {key: cache.holders[key] for key in wanted.keys if key in cache.holders}
+        for send_id in wanted.sends:
+            stored = page.sends.get(send_id) or cache.open.get(send_id) or cache.closed.get(send_id)
+            ours = self._sends[send_id].send if send_id in self._sends else None
+            if send := (stored if stored and stored.owner != self._owner else ours or stored):
+                page.sends[send_id] = send
+        posting = Posting(page, self._owner, time.time_ns())
+        return [self._defer(it, page, posting, blind=blind, shared=shared) for it in entries]
+
+    def remove(self, send_id: str) -> None:
+        if (waiting := self._sends.pop(send_id, None)) is not None:
+            self._charges -= len(waiting.charges)
+            if waiting.settlement and waiting.send and (key := session_key(waiting.send.row)):
+                _add(self._closings, key, -1)
+            for cell, amount in waiting.owed.items():
+                _add(self.owed, cell, -amount)
+
+    def drop_all(self) -> None:
+        for send_id in list(self._sends):
+            self._drop(send_id)
+
+    def _defer(
+        self, entry: Entry, page: Page, posting: Posting, *, blind: bool, shared: bool
+    ) -> Receipt:
+        key = session_key(entry.row) if isinstance(entry, Closing) else None
+        in_doubt = key is not None and blind and (shared or key not in page.sessions)
+        if key is not None and in_doubt:
+            # Only what needs no baseline is exported now. The store will work out the rest.
+            page.sessions[key] = page.sessions.get(key, Session())._replace(total=None)
+        page.changes = changes = Changes()
+        receipt = posting.post(entry)
+        if isinstance(entry, Open | Closing) and not changes.sends:  # refused, or a repeat
+            return receipt._replace(settlement=self.answer(entry.send_id) or receipt.settlement)
+        if receipt.lost:
+            return receipt
+        waiting = self._sends.setdefault(entry.send_id, _Waiting())
+        waiting.send = page.sends.get(entry.send_id)
+        if isinstance(entry, Closing) and receipt.settlement:
+            waiting.settlement = settlement = receipt.settlement._replace(in_doubt=in_doubt)
+            receipt = receipt._replace(settlement=settlement)
+            if not in_doubt:
+                claim = _as_exported(entry.claim, settlement)
+                entry = entry._replace(row=entry.row.settled(settlement), claim=claim)
+            self._sends[entry.send_id] = self._sends.pop(entry.send_id)
+        waiting.entries[Open if isinstance(entry, Closing) else type(entry)] = entry
+        self._count(waiting, changes)
         while len(self._sends) > MAX_SENDS or self._charges > MAX_CHARGES:
             message = "more than %d sends or %d requests wait for the ledger; the oldest will be"
             warn_once("backlog", f"{message} missing from it", MAX_SENDS, MAX_CHARGES)
-            self._drop(next(iter(self._sends.values())))
+            self._drop(next(iter(self._sends)))
+        return receipt
 
-    def answered(self, send_id: str) -> Answered | None:
-        send = self._sends.get(send_id)
-        return send.answered if send else None
+    def _count(self, waiting: _Waiting, changes: Changes) -> None:
+        for (_, place), charge in changes.charges.items():
+            self._charges += place not in waiting.charges
+            waiting.charges[place] = Numbered(place, charge)
+        for charge_key, send_id in changes.holders.items():
+            self._cache.holders.put(charge_key, send_id)
+        for key, session in changes.sessions.items():
+            self._sessions.put(key, session)
+            self._closings[key] += 1
+        for cell, it in changes.totals.sums.items():
+            if not cell[0].endswith(FULL):
+                _add(waiting.owed, cell, it.cost + it.extra + it.open)
+                _add(self.owed, cell, it.cost + it.extra + it.open)
 
-    def oldest(self, sends: int) -> list[Entry]:
-        return [entry for send in islice(self._sends.values(), sends) for entry in send.entries()]
-
-    def remove(self, send_id: str) -> None:
-        if send := self._sends.pop(send_id, None):
-            self._count(send, -1)
-
-    def drop_all(self) -> None:
-        for send in list(self._sends.values()):
-            self._drop(send)
-
-    def _drop(self, send: _Send) -> None:
-        self.remove(send.id)
-        opening = send.latest.get(Open)
-        if send.answered or isinstance(opening, Open):
+    def _drop(self, send_id: str) -> None:
+        waiting = self._sends[send_id]
+        if waiting.settlement and len(self.owed) <= 10 * MAX_SENDS:
+            waiting.owed.clear()  # it stays owed, or a long outage would refill a budget
+        self.remove(send_id)
+        if waiting.send and Open in waiting.entries:
             self.dropped_sends += 1
-        if send.answered:
-            self.dropped_cost += send.answered.row.cost or 0
-            # It is still owed, or a long fault would hand a budget its money back.
-            for name, amount in send.owed() if len(self.owed) <= 2 * MAX_SENDS else ():
-                _add(self.owed, name, amount)
-        elif isinstance(opening, Open):
-            self.dropped_cost += opening.row.cost or 0
-
-    def _count(self, send: _Send, sign: int) -> None:
-        self._charges += sign * len(send.charges)
-        if send.answered and (key := session_key(send.answered.row)):
-            _add(self.sessions, key, sign)
-        for name, amount in send.owed():
-            _add(self.owed, name, sign * amount)
+            self.dropped_cost += waiting.send.row.cost or 0
 
 
 def _add(counter: Counter[K], key: K, amount: int) -> None:
     counter[key] += amount
     if not counter[key]:
         del counter[key]
+
+
+def _as_exported(claim: Claim, settlement: Settlement) -> Claim:
+    """Returns a claim that makes the store record the cost that was exported."""
+    session = settlement.session
+    return Claim(
+        own=settlement.cost,
+        last=None if claim.last is None else session.total,
+        credit=claim.credit if claim.last is None else session.credit,
+        credit_estimated=session.credit_estimated,
+        resumed=claim.resumed,
+        saved_state=claim.saved_state,
+        began_us=claim.began_us,
+    )

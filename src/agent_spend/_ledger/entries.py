@@ -1,15 +1,14 @@
-"""What the engine writes in the ledger, and what it gets back.
+"""What the engine writes in the ledger, and what it gets back. Money is in nanodollars.
 
-Posting an entry twice changes nothing. A send's entries come in the order `Open`, `Charged`,
-`Closing`, `Exported`; any of them may be repeated or left out, and `Counted` may come at any time.
-From its first `Open` or its `Closing` until its `Exported`, a send is *pending*: its process owns
-it, and another may adopt it if that process dies.
+A send's entries come in the order `Open`, `Closing`, `Exported`. Any of them may be repeated or
+left out, and `Counted` may come at any time. From its first entry until `Exported` a send is
+*pending*: its process owns it, and another may adopt it if that process dies.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent_spend._model.billing import is_exempt
+from agent_spend._model.budgets import Period
 from agent_spend._model.events import Numbered
 from agent_spend._model.parts import Part, with_cost
 from agent_spend._model.record import Billing, Labels, Outcome, Reason
@@ -24,7 +23,7 @@ def is_watched(send_id: str | None) -> bool:
 
 
 class Row(NamedTuple):
-    """One send in the history."""
+    """One send, as reports see it."""
 
     ended_ns: int
     runtime: str
@@ -39,11 +38,12 @@ class Row(NamedTuple):
     estimated: bool
     cost: int | None = None
     send_id: str | None = None
-    """Format 1 has none of the fields from here on."""
     billing: Billing | None = None
     provider: str | None = None
     parts: tuple[Part, ...] = ()
     """Once the row is settled, their costs add up to its own."""
+    project: str | None = None
+    branch: str | None = None
 
     def settled(self, settlement: Settlement) -> "Row":
         reason = self.reason
@@ -55,29 +55,12 @@ class Row(NamedTuple):
 
 
 class Account(NamedTuple):
-    """Where a shared budget's spend for one period is kept."""
+    """A total that only the sends under one budget add to, such as that of a budget with a key."""
 
     name: str
-    keep_seconds: int
+    per: Period | None = None
     assumed: int = 0
-    surplus_only: bool = False
-    """Of a closed send it gets only what is assumed beyond the cost: the session has the rest."""
-    since_ns: int | None = None
-    """If set, an account that is new starts from the history's sends since then..."""
-    label: tuple[str, str] | None = None
-    """...or from those of them that have this label."""
-    charged_only: bool = False
-
-    def held(self, so_far: Row) -> int:
-        """What an open send adds."""
-        return 0 if is_exempt(so_far.billing, self.charged_only) else so_far.cost or 0
-
-    def amount(self, settled: Row) -> int:
-        """What a closed send adds. An unmetered one counts for `assumed` at least."""
-        if is_exempt(settled.billing, self.charged_only):
-            return 0
-        cost = settled.cost or 0
-        return max(cost, self.assumed if settled.reason else 0) - (cost if self.surplus_only else 0)
+    """If set, the account gets only what an unmetered send's known cost is below this."""
 
 
 class Destination(NamedTuple):
@@ -92,41 +75,39 @@ class Destination(NamedTuple):
 
 
 class Waiting(NamedTuple):
-    """The closed sends that one endpoint has not received. Money is in nanodollars."""
+    """The sends that one endpoint has not received."""
 
     endpoint: str
     name: str
     sends: int = 0
     cost: int = 0
+    """Both are of closed sends, whether or not their owners are alive."""
     given_up_sends: int = 0
     given_up_cost: int = 0
+    orphaned_sends: int = 0
+    orphaned_cost: int = 0
+    """Both are of the open and closed sends of dead owners."""
 
 
 class Open(NamedTuple):
-    """A send is under way. This replaces its last `Open`, in the accounts too."""
+    """Says that a send is under way. It replaces the send's last `Open`."""
 
     send_id: str
     started_ns: int
     row: Row
-    """`cost` is its cost so far, which each account holds until the send is closed. `ended_ns` is
-    when it last changed."""
+    """`cost` is its cost so far, and `ended_ns` is when it last changed."""
     notes: str
     """What an adopter needs besides the charges. The ledger does not read it."""
     accounts: tuple[Account, ...] = ()
-
-
-class Charged(NamedTuple):
-    """Priced charges, each with a key. A key belongs to the first send that posts it.
-
-    That send's fuller copy replaces the one that is kept, at the earlier of their places.
-    """
-
-    send_id: str
-    charges: tuple[Numbered, ...]
+    charges: tuple[Numbered, ...] = ()
+    """The requests that are new or have changed. A key belongs to the first send that posts it."""
+    destination: Destination | None = None
+    late: bool = False
+    """Set by the ledger on an entry that waited for an outage to end. It is never refused."""
 
 
 class Closing(NamedTuple):
-    """A send has ended: settle its claim, add its row, and replace what the accounts held."""
+    """Says that a send has ended. The ledger settles its claim and adds it to the totals."""
 
     send_id: str
     row: Row
@@ -135,45 +116,49 @@ class Closing(NamedTuple):
     """When it was first offered to the ledger."""
     notes: str = ""
     accounts: tuple[Account, ...] = ()
+    charges: tuple[Numbered, ...] = ()
+    destination: Destination | None = None
+    """If its endpoint is empty, the send stops being pending at once."""
+    unpriced: tuple[tuple[str, str | None], ...] = ()
+    """The models, each with its service tier, whose requests had no price."""
     late: bool = False
-    """Set by the ledger, on one that has waited out a fault."""
 
 
 class Counted(NamedTuple):
-    """How much of a pending send the counters have. The ledger does not read it."""
+    """Says how much of a pending send has been delivered. The ledger does not read the `mark`."""
 
     send_id: str
     mark: str
 
 
 class Exported(NamedTuple):
-    """Nothing of a closed send is left to export, so it is no longer pending."""
+    """Says that all of a closed send has been delivered, so that it is no longer pending."""
 
     send_id: str
 
 
-Entry = Open | Charged | Closing | Counted | Exported
+Entry = Open | Closing | Counted | Exported
 
 
 class Receipt(NamedTuple):
     """The answer to one entry."""
 
     lost: bool = False
-    """Another process took this one for dead and adopted the send. The entry changed nothing."""
+    """Another process owns the send, as after an adoption. The entry changed nothing."""
+    again: bool = False
+    """The entry changed nothing, and must be posted again without the keys that are `taken`."""
     taken: frozenset[str] = frozenset()
-    """For `Charged`: the keys that belong to other sends."""
+    """The keys of the entry's charges that belong to other sends."""
     watched: frozenset[str] = frozenset()
-    """Those of them that a watcher has booked."""
-    expired: frozenset[str] = frozenset()
-    """For `Charged`: the keys that are so old that they may have been booked and pruned."""
+    """Those of them that a watcher has recorded."""
     session: Session | None = None
-    """For `Open`: what is known of its session, which leaves out open sends."""
+    """For `Open`: what is known of its session, without the open sends."""
     settlement: Settlement | None = None
-    """For `Closing`, unless it is lost. A repeat gets the first one's."""
+    """For `Closing`. A repeat gets the first one's cost."""
 
 
 class Pending(NamedTuple):
-    """A send that a dead process left, as the ledger has it."""
+    """A send that a dead process left."""
 
     send_id: str
     row: Row
@@ -188,7 +173,7 @@ class Pending(NamedTuple):
 
 
 class Recovered(NamedTuple):
-    """A `Closing` that waited out a fault has now been written."""
+    """A `Closing` that waited for an outage to end, and has now been written."""
 
     send_id: str
     row: Row

@@ -1,4 +1,4 @@
-"""How long to wait for a store, and when to try one again that has failed."""
+"""Decides how long to wait for a store, and when to try a failed one again."""
 
 import math
 import random
@@ -41,21 +41,21 @@ class Health:
         """A lock has outlasted a full wait, and nothing has been written since."""
         self._locked: tuple[float, object] | None = None  # since when, and at what progress
         self._retry_at = 0.0
-        self._mended_at = -math.inf
+        self._recovered_at = -math.inf
         self._probe: threading.Thread | None = None
         self._answers = threading.Event()
         self._jitter = random.Random()
 
     @property
     def resting(self) -> bool:
-        """A server that has failed is not called until a probe has reached it."""
+        """Says whether a server has failed. It is not called until a probe has reached it."""
         return self.fault is not None and self._store.remote and not self._answers.is_set()
 
     def was_faulty_within(self, seconds: float) -> bool:
-        return self.fault is not None or time.monotonic() - self._mended_at < seconds
+        return self.fault is not None or time.monotonic() - self._recovered_at < seconds
 
     def read(self, reading: Callable[[], T]) -> T:
-        """A file that cannot be written can often be read."""
+        """Reads, also after a failed write: a file that cannot be written can often be read."""
         if self.fault is not None and self.resting:
             raise StoreError(str(self.fault))
         try:
@@ -85,12 +85,12 @@ class Health:
             self._fail(error)
             raise
         if self.fault is not None:
-            self._mended_at = time.monotonic()
+            self._recovered_at = time.monotonic()
         self.fault, self.stuck, self._locked = None, False, None
         return result
 
     def worth_trying(self) -> bool:
-        """Whether to try a write that nobody waits for. It may start a probe."""
+        """Says whether to try a write that nobody waits for. It may start a probe."""
         if self.fault is None or (self._store.remote and not self.resting):
             return True
         if time.monotonic() < self._retry_at or (self._probe and self._probe.is_alive()):
@@ -129,7 +129,7 @@ class Health:
             pause = min(2 * pause, 0.01)
 
     def _moves(self) -> bool:
-        """Whether anyone has written since the last look."""
+        """Says whether anyone has written since the last call."""
         progress = self._locked and self._locked[1]
         with suppress(StoreError):
             progress = self._store.progress()

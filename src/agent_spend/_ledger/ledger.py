@@ -1,109 +1,91 @@
-"""The engine's way to the ledger: it always gets an answer, whatever state the store is in."""
+"""The engine's way to the ledger. It always gets an answer, whatever state the store is in."""
 
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from operator import attrgetter
+from itertools import islice
 from typing import TypeVar
 
-from agent_spend._base.guard import logger
-from agent_spend._base.recent import Recent
-from agent_spend._ledger import health, store
+from agent_spend._base.guard import logger, warn_once
+from agent_spend._ledger import health, retention, store
+from agent_spend._ledger.backlog import Backlog, Cache
 from agent_spend._ledger.entries import (
-    Account,
-    Charged,
     Closing,
-    Counted,
+    Destination,
     Entry,
+    Exported,
     Open,
     Pending,
     Receipt,
     Recovered,
 )
-from agent_spend._ledger.head_starts import HeadStarts
-from agent_spend._ledger.mirror import Mirror
-from agent_spend._ledger.page import Credit, Kept, Page, Wanted, wanted_by
+from agent_spend._ledger.page import Page, StoredSend, Wanted, wanted_by
 from agent_spend._ledger.posting import Posting
-from agent_spend._ledger.store import Store, StoreBusyError, StoreError
+from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
+from agent_spend._ledger.totals import Figures
 from agent_spend._model.budgets import money
 from agent_spend._model.totals import Session
 
 T = TypeVar("T")
 
-_ENTRIES_AT_ONCE = 500  # others wait for a transaction, and a long one looks like an outage
-_SENDS_AT_ONCE = 200
+SENDS_PER_PRUNING = 400
+_AT_ONCE = 200  # others wait for a transaction, and a long one looks like an outage
 _CATCH_UP_SECONDS = 0.1  # a long backlog is written over several calls
 
 
 class Ledger:
-    """One owner of pending sends. One thread uses it, and gets answers during a fault too."""
+    """One owner of pending sends. Only one thread may use it."""
 
     def __init__(self, store: Store) -> None:
+        self.destination: Destination | None = None
+        """Where this process exports. It adopts only sends that are meant for the same endpoint."""
         self.failure: StoreError | None = None
         """Why the last `adopt` failed."""
         self._store = store
-        self._owner = os.urandom(8).hex()
+        self._owner = os.urandom(6).hex()
         self._health = health.Health(store)
-        self._mirror = Mirror(self._owner)
-        self._backlog = self._mirror.backlog
-        self._head_starts = HeadStarts(store)
-        self._started: Recent[str, bool] = Recent(10_000)  # accounts that are known to exist
+        self._cache = Cache()
+        self._backlog = Backlog(self._owner, self._cache)
         self._recovered: list[Recovered] = []
         self._adopting: dict[str, str] = {}  # perhaps ours already, but not yet handed over
-        self._renewed_at: float | None = None
+        self._written_at: float | None = None
+        self._until_pruning = 1  # a process that lives for one send prunes too
 
     @property
     def busy(self) -> bool:
-        """`upkeep` has, or will have, something to do."""
-        lease = self._store.leased and self._mirror.pending
-        unwell = self._health.fault or self._store.untidy
+        """Says whether `upkeep` has, or will have, something to do."""
+        lease = self._store.remote and self._cache.pending
+        unwell = self._health.fault or self._until_pruning <= 0
         return bool(self._backlog or self._recovered or lease or unwell)
 
     @property
     def is_behind(self) -> bool:
-        """Some entries wait to be written, so other processes cannot see them yet."""
+        """Says whether some entries wait to be written, so that others cannot see them yet."""
         return bool(self._backlog)
 
-    def post(self, entries: Sequence[Entry]) -> list[Receipt]:
-        """Write the entries in order, or answer from the mirror and write them later."""
-        parts = (
-            entries[at : at + _ENTRIES_AT_ONCE] for at in range(0, len(entries), _ENTRIES_AT_ONCE)
-        )
-        return [receipt for part in parts for receipt in self._post(part)]
+    def waiting(self, send_id: str) -> bool:
+        """Says whether the send's `Closing` waits to be written."""
+        return self._backlog.answer(send_id) is not None
 
-    def _post(self, entries: Sequence[Entry]) -> list[Receipt]:
-        matters = any(isinstance(entry, Charged | Closing | Counted) for entry in entries)
-        patience = health.FIRST if matters else health.BRIEF
-        with suppress(StoreError):
-            if self._catch_up(patience, leave=_SENDS_AT_ONCE):
-                return self._write(self._backlog.oldest(_SENDS_AT_ONCE), entries, patience)
-        page, blind = Page(), False
-        try:
-            page = self._store.read(wanted_by(entries)) if not self._store.remote else page
-        except StoreError as error:
-            blind = isinstance(error, StoreBusyError)  # a damaged file has nothing more to say
-        shared = self._store.remote
-        return [
-            self._mirror.defer(it, page, blind=blind or shared, shared=shared) for it in entries
-        ]
+    def post(self, entries: Sequence[Entry]) -> list[Receipt]:
+        """Writes the entries in order. In an outage it answers from memory, and writes later."""
+        batches = (entries[at : at + _AT_ONCE] for at in range(0, len(entries), _AT_ONCE))
+        return [receipt for batch in batches for receipt in self._post(batch)]
 
     def session(self, runtime: str, session_id: str) -> Session | None:
-        """The best that is known of a session, without a bookmark that may be out of date."""
+        """Returns the best that is known of a session, without saved state that may be stale."""
         key = runtime, session_id
-        try:
-            page = self._health.read(lambda: self._store.read(Wanted(sessions=(key,))))
-        except StoreError:
-            known = self._mirror.session(key, None)
-            return known._replace(saved_state=None) if known and self._store.remote else known
-        return self._mirror.session(key, page.sessions.get(key))
+        page, certain = self.read(Wanted(sessions=(key,)))
+        session = page.sessions.get(key)
+        is_stale = session and not certain and self._store.remote
+        return session._replace(saved_state=None) if session and is_stale else session
 
-    def spent(self, accounts: Sequence[Account], *, prove: bool = False) -> tuple[list[int], bool]:
-        """What each account holds, with what waits to be written, and whether that is certain.
+    def read(self, wanted: Wanted, *, prove: bool = False) -> tuple[Page, bool]:
+        """Returns sessions and totals with what waits to be written, and whether they are certain.
 
-        With `prove` it is certain only if the store has just taken a write, and all that waited.
+        With `prove` they are certain only if the store has just taken a write.
         """
         proven = not prove
         if prove:
@@ -111,47 +93,55 @@ class Ledger:
                 self._prove()
                 proven = True
         try:
-            if starts := self._health.read(lambda: self._refresh(accounts)):
-                self._start_if_spent(starts)
-            certain = proven and self._health.fault is None
+            page = self._health.read(lambda: self._store.read(wanted))
+            lost = self._cache.lost_sessions(page, wanted)
+            if self._store.remote and (lost or self._cache.lost_totals(page, wanted)):
+                self._write((), (), health.FIRST, wanted=wanted)
+            else:
+                page.sessions |= lost
+                self._cache.follow_totals(page, wanted)
+                self._cache.follow(page, self._owner)
         except StoreError:
-            certain = False
-        return [self.last_known(account.name) for account in accounts], certain
+            return self.last_known(wanted), False
+        known = self.last_known(wanted)
+        known.unpriced = page.unpriced
+        return known, proven and self._health.fault is None
+
+    def last_known(self, wanted: Wanted) -> Page:
+        """Returns the same as `read`, from what the store last said. A total is all in `cost`."""
+        page, cache, backlog = Page(), self._cache, self._backlog
+        for key in wanted.sessions:
+            if session := backlog.session(key, cache.sessions.get(key)):
+                page.sessions[key] = session
+        for cell in wanted.totals:
+            if amount := sum(cache.spent.get(cell, ())) + backlog.owed.get(cell, 0):
+                page.totals[cell] = Figures(max(0, amount))
+        return page
 
     def directly(self, use: Callable[[Store], T]) -> T:
-        """For a watcher, whose files can wait out a fault. This alone raises `StoreError`.
+        """Calls the store with no outage buffer, and so may raise `StoreError`.
 
-        All that waited is written first, so the store has what this process knows.
+        It is for `watch`, which can read its files again later. All that waited is written first.
         """
         if self._backlog or self._health.fault:
             self._prove()
         return self._health.read(lambda: use(self._store))
 
-    def last_known(self, name: str) -> int:
-        """What the store last said of an account, and what this process has spent since."""
-        return max(0, self._mirror.accounts.get(name, 0) + self._backlog.owed[name])
-
-    def waiting(self, send_id: str) -> bool:
-        """Its `Closing` is in the backlog."""
-        return self._backlog.answered(send_id) is not None
-
     def upkeep(self) -> list[Recovered]:
-        """Write the backlog, renew the lease and prune a little. Returns what was written late."""
+        """Writes the backlog, renews the lease and prunes. Returns the sends written late."""
         if self.busy and self._health.worth_trying():
             with suppress(StoreError):
                 self._catch_up(health.BRIEF)
                 if self._lease_is_due():
                     self._health.write(lambda: self._store.touch(self._owner), health.BRIEF)
-                    self._renewed_at = time.monotonic()
+                    self._written_at = time.monotonic()
                 elif self._health.fault:
                     self._health.write(self._store.touch, health.NONE)
-                if self._store.untidy:
-                    self._health.write(self._store.prune, health.BRIEF)
-        recovered, self._recovered = self._recovered, []
-        return recovered
+                self._prune()
+        return self._take_recovered()
 
     def adopt(self, limit: int = 1000, turn: str | None = None) -> list[Pending]:
-        """Take over pending sends of dead owners. If that fails, `failure` says why.
+        """Takes over pending sends of dead owners. If that fails, `failure` says why.
 
         A watcher names the send of a `turn` that it has found, and gets only that.
         """
@@ -162,42 +152,23 @@ class Ledger:
             self.failure = error
             return []
 
+    def may_adopt(self, endpoint: str) -> bool:
+        """Says whether this process may deliver the sends that were meant for an endpoint."""
+        return endpoint in ("", UNKNOWN.endpoint, (self.destination or UNKNOWN).endpoint)
+
     def let_go(self) -> None:
-        """A file's connection must not cross a fork. This stays alive as an owner."""
+        """Closes a file's connection, which must not cross a fork. This owner stays alive."""
         if not self._store.remote:
             self._store.close()
 
+    def drain(self, deadline: float = math.inf) -> list[Recovered]:
+        """Writes as much of the backlog as it can by a deadline on the monotonic clock."""
+        self._drain(deadline)
+        return self._take_recovered()
+
     def close(self, deadline: float = math.inf) -> list[Recovered]:
-        """Write the backlog by a monotonic deadline, and leave what is pending to an adopter."""
-        problem = "there was no time left"
-        try:
-            while self._backlog:
-                self._write(self._backlog.oldest(_SENDS_AT_ONCE), (), health.AT_EXIT, deadline)
-                if time.monotonic() >= deadline:
-                    break
-        except StoreError as error:
-            problem = str(error)
-        self._give_up(problem)
-        if self._renewed_at is not None or not self._store.remote:
-            with suppress(StoreError):
-                if self._store.untidy and time.monotonic() < deadline and not self._health.fault:
-                    self._store.prune()
-            with suppress(StoreError):
-                if not self._health.resting:
-                    self._store.resign(self._owner)
-        self._mirror.pending.clear()
-        self._store.close()
-        recovered, self._recovered = self._recovered, []
-        return recovered
-
-    def _prove(self) -> None:
-        if not self._backlog:
-            self._health.write(self._store.touch, health.THOROUGH)
-        while self._backlog:
-            self._catch_up(health.THOROUGH)
-
-    def _give_up(self, problem: str) -> None:
-        backlog = self._backlog
+        """Drains the backlog, gives up the rest of it, and leaves what is pending to an adopter."""
+        problem, backlog = self._drain(deadline), self._backlog
         backlog.drop_all()
         if count := backlog.dropped_sends:
             logger.warning(
@@ -208,14 +179,63 @@ class Ledger:
                 problem,
             )
         backlog.dropped_sends = backlog.dropped_cost = 0
+        if self._written_at is not None or not self._store.remote:
+            with suppress(StoreError):
+                if time.monotonic() < deadline and not self._health.fault:
+                    self._prune()
+            with suppress(StoreError):
+                if not self._health.resting:
+                    self._store.resign(self._owner)
+        self._cache.pending.clear()
+        self._store.close()
+        return self._take_recovered()
+
+    def _drain(self, deadline: float) -> str:
+        """Returns why some entries still wait, if any do."""
+        try:
+            while self._backlog:
+                self._write(self._backlog.oldest(_AT_ONCE), (), health.AT_EXIT, deadline)
+                if time.monotonic() >= deadline:
+                    break
+        except StoreError as error:
+            return str(error)
+        return "there was no time left"
+
+    def _take_recovered(self) -> list[Recovered]:
+        recovered, self._recovered = self._recovered, []
+        return recovered
+
+    def _prune(self) -> None:
+        if self._until_pruning <= 0:
+            more = self._health.write(lambda: retention.prune(self._store), health.BRIEF)
+            self._until_pruning = 0 if more else SENDS_PER_PRUNING
+
+    def _post(self, entries: Sequence[Entry]) -> list[Receipt]:
+        patience = health.FIRST if any(map(_is_worth_a_wait, entries)) else health.BRIEF
+        with suppress(StoreError):
+            if self._catch_up(patience, leave=_AT_ONCE):
+                return self._write(self._backlog.oldest(_AT_ONCE), entries, patience)
+        page, shared = Page(), self._store.remote
+        blind = shared
+        try:
+            page = page if shared else self._store.read(wanted_by(entries))
+        except StoreError as error:
+            blind = isinstance(error, StoreBusyError)  # a damaged file has nothing more to give
+        return self._backlog.defer(entries, page, blind=blind, shared=shared)
+
+    def _prove(self) -> None:
+        if not self._backlog:
+            self._health.write(self._store.touch, health.THOROUGH)
+        while self._backlog:
+            self._catch_up(health.THOROUGH)
 
     def _catch_up(self, patience: health.Patience, leave: int = 0) -> bool:
-        """True once no more than `leave` sends wait."""
+        """Writes some of the backlog. Returns True once no more than `leave` sends wait."""
         if self._backlog and (self._health.stuck or self._health.fault):
             self._health.write(self._store.touch, patience)  # cheaper to fail than a batch
         until = time.monotonic() + _CATCH_UP_SECONDS
         while len(self._backlog) > leave and time.monotonic() < until:
-            self._write(self._backlog.oldest(_SENDS_AT_ONCE), (), patience)
+            self._write(self._backlog.oldest(_AT_ONCE), (), patience)
         return len(self._backlog) <= leave
 
     def _write(
@@ -224,108 +244,94 @@ class Ledger:
         fresh: Sequence[Entry],
         patience: health.Patience,
         deadline: float = math.inf,
+        wanted: Wanted | None = None,
     ) -> list[Receipt]:
-        """One transaction. Returns the receipts for `fresh`."""
-        entries = [*waited, *fresh]
-        wanted = wanted_by(entries)
+        """Runs one transaction, which also restores what the store has lost of its page.
 
-        def rule(page: Page) -> tuple[Page, list[Receipt]]:
-            posting = Posting(page, self._owner, time.time_ns(), self._mirror.sessions)
-            return page, [posting.post(entry) for entry in entries]
+        Returns the receipts for the `fresh` entries.
+        """
+        entries, cache = [*waited, *fresh], self._cache
+        needed = wanted or wanted_by(entries)
 
-        def transact() -> tuple[Page, list[Receipt]]:
-            self._start_new_accounts(entries)
-            return self._store.update(self._owner, wanted, rule)
+        def rule(page: Page) -> tuple[Page, list[Receipt], bool]:
+            sessions, totals = cache.lost_sessions(page, needed), cache.lost_totals(page, needed)
+            page.sessions |= sessions
+            page.changes.sessions |= sessions
+            page.changes.totals.sums.update(totals)
+            posting = Posting(page, self._owner, time.time_ns(), sessions)
+            return page, [posting.post(entry) for entry in entries], bool(sessions or totals)
 
-        page, receipts = self._health.write(transact, patience, deadline)
-        self._renewed_at = time.monotonic()
+        page, receipts, restored = self._health.write(
+            lambda: self._store.update(self._owner, needed, rule), patience, deadline
+        )
+        self._written_at = time.monotonic()
+        if restored and self._store.remote:
+            warn_once("restored", _RESTORED)
         for entry, receipt in zip(waited, receipts, strict=False):
             if isinstance(entry, Closing):
                 self._note_recovery(entry, receipt)
-        self._mirror.written(entries, receipts, page)
+            self._backlog.remove(entry.send_id)
+        cache.follow_totals(page, needed)
+        cache.follow(page, self._owner)
+        self._until_pruning -= sum(isinstance(entry, Closing) for entry in entries)
         return receipts[len(waited) :]
 
     def _note_recovery(self, entry: Closing, receipt: Receipt) -> None:
-        if answered := self._backlog.answered(entry.send_id):
+        if answer := self._backlog.answer(entry.send_id):
             # If the send was lost, its adopter exports whatever else it cost.
-            settlement = receipt.settlement or answered.settlement
-            left_out = max(0, (settlement.cost or 0) - (answered.row.cost or 0))
+            settlement = receipt.settlement or answer
+            left_out = max(0, (settlement.cost or 0) - (answer.cost or 0))
             row = entry.row.settled(settlement)
             self._recovered.append(
                 Recovered(entry.send_id, row, left_out, settlement.session.spent)
             )
 
-    def _refresh(self, accounts: Sequence[Account]) -> dict[str, Credit]:
-        """Read accounts into the mirror. Returns what the new ones should start from."""
-        starts = {}
-        amounts = self._store.spent([account.name for account in accounts])
-        for account, amount in zip(accounts, amounts, strict=True):
-            if amount is not None:
-                self._started.put(account.name, value=True)
-            elif account.since_ns is not None:
-                starts[account.name] = Credit(self._head_starts.of(account), account.keep_seconds)
-            start = starts[account.name].amount if account.name in starts else 0
-            self._mirror.accounts.put(account.name, start if amount is None else amount)
-        return starts
-
-    def _start_if_spent(self, starts: dict[str, Credit]) -> None:
-        """So that the next process need not read the history, if this one's send is refused."""
-        if spent := {name: start for name, start in starts.items() if start.amount}:
-            with suppress(StoreError):
-                self._health.write(lambda: self._store.start_accounts(spent), health.BRIEF)
-
-    def _start_new_accounts(self, entries: Iterable[Entry]) -> None:
-        """Nothing counts twice: a send that is charged to an account has made it exist first."""
-        new = {
-            account.name: account
-            for entry in entries
-            if isinstance(entry, Open | Closing)
-            for account in entry.accounts
-            if account.since_ns is not None and account.name not in self._started
-        }
-        if new and (starts := self._refresh(list(new.values()))):
-            self._store.start_accounts(starts)
-            for name in starts:
-                self._started.put(name, value=True)
-
     def _lease_is_due(self) -> bool:
-        age = time.monotonic() - (self._renewed_at or 0)
-        return self._store.leased and bool(self._mirror.pending) and age > store.LEASE_SECONDS / 6
+        age = time.monotonic() - (self._written_at or 0)
+        return self._store.remote and bool(self._cache.pending) and age > store.LEASE_SECONDS / 6
 
     def _adopt(self, limit: int, turn: str | None) -> list[Pending]:
         if turn is not None or not self._adopting:
-            found = self._health.read(lambda: self._store.orphans(limit))
-            found = {it: owner for it, owner in found.items() if turn in (None, it)}
-            if self._store.leased and self._health.was_faulty_within(store.LEASE_SECONDS / 3):
+            found = self._health.read(self._store.orphans)
+            if self._store.remote and self._health.was_faulty_within(store.LEASE_SECONDS / 3):
                 self.failure = self._health.fault
                 return []  # the living could not renew their leases either
-            self._adopting = {it: owner for it, owner in found.items() if owner != self._owner}
+            chosen = (
+                (send_id, it.owner)
+                for send_id, it in found.items()
+                if it.owner != self._owner
+                and (self.may_adopt(it.endpoint) if turn is None else send_id == turn)
+            )
+            self._adopting = dict(islice(chosen, limit))
         if not (orphans := self._adopting):
             return []
 
-        def rule(page: Page) -> dict[str, Kept]:
-            posting = Posting(page, self._owner, time.time_ns(), {})
-            adopt = partial(posting.adopt, as_watcher=turn is not None)
-            return {it: kept for it, owner in orphans.items() if (kept := adopt(it, owner))}
+        def rule(page: Page) -> tuple[Page, dict[str, StoredSend]]:
+            posting, as_watcher = Posting(page, self._owner, time.time_ns()), turn is not None
+            sends = {it: posting.adopt(it, by, as_watcher=as_watcher) for it, by in orphans.items()}
+            return page, {send_id: send for send_id, send in sends.items() if send}
 
-        wanted = Wanted(sends=tuple(orphans))
-        ours = self._health.write(
-            lambda: self._store.update(self._owner, wanted, rule), health.THOROUGH
+        page, ours = self._health.write(
+            lambda: self._store.update(self._owner, Wanted(tuple(orphans)), rule), health.THOROUGH
         )
-        self._renewed_at = time.monotonic()
+        self._written_at = time.monotonic()
         charges = self._health.read(lambda: self._store.charges_of(list(ours)))
         self._adopting = {}
-        self._mirror.pending.update((it, kept.as_open(it)) for it, kept in ours.items())
+        self._cache.follow(page, self._owner)
         return [
             Pending(
-                send_id=send_id,
-                row=kept.row,
-                notes=kept.notes,
-                accounts=kept.accounts,
-                charges=tuple(sorted(charges[send_id], key=attrgetter("place"))),
-                mark=kept.mark,
-                settlement=kept.settlement,
+                *(send_id, it.row, it.notes, it.accounts, tuple(charges[send_id])),
+                *(it.mark, it.settlement, it.destination if turn is None else self.destination),
             )
-            for send_id, kept in ours.items()
-            if kept.row is not None
+            for send_id, it in sorted(ours.items(), key=lambda item: item[1].row.ended_ns)
         ]
+
+
+_RESTORED = (
+    "Redis has less than this process has seen in it, as after a restart. The budgets and sessions"
+    " that this process knows are restored, but reports lack the lost sends. Turn on persistence"
+)
+
+
+def _is_worth_a_wait(entry: Entry) -> bool:
+    return bool(entry.charges) if isinstance(entry, Open) else not isinstance(entry, Exported)

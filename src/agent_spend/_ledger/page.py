@@ -1,14 +1,22 @@
-"""The part of a ledger that one batch of entries touches.
+"""The part of a ledger that one batch of entries reads and changes.
 
-A store reads a page, the rule in `posting` changes it, and the store writes the changes. So no
-store knows what an entry means.
+A store reads a page, the rule in `posting` changes it, and the store writes the changes.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from agent_spend._ledger.entries import Account, Charged, Closing, Entry, Open, Row
+from agent_spend._ledger.entries import Account, Closing, Destination, Entry, Open, Row, is_watched
+from agent_spend._ledger.totals import (
+    Additions,
+    Cell,
+    Scope,
+    Sums,
+    account_scope,
+    scopes_of,
+    session_account,
+)
 from agent_spend._model.events import Charge
 from agent_spend._model.totals import Session, Settlement
 
@@ -16,39 +24,34 @@ SessionKey = tuple[str, str]
 """A runtime and its id for a session."""
 
 
-class Kept(NamedTuple):
-    """What the journal keeps of a send. Little is left once it is no longer pending."""
+class StoredSend(NamedTuple):
+    """What the ledger has of a send. Only its owner and row remain once it is not pending."""
 
     owner: str
-    pending: bool = True
-    adopted: bool = False
+    row: Row
+    pending: bool = False
     started_ns: int = 0
-    row: Row | None = None
     notes: str = ""
     accounts: tuple[Account, ...] = ()
     mark: str | None = None
     settlement: Settlement | None = None
+    destination: Destination | None = None
+    adopted: bool = False
 
-    def as_open(self, send_id: str) -> Open | None:
-        """Its last `Open`, if it is still under way."""
-        if not self.pending or self.settlement is not None or self.row is None:
-            return None
-        return Open(send_id, self.started_ns, self.row, self.notes, self.accounts)
-
-
-class Booked(NamedTuple):
-    """A charge, and the send that it belongs to."""
-
-    send_id: str
-    place: int
-    charge: Charge
+    @property
+    def is_open(self) -> bool:
+        return self.pending and self.settlement is None
 
 
-class Credit(NamedTuple):
-    """What to add to an account. It is negative when an open send's estimate was too high."""
+class Unpriced(NamedTuple):
+    """A model whose requests had no price, and so are missing from budgets."""
 
-    amount: int
-    keep_seconds: int
+    model: str
+    provider: str | None
+    tier: str | None
+    on_subscription: bool
+    hour: int
+    """When the last hour began in which it was used, in Unix seconds."""
 
 
 class Wanted(NamedTuple):
@@ -56,28 +59,32 @@ class Wanted(NamedTuple):
 
     sends: tuple[str, ...] = ()
     sessions: tuple[SessionKey, ...] = ()
-    charges: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    totals: tuple[Cell, ...] = ()
+    unpriced: tuple[Scope, ...] = ()
 
 
 @dataclass
 class Changes:
-    sends: dict[str, Kept] = field(default_factory=dict)
+    sends: dict[str, StoredSend] = field(default_factory=dict)
     sessions: dict[SessionKey, Session] = field(default_factory=dict)
-    charges: dict[str, Booked] = field(default_factory=dict)
-    accounts: dict[str, Credit] = field(default_factory=dict)
-    rows: dict[str, Row] = field(default_factory=dict)
-    """For the history, in order, by send."""
+    holders: dict[str, str] = field(default_factory=dict)
+    charges: dict[tuple[str, int], Charge] = field(default_factory=dict)
+    """By send and place."""
+    unpriced: dict[Scope, list[Unpriced]] = field(default_factory=dict)
+    totals: Additions = field(default_factory=Additions)
 
 
 @dataclass
 class Page:
     """What was wanted and is not here does not exist."""
 
-    sends: dict[str, Kept] = field(default_factory=dict)
+    sends: dict[str, StoredSend] = field(default_factory=dict)
     sessions: dict[SessionKey, Session] = field(default_factory=dict)
-    charges: dict[str, Booked] = field(default_factory=dict)
-    horizon_ns: int = 0
-    """The time of the newest charge that has been pruned."""
+    holders: dict[str, str] = field(default_factory=dict)
+    """For each key, the id of the send that has it."""
+    totals: Sums = field(default_factory=Sums)
+    unpriced: dict[Scope, list[Unpriced]] = field(default_factory=dict)
     changes: Changes = field(default_factory=Changes)
 
 
@@ -85,20 +92,42 @@ def session_key(row: Row) -> SessionKey | None:
     return (row.runtime, row.session_id) if row.session_id else None
 
 
-def charges_in(entry: Charged) -> list[tuple[str, Booked]]:
-    return [
-        (fact.key, Booked(entry.send_id, place, fact))
-        for place, fact in entry.charges
-        if isinstance(fact, Charge) and fact.key is not None
-    ]
+def hooked_key(session_id: str) -> str:
+    """Returns the key which shows that a session was metered from a running total, as it ran.
+
+    It outlasts the session's sends, so that a watcher does not count their requests again.
+    """
+    return f"hooked-session/{session_id}"
+
+
+def charges_in(entry: Open | Closing) -> list[tuple[str, int, Charge]]:
+    return [(it.key, at, it) for at, it in entry.charges if isinstance(it, Charge) and it.key]
+
+
+def shared_keys(entry: Open | Closing) -> list[str]:
+    """Returns the keys that another send might have. One that is made from this send's id is not.
+
+    The id of a watched send is such a key too, so that no turn is recorded twice.
+    """
+    keys = [key for key, _, _ in charges_in(entry) if not key.startswith(entry.send_id)]
+    return [*keys, entry.send_id] if is_watched(entry.send_id) else keys
+
+
+def budget_scopes(entry: Closing) -> list[Scope]:
+    accounts = [account for account in entry.accounts if not account.assumed]
+    if key := session_key(entry.row):
+        accounts.append(session_account(*key))
+    return [*scopes_of(entry.row), *(account_scope(account.name) for account in accounts)]
 
 
 def wanted_by(entries: Iterable[Entry]) -> Wanted:
-    sends, sessions, charges = set(), set(), set[str]()
+    sends, sessions, keys, unpriced = set(), set(), set[str](), set[Scope]()
     for entry in entries:
         sends.add(entry.send_id)
-        if isinstance(entry, Charged):
-            charges.update(key for key, _ in charges_in(entry))
-        elif isinstance(entry, Open | Closing) and (key := session_key(entry.row)):
-            sessions.add(key)
-    return Wanted(tuple(sends), tuple(sessions), tuple(charges))
+        if isinstance(entry, Open | Closing):
+            keys.update(shared_keys(entry))
+            if key := session_key(entry.row):
+                sessions.add(key)
+        if isinstance(entry, Closing) and entry.unpriced:
+            unpriced.update(budget_scopes(entry))
+    return Wanted(tuple(sends), tuple(sessions), tuple(keys), (), tuple(unpriced))

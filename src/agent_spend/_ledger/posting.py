@@ -1,162 +1,160 @@
-"""What each entry does to the ledger. This is the only copy of the rule, and it is pure."""
+"""What each entry does to the ledger. This is the only copy of the rule, and it does no I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from agent_spend._ledger.entries import (
-    Account,
-    Charged,
     Closing,
     Counted,
     Entry,
     Open,
     Receipt,
-    Row,
     is_watched,
 )
-from agent_spend._ledger.page import Credit, Kept, Page, SessionKey, charges_in, session_key
-from agent_spend._model.totals import Session, settle
+from agent_spend._ledger.page import (
+    Page,
+    SessionKey,
+    StoredSend,
+    Unpriced,
+    budget_scopes,
+    charges_in,
+    hooked_key,
+    session_key,
+    shared_keys,
+)
+from agent_spend._model.totals import Session, Settlement, settle
 
-CLOCK_SLACK_NS = 600 * 10**9
-"""A time that is further ahead than this comes from a clock that was wrong."""
+_CLOCK_SLACK_NS = 600 * 10**9
 _LEFT_TO_WATCHERS_NS = 86_400 * 10**9
+_MAX_UNPRICED = 20
 
 
 class Posting:
     """Applies one owner's entries to a page.
 
-    `remembered` is what the store has told this process of sessions, in case it has lost them.
+    The `restored` sessions are those that the store had lost, and that came from memory.
     """
 
     def __init__(
-        self, page: Page, owner: str, now_ns: int, remembered: Mapping[SessionKey, Session]
+        self, page: Page, owner: str, now_ns: int, restored: Collection[SessionKey] = ()
     ) -> None:
-        self._page = page
-        self._owner = owner
-        self._now_ns = now_ns
-        self._remembered = remembered
+        self._page, self._owner, self._now_ns = page, owner, now_ns
+        self._restored = set(restored)
+        self._refused: set[object] = set()  # sends and sessions whose entries must stay in order
 
     def post(self, entry: Entry) -> Receipt:
-        kept = self._page.sends.get(entry.send_id)
-        if kept is not None and kept.owner != self._owner:
+        send = self._page.sends.get(entry.send_id)
+        if send is not None and send.owner != self._owner:
             return Receipt(lost=True)
-        if isinstance(entry, Open):
-            return self._open(entry, kept or Kept(self._owner))
-        if isinstance(entry, Charged):
-            return self._charge(entry)
-        if isinstance(entry, Closing):
-            return self._close(entry, kept or Kept(self._owner))
-        if kept is not None and kept.pending:
-            counted = isinstance(entry, Counted) and kept._replace(mark=entry.mark)
-            self._keep(entry.send_id, counted or _exported(kept))
+        if isinstance(entry, Open | Closing):
+            if send is None and entry.send_id in self._page.holders:
+                return Receipt(lost=True)  # a watched turn that was recorded, and then pruned
+            return self._write(entry, send) if send is None or send.is_open else self._repeat(send)
+        if send is not None and send.pending:
+            if isinstance(entry, Counted):
+                self._store(entry.send_id, send._replace(mark=entry.mark))
+            else:
+                self.finish(entry.send_id)
         return Receipt()
 
-    def adopt(self, send_id: str, dead_owner: str, *, as_watcher: bool = False) -> Kept | None:
-        """None if another adopter came first, or the send was finished after all.
+    def adopt(self, send_id: str, dead_owner: str, *, as_watcher: bool) -> StoredSend | None:
+        """Takes over a send. Returns None if another adopter came first, or it is finished.
 
-        A watched turn goes on without its watcher, so for a day it is left to the next one.
+        A watched turn goes on without its watcher, so for a day it is left to the next watcher.
+        That one exports it as its own.
         """
-        kept = self._page.sends.get(send_id)
-        if kept is None or not kept.pending or kept.owner not in (dead_owner, self._owner):
+        send = self._page.sends.get(send_id)
+        if send is None or not send.pending or send.owner not in (dead_owner, self._owner):
             return None
-        under_way = kept.as_open(send_id) if is_watched(send_id) and not as_watcher else None
-        if under_way and under_way.row.ended_ns > self._now_ns - _LEFT_TO_WATCHERS_NS:
+        is_recent = send.row.ended_ns > self._now_ns - _LEFT_TO_WATCHERS_NS
+        if send.is_open and is_watched(send_id) and is_recent and not as_watcher:
             return None
-        self._keep(send_id, kept._replace(owner=self._owner, adopted=True))
-        return kept
+        self._store(send_id, send._replace(owner=self._owner, adopted=not as_watcher))
+        return send
 
-    def _open(self, entry: Open, kept: Kept) -> Receipt:
-        if kept.pending and kept.settlement is None:
-            self._release(kept)
-            for account in entry.accounts:
-                self._credit(account, account.held(entry.row))
-            opened = kept._replace(
-                started_ns=entry.started_ns,
-                row=entry.row,
-                notes=entry.notes,
-                accounts=entry.accounts,
-            )
-            self._keep(entry.send_id, opened)
-        return Receipt(session=self._session(entry.row)[0])
+    def finish(self, send_id: str) -> None:
+        """Ends a send's time as a pending one. If it is open, it is closed with its cost so far."""
+        send = self._page.sends[send_id]
+        if send.is_open:
+            self._page.changes.totals.add_open(send.row, send.accounts, -1)
+            self._page.changes.totals.add_closed(send.row, send.accounts)
+        self._store(send_id, StoredSend(send.owner, send.row))
 
-    def _charge(self, entry: Charged) -> Receipt:
-        page, taken, expired = self._page, set(), set()
-        for key, told in charges_in(entry):
-            before, booked = page.charges.get(key), told
-            if before is None:
-                if 0 < told.charge.at_ns <= page.horizon_ns and not key.startswith(entry.send_id):
-                    expired.add(key)
-                    continue
-            elif before.send_id != entry.send_id:
-                taken.add(key)
-                continue
-            else:
-                fuller = told if told.charge.fullness > before.charge.fullness else before
-                booked = fuller._replace(place=min(told.place, before.place))
-            if booked != before:
-                page.charges[key] = page.changes.charges[key] = booked
-        watched = frozenset(key for key in taken if is_watched(page.charges[key].send_id))
-        return Receipt(taken=frozenset(taken), watched=watched, expired=frozenset(expired))
+    def _write(self, entry: Open | Closing, before: StoredSend | None) -> Receipt:
+        page, key = self._page, session_key(entry.row)
+        keys = shared_keys(entry)
+        taken = frozenset(it for it in keys if page.holders.get(it, entry.send_id) != entry.send_id)
+        if not entry.late and (taken or (key or entry.send_id) in self._refused):
+            self._refused.add(key or entry.send_id)
+            watched = frozenset(it for it in taken if is_watched(page.holders[it]))
+            return Receipt(again=True, taken=taken, watched=watched)
+        for new in (it for it in keys if it not in page.holders):
+            page.holders[new] = page.changes.holders[new] = entry.send_id
+        for charge_key, place, charge in charges_in(entry):
+            if charge_key not in taken:
+                page.changes.charges[entry.send_id, place] = charge
+        send = StoredSend(self._owner, entry.row, True, 0, entry.notes, entry.accounts)
+        send = send._replace(destination=entry.destination)
+        if before is not None:
+            page.changes.totals.add_open(before.row, before.accounts, -1)
+            destination = before.destination if before.adopted else entry.destination
+            send = send._replace(mark=before.mark, adopted=before.adopted, destination=destination)
+        if isinstance(entry, Closing):
+            return Receipt(settlement=self._close(entry, send))
+        page.changes.totals.add_open(entry.row, entry.accounts)
+        self._store(entry.send_id, send._replace(started_ns=entry.started_ns))
+        return Receipt(session=self._session(key))
 
-    def _close(self, entry: Closing, kept: Kept) -> Receipt:
-        if kept.settlement is not None:
-            return Receipt(settlement=kept.settlement)
-        page = self._page
-        session, from_memory = self._session(entry.row)
-        settlement = settle(session, entry.claim, entry.at_us, entry.late)
-        if from_memory and entry.claim.first is not None:
+    def _close(self, entry: Closing, send: StoredSend) -> Settlement:
+        page, key = self._page, session_key(entry.row)
+        settlement = settle(self._session(key), entry.claim, entry.at_us, entry.late)
+        if key in self._restored and entry.claim.first is not None:
             # Another process may have moved the baseline before the store lost it.
             settlement = settlement._replace(estimated=True)
-        if key := session_key(entry.row):
-            page.sessions[key] = page.changes.sessions[key] = settlement.session
-        row = page.changes.rows[entry.send_id] = entry.row.settled(settlement)
-        self._release(kept)
-        for account in entry.accounts:
-            self._credit(account, account.amount(row))
-        closed = kept._replace(
-            pending=True,
-            row=row,
-            notes=entry.notes or kept.notes,
-            accounts=entry.accounts,
-            settlement=settlement,
-        )
-        self._keep(entry.send_id, closed)
-        return Receipt(settlement=settlement)
+        row = entry.row.settled(settlement)
+        if key is not None:
+            self._restored.discard(key)
+            session = settlement.session
+            if row.billing == "subscription":
+                session = session._replace(subscription=session.subscription + (row.cost or 0))
+            page.sessions[key] = page.changes.sessions[key] = session
+            if entry.claim.last is not None and not is_watched(entry.send_id):
+                page.changes.holders[hooked_key(key[1])] = ""
+        page.changes.totals.add_closed(row, entry.accounts)
+        if entry.unpriced:
+            self._note_unpriced(entry)
+        closed = send._replace(row=row, settlement=settlement)
+        is_exported = send.destination is None or send.destination.endpoint
+        self._store(entry.send_id, closed if is_exported else StoredSend(send.owner, row))
+        return settlement
 
-    def _session(self, row: Row) -> tuple[Session | None, bool]:
-        """A send's session, and whether only this process still knew it."""
-        if (key := session_key(row)) is None:
-            return None, False
-        session, remembered = self._page.sessions.get(key), self._remembered.get(key)
-        if from_memory := key not in self._page.changes.sessions and forgot(session, remembered):
-            session = remembered
-        if session and session.total_at_us * 1000 > self._now_ns + CLOCK_SLACK_NS:
-            session = session._replace(total_at_us=0)  # or every send would seem overtaken by it
-        return session, from_memory
+    def _repeat(self, send: StoredSend) -> Receipt:
+        """Answers an entry for a send that is closed already."""
+        row = send.row
+        session = self._session(session_key(row))
+        no_baseline = row.reason == "no_baseline"
+        settlement = Settlement(session or Session(), row.cost, no_baseline, row.estimated)
+        return Receipt(session=session, settlement=send.settlement or settlement)
 
-    def _release(self, kept: Kept) -> None:
-        """Take back what an open send's accounts hold of it."""
-        for account in kept.accounts:
-            self._credit(account, -account.held(kept.row) if kept.row else 0)
+    def _note_unpriced(self, entry: Closing) -> None:
+        row, page = entry.row, self._page
+        hour, on_subscription = row.ended_ns // (3600 * 10**9) * 3600, row.billing == "subscription"
+        new = [Unpriced(m, row.provider, tier, on_subscription, hour) for m, tier in entry.unpriced]
+        for scope in budget_scopes(entry):
+            known = page.unpriced.get(scope, [])
+            latest = {it[:-1]: it for it in sorted([*known, *new], key=lambda it: it.hour)}
+            if set(latest.values()) != set(known):
+                newest = sorted(latest.values(), key=lambda it: it.hour)[-_MAX_UNPRICED:]
+                page.unpriced[scope] = page.changes.unpriced[scope] = newest
 
-    def _credit(self, account: Account, amount: int) -> None:
-        credits = self._page.changes.accounts
-        before = credits[account.name].amount if account.name in credits else 0
-        credits[account.name] = Credit(before + amount, account.keep_seconds)
+    def _session(self, key: SessionKey | None) -> Session | None:
+        return believable(self._page.sessions.get(key), self._now_ns) if key else None
 
-    def _keep(self, send_id: str, kept: Kept) -> None:
-        self._page.sends[send_id] = self._page.changes.sends[send_id] = kept
-
-
-def forgot(stored: Session | None, remembered: Session | None) -> bool:
-    """The store has started again, empty or from an older copy. Neither figure falls otherwise."""
-    if stored is None or remembered is None:
-        return remembered is not None
-    return stored.spent < remembered.spent and stored.total_at_us < remembered.total_at_us
+    def _store(self, send_id: str, send: StoredSend) -> None:
+        self._page.sends[send_id] = self._page.changes.sends[send_id] = send
 
 
-def _exported(kept: Kept) -> Kept:
-    if kept.settlement is None:  # its accounts still hold it, and a `Closing` may yet come
-        return kept._replace(pending=False, notes="", mark=None)
-    session = kept.settlement.session._replace(saved_state=None)  # it can be long
-    settlement = kept.settlement._replace(session=session)
-    return Kept(kept.owner, pending=False, adopted=kept.adopted, settlement=settlement)
+def believable(session: Session | None, now_ns: int) -> Session | None:
+    """Drops the time of a total from a clock that was ahead, which would overtake every send."""
+    if session and session.total_at_us * 1000 > now_ns + _CLOCK_SLACK_NS:
+        return session._replace(total_at_us=0)
+    return session

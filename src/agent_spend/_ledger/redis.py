@@ -1,354 +1,182 @@
 """A ledger in Redis, for processes on many machines.
 
-A batch is two round trips: one reads its page, and one writes the changes if the page is still as
-it was. A writer that was overtaken takes a turn, in which the others wait. Format 1's keys are kept
-as they were, so that its workers can run beside these. So that a cluster can run the scripts, every
-key has the same hash tag.
+A table is a hash, with a sorted set for its times. A bucket of the totals is a hash too. None of
+them expires, so a server that evicts only expiring keys leaves the ledger alone.
 """
 
-import json
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import chain, compress, islice
-from operator import attrgetter
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
+from typing import Any
 
-from agent_spend._ledger import redis_scripts, retention, store
-from agent_spend._ledger.encoding import (
-    FORMAT_1_FIELDS,
-    SESSION_FIELDS,
-    booked_from,
-    kept_from,
-    row_from,
-    storable,
-    to_json,
+from agent_spend._ledger import store
+from agent_spend._ledger.redis_server import TAG, Command, RedisServer
+from agent_spend._ledger.store import (
+    FORMAT,
+    TIMED,
+    Address,
+    Found,
+    Store,
+    StoreError,
+    Total,
+    Writes,
 )
-from agent_spend._ledger.entries import Open, Row
-from agent_spend._ledger.page import Booked, Changes, Credit, Kept, Page, SessionKey, Wanted
-from agent_spend._ledger.redis_server import RedisServer
-from agent_spend._ledger.store import COSTS, StoreBusyError, StoreError, Values
-from agent_spend._model.events import Numbered
-from agent_spend._model.totals import Session, Settlement
+from agent_spend._ledger.totals import Cell, Figures, Sums
+from agent_spend._model.encoding import decode, encode
 
-T = TypeVar("T")
-Command = tuple[str | int, ...]
-"""Its name, its key, and its arguments."""
-
-_FORMAT_1 = "{agent-spend}:1:"
-_FORMAT_2 = "{agent-spend}:2:"
-_HISTORY = f"{_FORMAT_1}sends"
-_PENDING = f"{_FORMAT_2}pending"  # a hash: each send's owner
-_CHARGES = f"{_FORMAT_2}charges"  # a hash, by key
-_CHARGE_TIMES = f"{_FORMAT_2}charge-times"  # the same keys, sorted by millisecond
-_CHARGES_BY_SEND = f"{_FORMAT_2}charges-by-send"  # "SEND KEY", sorted as text
-_RETENTION = f"{_FORMAT_2}retention-days"
-_HORIZON = f"{_FORMAT_2}horizon-ms"
-_TOUCHED = f"{_FORMAT_2}touched"
-_TURN = f"{_FORMAT_2}turn"
-
-_DAY_SECONDS = 86_400
-_PAGE = 1000
-_TURN_MS = 1000  # how long one that dies in its turn holds up the others
+_PREFIX = f"{TAG}{FORMAT}:"
+_NEWER_FORMAT = f"{TAG}format"  # a later release sets it when it has upgraded the ledger
+_OLDER_FORMATS = f"{TAG}1:sends", f"{TAG}2:pending"
+_AT_ONCE = 1000  # Lua takes a limited number of arguments
 
 
-class RedisStore:
-    remote = leased = True
+class RedisStore(Store):
+    remote = True
 
-    def __init__(self, url: str) -> None:
-        self.untidy = False
-        self._server = RedisServer(url)
-        self._conflicts = 0
-        self._overtaken = False
-        self._charges_unpruned = _PAGE  # a process that lives for one send prunes too
+    def __init__(self, url: str, upgrade: Callable[[RedisServer], None]) -> None:
+        self._server, self._upgrade = RedisServer(url), upgrade
+        self._is_current = False
 
-    def read(self, wanted: Wanted) -> Page:
-        return _page(wanted, self._run(_reads(wanted)))
+    @property
+    def server(self) -> RedisServer:
+        """The server, once its ledger is in this release's format."""
+        if not self._is_current:
+            checks = [("GET", _NEWER_FORMAT), *(("EXISTS", key) for key in _OLDER_FORMATS)]
+            newer, *older = self._server.run(checks)
+            if newer:
+                raise StoreError("Redis: the ledger's format needs a newer agent-spend")
+            if any(older):
+                self._upgrade(self._server)
+            self._is_current = True
+        return self._server
 
-    def update(self, owner: str, wanted: Wanted, rule: Callable[[Page], T]) -> T:
-        if self._overtaken:
-            self._take_turn(owner)
-        reads = _reads(wanted)
-        digest, replies = self._compare_and_set(reads)
-        page = _page(wanted, replies)
-        result = rule(page)
-        # The lease comes first: a server that is out of memory refuses only a script's first write.
-        writes = [_lease(owner), *_writes(page.changes, _remembered(replies[-1]))]
-        found, _ = self._compare_and_set(reads, writes, digest, owner)
-        self._overtaken = found not in (digest, "wait")
-        if found != digest:
-            raise self._conflict()
-        self._charges_unpruned += len(page.changes.charges)
-        self.untidy |= bool(page.changes.charges) and self._charges_unpruned >= _PAGE // 2
-        return result
+    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Found:
+        reads = _Reads(addresses, cells)
+        return reads.found(self.server.run(reads.commands))
 
-    def touch(self, owner: str | None = None) -> None:
-        self._run([_lease(owner) if owner else ("SET", _TOUCHED, 1, "EX", 1)])
-
-    def progress(self) -> object:
-        return self._conflicts  # there is no lock: each conflict is another worker's success
-
-    def spent(self, accounts: Sequence[str]) -> list[int | None]:
-        found = self._run([("GET", _account_key(name)) for name in accounts])
-        return [max(0, _decoded(int, amount)) if amount else None for amount in found]
-
-    def start_accounts(self, amounts: Mapping[str, Credit]) -> None:
-        items = amounts.items()
-        self._run([("SET", _account_key(it), n, "NX", "EX", keep) for it, (n, keep) in items])
-
-    def costs_after(self, cursor: str | None, since_ns: int) -> tuple[str | None, list[Values]]:
-        last, columns = self._history_after(cursor, since_ns, COSTS)
-        return last or cursor, list(zip(*columns, strict=True))
-
-    def orphans(self, limit: int) -> dict[str, str]:
-        pending = self._hash(_PENDING)
-        owners = list(set(pending.values()))
-        leases = self._run([("EXISTS", _lease(owner)[1]) for owner in owners])
-        dead = {owner for owner, alive in zip(owners, leases, strict=True) if not alive}
-        return dict(islice((pair for pair in pending.items() if pair[1] in dead), limit))
-
-    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
-        ranges = [("ZRANGEBYLEX", _CHARGES_BY_SEND, f"[{it} ", f"({it}!") for it in send_ids]
-        keys = (entry.partition(" ")[2] for entry in chain.from_iterable(self._run(ranges)))
-        found: dict[str, list[Numbered]] = {send_id: [] for send_id in send_ids}
-        while some := tuple(islice(keys, _PAGE)):
-            for send_id, place, charge in self.read(Wanted(charges=some)).charges.values():
-                found.setdefault(send_id, []).append(Numbered(place, charge))
-        return found
-
-    def open_sends(self) -> list[Open]:
-        send_ids, found = iter(self._hash(_PENDING)), list[Open | None]()
-        while some := tuple(islice(send_ids, _PAGE)):
-            found += (kept.as_open(it) for it, kept in self.read(Wanted(some)).sends.items())
-        return sorted(filter(None, found), key=attrgetter("started_ns"))
-
-    def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
-        return map(row_from, self.columns(Row._fields, since_ns, until_ns))
-
-    def columns(self, names: Sequence[str], since_ns: int, until_ns: int) -> Iterator[Values]:
-        cursor = None
-        while True:
-            cursor, (ends, *columns) = self._history_after(cursor, since_ns, ("ended_ns", *names))
-            if cursor is None:
-                return
-            chosen = (since_ns <= ended_ns < until_ns for ended_ns in ends)
-            yield from compress(zip(*columns, strict=True), chosen)
-
-    def retention_days(self) -> int:
-        return retention.days(_remembered(*self._run([("GET", _RETENTION)])))
-
-    def pruned_until(self) -> int | None:
-        days = self.retention_days()
-        limits = retention.max_sends(days), (days - 1) * _DAY_SECONDS
-        first_ms = self._server.run(redis_scripts.TRIMMED_UNTIL, [_HISTORY], limits)
-        return None if first_ms is None else (int(first_ms) + 1) * 10**6
-
-    def places(self, folder: str) -> dict[str, str]:
-        return self._hash(_places_key(folder))
-
-    def keep_places(
-        self, folder: str, places: Mapping[str, str | None], *, only_new: bool = False
+    def transact(
+        self,
+        addresses: Sequence[Address],
+        rule: Callable[[Found], Writes],
+        cells: Sequence[Cell] = (),
+        owner: str | None = None,
     ) -> None:
-        key, put = _places_key(folder), "HSETNX" if only_new else "HSET"
-        commands: list[Command] = [
-            ("HDEL", key, name) if place is None else (put, key, name, place)
-            for name, place in places.items()
-        ]
-        self._run([*commands, ("EXPIRE", key, _lifetime(self.retention_days()))])
+        # This comes first: a server that is out of memory refuses only a script's first write.
+        lease = "SET", _lease(owner or ""), 1, "PX", round(store.LEASE_SECONDS * 1000)
+        if not owner:
+            lease = "SET", f"{_PREFIX}written", 1, "PX", 1
+        reads = _Reads(addresses, cells)
+        self.server.change(reads.commands, lambda it: [lease, *commands_for(rule(reads.found(it)))])
 
-    def prune(self) -> None:
-        keys = _CHARGES, _CHARGE_TIMES, _HORIZON, _PENDING, _CHARGES_BY_SEND
-        days = self.retention_days()
-        limits = store.RETENTION_CHARGES, days * _DAY_SECONDS, _PAGE, _lifetime(days)
-        self.untidy = self._server.run(redis_scripts.PRUNE_CHARGES, keys, limits) >= _PAGE
-        self._charges_unpruned = 0
+    def tables(self, names: Sequence[str]) -> list[dict[str, bytes]]:
+        return [dict(_pairs(it)) for it in self.server.run([("HGETALL", table(n)) for n in names])]
+
+    def scan(self, table: str, since_us: int, until_us: int) -> Iterator[tuple[str, int, bytes]]:
+        read = 0  # how many records of the time `since_us` have been read
+        while True:
+            bounds = since_us, until_us, "WITHSCORES", "LIMIT", read, _AT_ONCE
+            (flat,) = self.server.run([("ZRANGEBYSCORE", _times(table), *bounds)])
+            if not (times := [(key, int(float(at))) for key, at in _pairs(flat)]):
+                return
+            values = self.fetch([(table, key) for key, _ in times]).records
+            yield from (
+                (key, at, values[table, key]) for key, at in times if (table, key) in values
+            )
+            last = times[-1][1]
+            read, since_us = read * (last == since_us) + sum(at == last for _, at in times), last
+
+    def newest(self, table: str, until_us: int) -> int | None:
+        bounds = until_us, 0, "WITHSCORES", "LIMIT", 0, 1
+        (flat,) = self.server.run([("ZREVRANGEBYSCORE", _times(table), *bounds)])
+        return int(float(flat[1])) if flat else None
+
+    def count(self, table: str) -> int:
+        return int(self.server.run([("ZCARD", _times(table))])[0])
+
+    def buckets(self, names: Sequence[str]) -> list[list[Total]]:
+        found = self.server.run([("HGETALL", _bucket(name)) for name in names])
+        return [[(series, _figures(value)) for series, value in _pairs(it)] for it in found]
+
+    def dead(self, owners: Collection[str]) -> set[str]:
+        leases = self.server.run([("EXISTS", _lease(owner)) for owner in owners])
+        return {owner for owner, alive in zip(owners, leases, strict=True) if not alive}
 
     def resign(self, owner: str) -> None:
-        self._run([("DEL", _lease(owner)[1])])
+        self.server.run([("DEL", _lease(owner))])
+
+    def progress(self) -> object:
+        return self._server.conflicts  # there is no lock: each conflict is another's success
 
     def close(self) -> None:
         self._server.close()
 
-    def _take_turn(self, owner: str) -> None:
-        """Or a large batch would never get in between the small ones of a busy session."""
-        _, holder = self._run([("SET", _TURN, owner, "NX", "PX", _TURN_MS), ("GET", _TURN)])
-        if holder != owner:
-            raise self._conflict()
 
-    def _conflict(self) -> StoreBusyError:
-        self._conflicts += 1
-        return StoreBusyError("Redis: other workers keep changing the same session")
+def commands_for(writes: Writes) -> Iterator[Command]:
+    """Yields the commands. A script that fails is not rolled back, so the totals come last: a retry
+    finds the sends recorded, and does not add them again."""
+    for (name, key), record in writes.records.items():
+        yield ("HSET", table(name), key, record[0]) if record else ("HDEL", table(name), key)
+        if record and record[1] is not None:
+            yield "ZADD", _times(name), record[1], key
+        elif name in TIMED:
+            yield "ZREM", _times(name), key
+    for name in writes.emptied:
+        yield "DEL", table(name)
+    for (bucket, series), figures in writes.totals.items():
+        yield "HADD", _bucket(bucket), series, encode(figures)
 
-    def _hash(self, key: str) -> dict[str, str]:
-        (flat,) = self._run([("HGETALL", key)])
-        return dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
 
-    def _history_after(
-        self, cursor: str | None, since_ns: int, names: Sequence[str]
-    ) -> tuple[str | None, list[Values]]:
-        """A page of the history, as the columns named."""
-        # The stream is in the order of arrival, by the server's clock, which may be behind.
-        start = f"({cursor}" if cursor else max(0, since_ns // 10**6 - _DAY_SECONDS * 1000)
-        last, sends, details = self._server.run(
-            redis_scripts.READ_HISTORY, [_HISTORY], [start, _PAGE]
+class _Reads:
+    """The commands that read some records and totals, one or a few for each hash."""
+
+    def __init__(self, addresses: Sequence[Address], cells: Sequence[Cell]) -> None:
+        self._records, self._totals = _by_hash(addresses), _by_hash(cells)
+        self.commands: list[Command] = [
+            *(("HMGET", table(name), *keys) for name, keys in self._records),
+            *(("HMGET", _bucket(name), *keys) for name, keys in self._totals),
+        ]
+
+    def found(self, replies: list[Any]) -> Found:
+        values = chain.from_iterable(replies)
+        records, totals = (
+            {(name, key): it for name, keys in hashes for key in keys if (it := next(values))}
+            for hashes in (self._records, self._totals)
         )
-        return last, _decoded(partial(_columns, names, sends), details)
-
-    def _run(self, commands: Sequence[Command]) -> list[Any]:
-        return self._compare_and_set(commands)[1] if commands else []
-
-    def _compare_and_set(
-        self,
-        reads: Sequence[Command],
-        writes: Sequence[Command] = (),
-        digest: str = "",
-        owner: str = "",
-    ) -> tuple[str, list[Any]]:
-        keys = [_TURN, *{storable(str(command[1])) for command in (*reads, *writes)}]
-        encoded = (
-            to_json([[storable(str(word)) for word in command] for command in commands])
-            for commands in (reads, writes)
-        )
-        args = *encoded, digest, owner
-        found, replies = self._server.run(redis_scripts.COMPARE_AND_SET, keys, args)
-        return found, json.loads(replies)
+        return Found(records, Sums((cell, _figures(value)) for cell, value in totals.items()))
 
 
-def _reads(wanted: Wanted) -> list[Command]:
+def _by_hash(fields: Sequence[tuple[str, str]]) -> list[tuple[str, list[str]]]:
+    hashes = defaultdict(list)
+    for name, key in fields:
+        hashes[name].append(key)
     return [
-        *(("GET", _send_key(send_id)) for send_id in wanted.sends),
-        *(("HMGET", _session_key(key), *SESSION_FIELDS) for key in wanted.sessions),
-        *(("HGET", _CHARGES, key) for key in wanted.charges),
-        ("GET", _HORIZON),
-        ("GET", _RETENTION),
+        (name, keys[at : at + _AT_ONCE])
+        for name, keys in hashes.items()
+        for at in range(0, len(keys), _AT_ONCE)
     ]
 
 
-def _page(wanted: Wanted, replies: list[Any]) -> Page:
-    """A reply that is missing is False."""
-    rest = iter(replies)
-    return Page(
-        {it: _decoded(kept_from, text) for it in wanted.sends if (text := next(rest))},
-        {key: _session(fields) for key in wanted.sessions if (fields := next(rest))[0]},
-        {key: _decoded(booked_from, text) for key in wanted.charges if (text := next(rest))},
-        _decoded(int, next(rest) or "0") * 10**6,
-    )
+def _pairs(flat: list[bytes]) -> Iterator[tuple[str, bytes]]:
+    return zip((key.decode(errors="replace") for key in flat[::2]), flat[1::2], strict=True)
 
 
-def _remembered(reply: str) -> int | None:
-    return _decoded(int, reply) if reply else None
+def _figures(value: bytes) -> Figures:
+    if (figures := decode(value, Figures)) is None:
+        raise StoreError("Redis: a value of the ledger is damaged")
+    return figures
 
 
-def _lifetime(days: int) -> int:
-    """The seconds after which a key that is not written again expires."""
-    return max(days, store.RETENTION_DAYS) * _DAY_SECONDS
+def table(name: str) -> str:
+    return _PREFIX + name
 
 
-def _writes(changes: Changes, remembered: int | None) -> Iterator[Command]:
-    days = retention.days(remembered)
-    lifetime = _lifetime(days)
-    # Sends go first. A script that fails is not rolled back, and a retry must not count again.
-    for send_id, kept in changes.sends.items():
-        yield from _write_send(send_id, kept, lifetime)
-    for key, session in changes.sessions.items():
-        yield from _write_session(_session_key(key), session, lifetime)
-    for name, credit in changes.accounts.items():
-        yield "INCRBY", _account_key(name), credit.amount
-        yield "EXPIRE", _account_key(name), credit.keep_seconds
-    for charge_key, booked in changes.charges.items():
-        yield from _write_charge(charge_key, booked)
-    for row in changes.rows.values():
-        send = to_json([row[: FORMAT_1_FIELDS - 1], row.cost, 0, 0])
-        fields = "send", send, "details", to_json(row[FORMAT_1_FIELDS:])
-        yield "XADD", _HISTORY, "MAXLEN", "~", retention.max_sends(days), "*", *fields
-    if changes.rows:
-        yield "TRIM-TO-AGE", _HISTORY, days * _DAY_SECONDS
-    for shared in _HISTORY, _PENDING, _CHARGES, _CHARGE_TIMES, _CHARGES_BY_SEND, _HORIZON:
-        yield "EXPIRE", shared, lifetime
-    if retention.to_remember(remembered):
-        yield "SET", _RETENTION, days, "EX", lifetime
+def _times(name: str) -> str:
+    return f"{_PREFIX}{name}:times"
 
 
-def _write_send(send_id: str, kept: Kept, lifetime: int) -> Iterator[Command]:
-    # A finished send is kept only to know a retry, unless its first owner may yet wake up.
-    seconds = lifetime if kept.pending or kept.adopted else _DAY_SECONDS
-    yield "SET", _send_key(send_id), to_json(kept), "EX", seconds
-    if kept.pending:
-        yield "HSET", _PENDING, send_id, kept.owner
-    else:
-        yield "HDEL", _PENDING, send_id
+def _bucket(name: str) -> str:
+    return f"{_PREFIX}totals:{name}"
 
 
-def _write_session(key: str, session: Session, lifetime: int) -> Iterator[Command]:
-    fields: dict[str, Any] = dict(zip(SESSION_FIELDS, session, strict=True))
-    saved_state = fields.pop("memo")
-    numbers = ((name, "null" if it is None else int(it)) for name, it in fields.items())
-    yield "HSET", key, *chain.from_iterable(numbers)
-    if saved_state is not None:
-        yield "HSET", key, "memo", saved_state
-    yield "EXPIRE", key, lifetime
-
-
-def _write_charge(key: str, booked: Booked) -> Iterator[Command]:
-    yield "HSET", _CHARGES, key, to_json(booked)
-    yield "ZADD", _CHARGE_TIMES, -(-(booked.charge.at_ns or time.time_ns()) // 10**6), key
-    yield "ZADD", _CHARGES_BY_SEND, 0, f"{booked.send_id} {key}"
-
-
-def _session(fields: list[Any]) -> Session:
-    spent, total, credit, estimated, saved_state, total_at_us, subtracted = fields
-    try:
-        return Session(
-            spent=int(spent),
-            total=None if total == "null" else int(total),
-            credit=int(credit),
-            credit_estimated=estimated == "1",
-            saved_state=None if saved_state is False else saved_state,
-            total_at_us=int(total_at_us),
-            subtracted=subtracted == "1",
-        )
-    except ValueError:
-        return Session()  # damaged: the session is known, but its baseline is not
-
-
-def _columns(names: Sequence[str], sends: str, details: str) -> list[Values]:
-    rows = map(_fields, json.loads(f"[{sends}]"), json.loads(f"[{details}]"))
-    columns = dict(zip(Row._fields, zip(*rows, strict=True), strict=False))
-    if columns and "labels" in names:
-        columns["labels"] = tuple(tuple(map(tuple, labels)) for labels in columns["labels"])
-    return [columns.get(name, ()) for name in names]
-
-
-def _fields(send: list[Any], details: list[Any] | None) -> Sequence[Any]:
-    """Format 1's workers write a row as it was before it was settled, and then how."""
-    fields, cost, no_baseline, estimated = send
-    if details is None:
-        return Row(*fields).settled(Settlement(Session(), cost, bool(no_baseline), bool(estimated)))
-    return *fields, cost, *details
-
-
-def _decoded(decode: Callable[[str], T], text: str) -> T:
-    try:
-        return decode(text)
-    except (ValueError, TypeError, LookupError) as error:
-        raise StoreError("Redis: a value of the ledger is damaged") from error
-
-
-def _lease(owner: str) -> Command:
-    return "SET", f"{_FORMAT_2}owner:{owner}", 1, "PX", round(store.LEASE_SECONDS * 1000)
-
-
-def _send_key(send_id: str) -> str:
-    return f"{_FORMAT_2}send:{send_id}"
-
-
-def _places_key(folder: str) -> str:
-    return f"{_FORMAT_2}places:{folder}"
-
-
-def _session_key(key: SessionKey) -> str:
-    return f"{_FORMAT_1}session:{to_json(key)}"
-
-
-def _account_key(account: str) -> str:
-    return f"{_FORMAT_1}budget:{account}"
+def _lease(owner: str) -> str:
+    return f"{_PREFIX}owner:{owner}"

@@ -1,19 +1,44 @@
-"""How long a ledger keeps its history.
+"""Deletes the detail that is past its retention. The totals and the keys of requests stay.
 
-Any process may prune, so the ledger itself remembers the answer. One that lacks the setting, or has
-a lower one, must not drop the year that another asked for.
+Any process may prune, so the ledger remembers the retention. A process that lacks the setting, or
+has a lower one, must not delete the year that another asked for.
 """
 
 import os
 import re
+import time
+from itertools import islice, takewhile
 from typing import NamedTuple
 
-from agent_spend._base.guard import warn_once
+from agent_spend._base.guard import logger, warn_once
 from agent_spend._base.labels import unquoted
-from agent_spend._ledger import store
+from agent_spend._ledger import store as layout
+from agent_spend._ledger.entries import Waiting
+from agent_spend._ledger.page import Page, Wanted
+from agent_spend._ledger.posting import Posting
+from agent_spend._ledger.store import Address, Found, Store, Writes
+from agent_spend._model.budgets import money
+from agent_spend._model.encoding import decode, digest, encode
 
 SETTING = "AGENT_SPEND_RETENTION_DAYS"
-MAX_DAYS = 400
+DEFAULT_DAYS, MAX_DAYS = 90, 400
+MAX_SENDS = 500_000
+"""For each 90 days of the retention."""
+MAX_SENDS_IN_MEMORY = 10_000
+MAX_UNDELIVERED = 100_000
+AT_ONCE = 500
+"""Other processes wait while records are deleted."""
+
+# The names of numbers in the store.
+DAYS = "retention-days"
+PRUNED_UNTIL = "pruned-until-ns"
+"""Sends that ended at or before this time may be left only in the totals."""
+LOST_UNTIL = "lost-until-ns"
+"""Sends up to this time may be missing from the totals too, because an old release pruned them."""
+KEYS_LOST_UNTIL = "keys-lost-until-ns"
+"""Requests up to this time may be in the totals although an old release pruned their keys."""
+
+_DAY_US = 86_400 * 10**6
 
 
 class Wish(NamedTuple):
@@ -22,7 +47,7 @@ class Wish(NamedTuple):
 
 
 def read(setting: str) -> Wish | None:
-    """Raises `ValueError`."""
+    """Parses the setting. Raises `ValueError`."""
     if not (typed := unquoted(setting).lower()):
         return None
     found = re.fullmatch(r"(\d{1,9}) *(?:d|days?)?( +shorten)?", typed)
@@ -31,17 +56,40 @@ def read(setting: str) -> Wish | None:
     return Wish(int(found[1]), bool(found[2]))
 
 
-def wish() -> Wish | None:
+def days(store: Store) -> int:
+    """Returns how long the detail is kept, once this process has written to the ledger."""
+    return _to_remember(store.number(DAYS)) or DEFAULT_DAYS
+
+
+def prune(store: Store) -> bool:
+    """Deletes a little of what is too old or too much. Returns True if there may be more."""
+    remembered = store.number(DAYS)
+    if (kept_days := _to_remember(remembered)) != remembered:
+        writes = Writes({(layout.NUMBERS, DAYS): (encode(kept_days), None)})
+        store.transact((), lambda _: writes)
+    kept_days = kept_days or DEFAULT_DAYS
+    most = MAX_SENDS * max(kept_days, DEFAULT_DAYS) // DEFAULT_DAYS
+    most = MAX_SENDS_IN_MEMORY if store.in_memory else most
+    stale_us = _sure_time_us(store) - kept_days * _DAY_US
+    deleted = [
+        _give_up(store, stale_us),
+        _delete(store, layout.MARKERS, time.time_ns() // 1000, most),
+        *(
+            _delete(store, table, stale_us, most)
+            for table in (layout.SENDS, layout.SESSIONS, layout.UNPRICED, layout.GIVEN_UP)
+        ),
+    ]
+    store.compact()
+    return max(deleted) >= AT_ONCE
+
+
+def _to_remember(remembered: int | None) -> int | None:
     try:
-        return read(os.environ.get(SETTING, ""))
+        asked = read(os.environ.get(SETTING, ""))
     except ValueError as error:
         warn_once("retention", "%s; it is ignored", str(error))
-        return None
-
-
-def to_remember(remembered: int | None) -> int | None:
-    """What the ledger is to remember once this process has written to it."""
-    if (asked := wish()) is None:
+        return remembered
+    if asked is None:
         return remembered
     if remembered is None or asked.days >= remembered or asked.shorten:
         return asked.days
@@ -50,10 +98,87 @@ def to_remember(remembered: int | None) -> int | None:
     return remembered
 
 
-def days(remembered: int | None) -> int:
-    return to_remember(remembered) or store.RETENTION_DAYS
+def _sure_time_us(store: Store) -> int:
+    """Returns a time that has surely passed: when the newest send ended that is a day old.
+
+    So a clock that jumps ahead ages nothing, unless it stays there for a day.
+    """
+    return store.newest(layout.SENDS, time.time_ns() // 1000 - _DAY_US) or 0
 
 
-def max_sends(kept_days: int) -> int:
-    """A longer history has room for as many sends a day."""
-    return max(store.RETENTION_SENDS, store.RETENTION_SENDS * kept_days // store.RETENTION_DAYS)
+def _due(store: Store, table: str, stale_us: int, most: int) -> list[tuple[str, int, bytes]]:
+    """Returns the oldest records that are stale, or beyond the newest `most`."""
+    excess = store.count(table) - most
+    oldest = store.scan(table, 0, layout.END_OF_TIME_NS // 1000 if excess > 0 else stale_us)
+    due = takewhile(lambda it: it[0] < excess or it[1][1] <= stale_us, enumerate(oldest))
+    return [record for _, record in islice(due, AT_ONCE)]
+
+
+def _delete(store: Store, table: str, stale_us: int, most: int) -> int:
+    if not (due := _due(store, table, stale_us, most)):
+        return 0
+    horizon = layout.NUMBERS, PRUNED_UNTIL
+    addresses = [(table, key) for key, _, _ in due]
+    if table == layout.SENDS:
+        addresses += [horizon, *((layout.PENDING, key) for key, _, _ in due)]
+
+    def delete(found: Found) -> Writes:
+        unchanged = [key for key, _, value in due if found.records.get((table, key)) == value]
+        writes = Writes(dict.fromkeys((table, key) for key in unchanged))
+        if table == layout.SENDS:
+            # A pending send keeps its requests. Its row comes back when it is delivered.
+            finished = (key for key in unchanged if (layout.PENDING, key) not in found.records)
+            writes.emptied = list(map(layout.requests, finished))
+            until_ns = max(_number(found, horizon), min(due[-1][1] * 1000 + 999, time.time_ns()))
+            writes.records[horizon] = encode(until_ns), None
+        return writes
+
+    store.transact(addresses, delete)
+    return len(due)
+
+
+def _number(found: Found, address: Address) -> int:
+    return decode(found.records.get(address, b""), int) or 0
+
+
+def _give_up(store: Store, stale_us: int) -> int:
+    """Stops waiting to deliver the oldest pending sends, and records how much that was."""
+    due = [key for key, _, _ in _due(store, layout.UNDELIVERED, stale_us, MAX_UNDELIVERED)]
+    stale = [it.send_id for it in store.open_sends() if it.row.ended_ns // 1000 <= stale_us]
+    due += store.orphans([layout.OPEN]).keys() & stale if stale else ()
+    if not due:
+        return 0
+
+    def finish(page: Page) -> list[Waiting]:
+        posting, given_up = Posting(page, "", time.time_ns()), []
+        for send_id, send in list(page.sends.items()):
+            if send.pending:
+                posting.finish(send_id)
+                endpoint, name, _ = send.destination or layout.UNKNOWN
+                given_up.append(Waiting(endpoint, name, 0, 0, 1, send.row.cost or 0))
+        return [it for it in given_up if it.endpoint]
+
+    given_up = store.update(None, Wanted(tuple(due)), finish)
+    for endpoint, name in {it[:2] for it in given_up}:
+        costs = [it.given_up_cost for it in given_up if it.endpoint == endpoint]
+        _note_given_up(store, Waiting(endpoint, name, 0, 0, len(costs), sum(costs)))
+    return len(due)
+
+
+def _note_given_up(store: Store, more: Waiting) -> None:
+    logger.warning(
+        "agent-spend: gave up delivering sends to %s (%d, costing %s), because they have waited"
+        " too long; reports and budgets still count them",
+        *(more.name, more.given_up_sends, money(more.given_up_cost)),
+    )
+    address = layout.GIVEN_UP, digest(more.endpoint)
+
+    def note(found: Found) -> Writes:
+        before = decode(found.records.get(address, b""), Waiting) or Waiting("", "")
+        total = more._replace(
+            given_up_sends=before.given_up_sends + more.given_up_sends,
+            given_up_cost=before.given_up_cost + more.given_up_cost,
+        )
+        return Writes({address: (encode(total), time.time_ns() // 1000)})
+
+    store.transact([address], note)

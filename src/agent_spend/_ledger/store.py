@@ -1,23 +1,52 @@
-"""What every kind of ledger storage does. It keeps and finds things, and decides nothing."""
+"""How the ledger is laid out. SQLite and Redis supply only the few operations that it is built on.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+A store holds the totals, and *records*: encoded values, each under a key in a table. The records of
+the `TIMED` tables also have a time, by which they are read and pruned.
+"""
 
-from agent_spend._ledger.entries import Open, Row
-from agent_spend._ledger.page import Credit, Page, Wanted
-from agent_spend._model.events import Numbered
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import add, attrgetter
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from agent_spend._ledger.entries import Destination, Open, Row, Waiting
+from agent_spend._ledger.page import Changes, Page, StoredSend, Unpriced, Wanted
+from agent_spend._ledger.totals import Cell, Series, Sums, series_id
+from agent_spend._model.encoding import decode, digest, encode, storable
+from agent_spend._model.events import Charge, Numbered
+from agent_spend._model.totals import Session
 
 T = TypeVar("T")
 
-RETENTION_DAYS = 90
-"""Unless `retention` says otherwise."""
-RETENTION_SENDS = 500_000
-RETENTION_CHARGES = 1_000_000
+FORMAT = 3
 LEASE_SECONDS = 30.0
-"""Where no lock can show that an owner lives, it is dead after this long without a sign."""
+"""On a server, an owner is taken for dead after this long without a write."""
+END_OF_TIME_NS = 2**63 - 1
+UNKNOWN = Destination("*", "an unknown endpoint")
+"""Stands for the destination of a send whose process did not say. Any process may deliver it."""
 
-Values = tuple[Any, ...]
-COSTS = "ended_ns", "labels", "reason", "cost", "billing"
+SENDS = "sends"  # by id: the owner and row of a closed send
+PENDING = "pending"  # by id: a `StoredSend`
+OPEN, UNDELIVERED = "open", "undelivered"  # by id: a `Summary` of a pending send
+SESSIONS = "sessions"  # by digest: a `Session`. One with a running total has no time, and stays
+KEYS = "keys"  # by digest: the id of the send that has a key. They stay for good
+UNPRICED = "unpriced"  # by the digest of a budget's scope: a list of `Unpriced`
+GIVEN_UP = "given-up"  # by endpoint: a `Waiting`
+MARKERS = "markers"  # by digest: when it expires
+SERIES = "series"  # by id: a `Series` of the totals
+QUARTERS = "quarters"  # by their starts: those that have totals
+NUMBERS = "numbers"  # by name
+TIMED = frozenset({SENDS, UNDELIVERED, SESSIONS, UNPRICED, GIVEN_UP, MARKERS})
+
+Address = tuple[str, str]
+"""A table, and a key in it."""
+Record = tuple[bytes, int | None]
+"""A value, and its time in microseconds."""
+Total = tuple[str, Sequence[int]]
+"""The id of a series, and its `Figures`."""
 
 
 class StoreError(Exception):
@@ -28,80 +57,302 @@ class StoreBusyError(StoreError):
     """Another process holds the store, most likely for a moment."""
 
 
-class Store(Protocol):
+class Summary(NamedTuple):
+    """Enough of a pending send to find the sends of dead owners without reading them whole."""
+
+    owner: str
+    endpoint: str
+    name: str
+    cost: int
+
+
+class Found(NamedTuple):
+    records: dict[Address, bytes]
+    totals: Sums
+
+
+@dataclass
+class Writes:
+    records: dict[Address, Record | None] = field(default_factory=dict)
+    """None deletes a record."""
+    totals: Sums = field(default_factory=Sums)
+    """These are added. A row that comes to nothing is deleted."""
+    emptied: list[str] = field(default_factory=list)
+    """The tables to delete whole."""
+
+
+class Store(ABC):
     """Any method may raise `StoreError`. None waits for a lock, and only writing makes a file."""
 
-    remote: bool
-    """Other machines write to it, a call can take long, and a call that fails may have worked.
+    remote = False
+    """Other machines write to it, a call can be slow, and a call that fails may have worked."""
+    path: Path | None = None
+    """Its file, if it has one."""
 
-    Otherwise a call that fails has written nothing.
-    """
-    leased: bool
-    """An owner stays alive only by calling `touch` within every `LEASE_SECONDS`."""
-    untidy: bool
-    """`prune` is due."""
+    # What each kind of store supplies
 
-    def read(self, wanted: Wanted) -> Page: ...
+    @abstractmethod
+    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Found:
+        """Reads records and totals, all as they were at one moment."""
 
-    def update(self, owner: str, wanted: Wanted, rule: Callable[[Page], T]) -> T:
-        """Read a page, apply the rule and write its changes, atomically. The owner is now alive."""
+    @abstractmethod
+    def transact(
+        self,
+        addresses: Sequence[Address],
+        rule: Callable[[Found], Writes],
+        cells: Sequence[Cell] = (),
+        owner: str | None = None,
+    ) -> None:
+        """Reads, applies the rule and writes, atomically. The owner counts as alive from now."""
+
+    @abstractmethod
+    def tables(self, names: Sequence[str]) -> list[dict[str, bytes]]:
+        """Reads whole tables."""
+
+    @abstractmethod
+    def scan(self, table: str, since_us: int, until_us: int) -> Iterator[tuple[str, int, bytes]]:
+        """Yields the key, time and value of records, oldest first. Both times are included."""
+
+    @abstractmethod
+    def newest(self, table: str, until_us: int) -> int | None:
+        """Returns the latest time in a table that is not after `until_us`."""
+
+    @abstractmethod
+    def count(self, table: str) -> int:
+        """Counts the records of a table that have a time."""
+
+    @abstractmethod
+    def buckets(self, names: Sequence[str]) -> list[list[Total]]:
+        """Reads whole buckets of the totals, all as they were at one moment."""
+
+    @abstractmethod
+    def dead(self, owners: Collection[str]) -> set[str]:
+        """Returns those of the owners whose processes are gone."""
+
+    @abstractmethod
+    def resign(self, owner: str) -> None:
+        """Lets others adopt the owner's sends."""
+
+    @abstractmethod
+    def progress(self) -> object:
+        """Returns a value that changes when others write."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Closes the connection, while owners stay alive. A later call opens it again."""
+
+    def compact(self) -> None:  # noqa: B027
+        """Frees the space that recent writes have used, if the store needs to be asked."""
+
+    # Sends
+
+    @property
+    def in_memory(self) -> bool:
+        return not self.remote and self.path is None
+
+    def read(self, wanted: Wanted) -> Page:
+        addresses = _Addresses(wanted)
+        return addresses.page(self.fetch(addresses.all, wanted.totals))
+
+    def update(self, owner: str | None, wanted: Wanted, rule: Callable[[Page], T]) -> T:
+        """Reads a page, applies the rule and writes the page's changes, atomically."""
+        addresses, results = _Addresses(wanted), []
+
+        def write(found: Found) -> Writes:
+            page = addresses.page(found)
+            before = dict(page.sends)
+            results.append(rule(page))
+            return writes_for(page.changes, before)
+
+        self.transact(addresses.all, write, wanted.totals, owner)
+        return results[-1]
 
     def touch(self, owner: str | None = None) -> None:
-        """Write something that changes no figure, and renew the owner's lease."""
+        """Writes something that changes no figure. It also renews the owner's lease."""
+        writes = Writes({(NUMBERS, "touched"): (encode(time.time_ns()), None)})
+        self.transact((), lambda _: writes, owner=owner)
 
-    def progress(self) -> object:
-        """A value that changes when anyone writes."""
-
-    def spent(self, accounts: Sequence[str]) -> list[int | None]:
-        """What each account holds, or None if it does not exist."""
-
-    def start_accounts(self, amounts: Mapping[str, Credit]) -> None:
-        """Make those of the accounts that do not exist."""
-
-    def costs_after(self, cursor: Any, since_ns: int) -> tuple[Any, list[Values]]:
-        """A part of the history, in the order of writing, and the cursor for the next part.
-
-        The first cursor is None, and the one that was given comes back at the end. Each send is
-        its fields that `COSTS` names. Some may be from before `since_ns`.
-        """
-
-    def orphans(self, limit: int) -> dict[str, str]:
-        """Pending sends whose owners are dead, each with its owner."""
-
-    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
-        """Those of a send that is no longer pending may have been pruned."""
+    def history(self, since_ns: int = 0, until_ns: int = END_OF_TIME_NS) -> Iterator[Row]:
+        """Yields the sends that ended from `since_ns` up to, but not at, `until_ns`."""
+        for send_id, _, value in self.scan(SENDS, since_ns // 1000, until_ns // 1000):
+            if (send := _closed(send_id, value)) is None:
+                raise StoreError(f"{self.path or 'the ledger'}: a row is damaged")
+            if since_ns <= send.row.ended_ns < until_ns:
+                yield send.row
 
     def open_sends(self) -> list[Open]:
-        """The sends under way, oldest first, with those of dead owners that nobody has closed."""
+        """Returns the sends under way, oldest first, with those that dead owners left open."""
+        (summaries,) = self.tables([OPEN])
+        sends = self.read(Wanted(tuple(summaries))).sends if summaries else {}
+        found = [
+            Open(send_id, it.started_ns, it.row, it.notes, it.accounts, (), it.destination)
+            for send_id, it in sends.items()
+            if it.is_open
+        ]
+        return sorted(found, key=attrgetter("started_ns"))
 
-    def history(self, since_ns: int, until_ns: int) -> Iterator[Row]:
-        """The sends that ended from `since_ns` up to, but not at, `until_ns`."""
+    def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
+        """Returns the requests of each send, in order."""
+        found = {}
+        for send_id, table in zip(send_ids, self.tables([*map(requests, send_ids)]), strict=True):
+            charges = sorted(decoded(table, Charge).items(), key=lambda item: int(item[0]))
+            found[send_id] = [Numbered(int(place), charge) for place, charge in charges]
+        return found
 
-    def columns(self, names: Sequence[str], since_ns: int, until_ns: int) -> Iterator[Values]:
-        """Two or more of the fields of `history`, which a store may read much faster.
+    def orphans(self, tables: Sequence[str] = (OPEN, UNDELIVERED)) -> dict[str, Summary]:
+        """Returns the pending sends whose owners are dead."""
+        # In this order, because an owner is alive before it writes.
+        sends = {k: v for it in self.tables(tables) for k, v in decoded(it, Summary).items()}
+        dead = self.dead({send.owner for send in sends.values()})
+        return {send_id: send for send_id, send in sends.items() if send.owner in dead}
 
-        A part may be a plain sequence.
-        """
+    def outbox(self) -> list[Waiting]:
+        """Returns what each endpoint has not received."""
+        under_way, closed, given_up = self.tables([OPEN, UNDELIVERED, GIVEN_UP])
+        sends = decoded(under_way | closed, Summary)
+        dead = self.dead({send.owner for send in sends.values()})
+        found = {it.endpoint: it for it in decoded(given_up, Waiting).values()}
+        for send_id, (owner, endpoint, name, cost) in sends.items():
+            waits, is_orphan = send_id in closed, owner in dead
+            if endpoint and (waits or is_orphan):
+                before = found.get(endpoint, Waiting(endpoint, name))
+                more = waits, waits * cost, 0, 0, is_orphan, is_orphan * cost
+                found[endpoint] = Waiting(endpoint, name, *map(add, before[2:], more))
+        return sorted(found.values())
 
-    def retention_days(self) -> int:
-        """How long the history is kept, once this process has written to it."""
+    # Totals
 
-    def pruned_until(self) -> int | None:
-        """Sends that ended at or before this time may be gone. None if none is."""
+    def quarters(self) -> list[int]:
+        """Returns when each quarter of an hour began that has totals, in Unix seconds."""
+        return sorted(map(int, self.tables([QUARTERS])[0]))
+
+    def series(self, ids: Collection[str]) -> dict[str, Series]:
+        records = self.fetch([(SERIES, it) for it in ids]).records if ids else {}
+        return decoded({it: value for (_, it), value in records.items()}, Series)
+
+    # Small things
+
+    def number(self, name: str) -> int | None:
+        value = self.fetch([(NUMBERS, name)]).records.get((NUMBERS, name))
+        return None if value is None else decode(value, int)
+
+    def is_first(self, name: str, seconds: float) -> bool:
+        """Returns True to only one caller with this name, in any process, until `seconds` pass."""
+        address, now_us, writes = (MARKERS, digest(name)), time.time_ns() // 1000, Writes()
+
+        def mark(found: Found) -> Writes:
+            if (decode(found.records.get(address, b""), int) or 0) <= now_us:
+                expires_us = now_us + round(seconds * 10**6)
+                writes.records[address] = encode(expires_us), expires_us
+            return writes
+
+        self.transact([address], mark)
+        return bool(writes.records)
 
     def places(self, folder: str) -> dict[str, str]:
-        """How far watchers have got in a folder of session files, by session."""
+        """Returns how far watchers have read in a folder of session files, by session."""
+        return decoded(self.tables([positions(folder)])[0], str)
 
     def keep_places(
         self, folder: str, places: Mapping[str, str | None], *, only_new: bool = False
     ) -> None:
-        """None forgets a place."""
+        """Saves how far a watcher has read. None deletes a session's position."""
+        records: dict[Address, Record | None] = {
+            (positions(folder), storable(name)): None if it is None else (encode(it), None)
+            for name, it in places.items()
+        }
+        self.transact(
+            list(records) if only_new else (),
+            lambda found: Writes({k: v for k, v in records.items() if k not in found.records}),
+        )
 
-    def prune(self) -> None:
-        """Drop a little of what is past its retention."""
 
-    def resign(self, owner: str) -> None:
-        """Let others adopt the owner's sends."""
+def requests(send_id: str) -> str:
+    """Names the table that has a send's charges, by their places."""
+    return f"r:{send_id}"
 
-    def close(self) -> None:
-        """Let go of connections, while owners stay alive. A later call opens them again."""
+
+def positions(folder: str) -> str:
+    return f"positions:{folder}"
+
+
+def decoded(table: Mapping[str, bytes], kind: type[T]) -> dict[str, T]:
+    """Decodes the records of a table, and leaves out any that is damaged."""
+    return {key: it for key, value in table.items() if (it := decode(value, kind)) is not None}
+
+
+def writes_for(changes: Changes, before: Mapping[str, StoredSend]) -> Writes:
+    """Lays out a page's changes as records. `before` has its sends as they were read."""
+    totals, now_us = changes.totals, time.time_ns() // 1000
+    records: dict[Address, Record | None] = {}
+    for send_id, send in changes.sends.items():
+        if (old := before.get(send_id)) is not None and old.pending:
+            records[PENDING, send_id] = records[_summary_table(old), send_id] = None
+        ended_us = max(0, min(send.row.ended_ns, END_OF_TIME_NS)) // 1000
+        if send.pending:
+            endpoint, name, _ = send.destination or UNKNOWN
+            summary = encode(Summary(send.owner, endpoint, name, send.row.cost or 0))
+            records[PENDING, send_id] = encode(send), None
+            records[_summary_table(send), send_id] = summary, None if send.is_open else ended_us
+        if not send.is_open:
+            records[SENDS, send_id] = (
+                encode((send.owner, send.row._replace(send_id=None))),
+                ended_us,
+            )
+    for key, session in changes.sessions.items():
+        records[SESSIONS, digest(key)] = encode(session), now_us if session.total is None else None
+    for charge_key, send_id in changes.holders.items():
+        records[KEYS, digest(charge_key)] = encode(send_id), None
+    for (send_id, place), charge in changes.charges.items():
+        records[requests(send_id), str(place)] = encode(charge), None
+    for scope, models in changes.unpriced.items():
+        records[UNPRICED, digest(tuple(scope))] = encode(models), now_us
+    records.update(((SERIES, series_id(it)), (encode(it), None)) for it in totals.series)
+    records.update(((QUARTERS, str(start)), (b"", None)) for start in totals.quarters)
+    return Writes(records, Sums(item for item in totals.sums.items() if any(item[1])))
+
+
+class _Addresses:
+    """Says where the parts of a page are stored, and decodes them."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._sessions = {(SESSIONS, digest(key)): key for key in wanted.sessions}
+        self._keys = {(KEYS, digest(key)): key for key in wanted.keys}
+        self._scopes = {(UNPRICED, digest(tuple(scope))): scope for scope in wanted.unpriced}
+        sends = [(table, send_id) for send_id in wanted.sends for table in (PENDING, SENDS)]
+        # A key that is made of a send's id and a place is stored only as that send's request.
+        made = ((key, *key.partition("/")[::2]) for key in wanted.keys)
+        self._made = {(requests(it), place): key for key, it, place in made if place.isdecimal()}
+        self.all = [*sends, *self._sessions, *self._keys, *self._made, *self._scopes]
+
+    def page(self, found: Found) -> Page:
+        page = Page(totals=found.totals)
+        for address, value in found.records.items():
+            table, name = address
+            if table == SESSIONS:
+                page.sessions[self._sessions[address]] = _session(value)
+            elif table == KEYS:
+                page.holders[self._keys[address]] = decode(value, str) or ""
+            elif key := self._made.get(address):
+                page.holders.setdefault(key, key.partition("/")[0])
+            elif table == UNPRICED:
+                page.unpriced[self._scopes[address]] = decode(value, list[Unpriced]) or []
+            elif table == PENDING or (PENDING, name) not in found.records:
+                send = decode(value, StoredSend) if table == PENDING else _closed(name, value)
+                page.sends.update({name: send} if send else {})
+        return page
+
+
+def _summary_table(send: StoredSend) -> str:
+    return OPEN if send.is_open else UNDELIVERED
+
+
+def _closed(send_id: str, value: bytes) -> StoredSend | None:
+    found = decode(value, tuple[str, Row])
+    return StoredSend(found[0], found[1]._replace(send_id=send_id)) if found else None
+
+
+def _session(value: bytes) -> Session:
+    """Decodes a session. A damaged one is known to exist, but has no baseline."""
+    it = decode(value, Session) or Session()
+    return it if min(it.spent, it.total or 0, it.credit, it.total_at_us) >= 0 else Session()

@@ -1,4 +1,4 @@
-"""Finds the budgets that a send's labels slip past, and the likely reason.
+"""Finds the budgets that do not match a send's labels, and the likely reason.
 
 Any word can be a label's name, so `tema=1/day` is a valid budget. Only the labels of a send show
 that it limits nothing.
@@ -29,7 +29,7 @@ class Miss(NamedTuple):
 
 
 def misses(rules: Sequence[Rule], labels: Mapping[str, str]) -> Iterator[Miss]:
-    """Each budget on a label that is absent, or on a value that is nearly the one given."""
+    """Yields each budget on a label that is absent, or on a value that is nearly the one given."""
     named = {(rule.key, rule.value) for rule in rules}
     for rule in rules:
         if rule.kind != "label":
@@ -57,7 +57,7 @@ def _why_absent(key: str, names: tuple[str, ...]) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _same_value(wanted: str, given: str) -> bool:
-    """Whether the two look like one value, typed in two ways."""
+    """Says whether the two seem to be one value, typed in two ways."""
     given = _SECOND_LABEL.sub("", given)  # `--label team=search,env=prod` is one label
     if _plain(wanted) == _plain(given):
         return True

@@ -22,7 +22,7 @@ _PERIODS: dict[str, Period] = {
 
 
 def read_budgets(setting: str) -> tuple[tuple[Rule, ...], list[str]]:
-    """The rules that can be read, and what is wrong with each entry that cannot."""
+    """Returns the rules that can be read, and what is wrong with each entry that cannot."""
     rules, mistakes = [], []
     for written in filter(None, map(unquoted, _BETWEEN_RULES.split(unquoted(setting)))):
         try:
@@ -33,7 +33,7 @@ def read_budgets(setting: str) -> tuple[tuple[Rule, ...], list[str]]:
 
 
 def parse_budgets(setting: str) -> tuple[Rule, ...]:
-    """All of the setting's rules, or a `ValueError` that quotes the bad ones."""
+    """Returns all of the setting's rules, or raises a `ValueError` that quotes the bad ones."""
     rules, mistakes = read_budgets(setting)
     if mistakes:
         raise ValueError("; ".join(mistakes))

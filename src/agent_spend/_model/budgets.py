@@ -1,4 +1,4 @@
-"""What a shared budget limits, and the ledger account that holds its spend."""
+"""Describes what a shared budget limits, and for which period."""
 
 import time
 from typing import Literal, NamedTuple
@@ -27,10 +27,10 @@ class Rule(NamedTuple):
     stop: bool = False
     """Also end the sends under way when the limit is reached."""
     charged_only: bool = False
-    """It passes over sends on a subscription."""
+    """It ignores sends on a subscription."""
 
     def spelled(self) -> str:
-        """What it limits and to how much, as AGENT_SPEND_BUDGETS would have it."""
+        """Returns what it limits and to how much, as AGENT_SPEND_BUDGETS would have it."""
         value = f":{self.value}" if self.value else ""
         period = f"/{self.per}" if self.per else ""
         option = " charged-only" if self.charged_only else ""
@@ -45,16 +45,8 @@ class Share(NamedTuple):
     session: tuple[str, str] | None = None
     """The runtime and the id, for a limit on a session."""
 
-    @property
-    def booked_session(self) -> tuple[str, str] | None:
-        """The session whose closed sends count by the ledger's own sum, and not in the account.
-
-        That sum does not tell charged dollars from others.
-        """
-        return None if self.rule.charged_only else self.session
-
     def period(self) -> tuple[int, int]:
-        """When the present period of a rule that has one began, and ends, in Unix seconds."""
+        """Returns when the rule's current period began, and when it ends, in Unix seconds."""
         now = time.time()
         if self.rule.per != "month":
             length = 3600 if self.rule.per == "hour" else 86_400
@@ -67,7 +59,7 @@ class Share(NamedTuple):
         return start, start + monthrange(year, month)[1] * 86_400
 
     def account(self) -> str:
-        """The account for the present period, in UTC."""
+        """Returns a name for this budget in its current period, in UTC."""
         period = time.strftime(_CALENDAR[self.rule.per], time.gmtime(time.time()))
         charged = "charged-" if self.rule.charged_only else ""
         return f"{period}:{charged}{self.rule.kind}:{self.rule.key}={self.subject}"
@@ -86,7 +78,17 @@ class Share(NamedTuple):
         return f"the budget of {money(rule.limit)}{charged}{period} for {whose[rule.kind]}"
 
 
+def key_account(key: str, per: Period | None) -> str:
+    """Names the ledger's account for the budgets that share a key and a period."""
+    return f"key:{per}:{key}"
+
+
+def assumed_account(kind: str, key: str, per: Period | None, subject: str) -> str:
+    """Names the ledger's account for what a budget assumes that unmetered sends have cost."""
+    return f"assumed:{per}:{kind}:{key}={subject}"
+
+
 def money(nanos: float) -> str:
-    """Dollars and cents, with more places only where the amount has them."""
+    """Formats dollars and cents, with more places only where the amount has them."""
     whole, _, fraction = f"{dollars(round(nanos)):.6f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<2}"

@@ -34,6 +34,9 @@ class Started(NamedTuple):
     origin: Origin = "hook"
     billing: Billing | None = None
     """By its process's setting, for when the runtime does not say."""
+    project: str | None = None
+    """The Git repository that the agent works in. It is kept in the ledger, and not exported."""
+    branch: str | None = None
 
 
 class Location(NamedTuple):

@@ -17,6 +17,8 @@ from agent_spend._model.tally import ROUNDING, Tally
 MAIN_AGENT = "main"
 QUARTER_HOUR_NS = 900 * 10**9
 """Every time zone's midnight falls on one."""
+_MAX_TOKENS = 10**13
+"""A higher count is absurd, and would overflow the totals."""
 
 
 class Part(NamedTuple):
@@ -35,7 +37,7 @@ class Part(NamedTuple):
 
 
 def parts_of(found: Tally, started_ns: int, ended_ns: int) -> tuple[Part, ...]:
-    """Each model has a part at least. Their costs are the requests', until `with_cost`."""
+    """Returns one part or more for each model, with the costs of their requests."""
     by_model: dict[str, list[Part]] = {model: [] for model in found.weights}
     for part in _gathered(found, started_ns, ended_ns):
         by_model[part.model].append(part)
@@ -47,7 +49,7 @@ def parts_of(found: Tally, started_ns: int, ended_ns: int) -> tuple[Part, ...]:
 
 
 def with_cost(parts: Sequence[Part], cost: int, weights: Mapping[str, int]) -> tuple[Part, ...]:
-    """Each model gets the share that it has on the counter."""
+    """Fits the parts to the send's cost. Each model gets the share that it has on the counter."""
     fitted = []
     for model, share in split(cost, weights).items():
         own = [part for part in parts if part.model == model]
@@ -57,7 +59,7 @@ def with_cost(parts: Sequence[Part], cost: int, weights: Mapping[str, int]) -> t
 
 
 def whole(cost: int, weights: Mapping[str, int]) -> list[Part]:
-    """The parts of a send whose requests are unknown, as in a ledger of format 1."""
+    """Returns the parts of a send whose requests are unknown."""
     return [Part(0, model, None, share) for model, share in split(cost, weights).items()]
 
 
@@ -79,17 +81,18 @@ def _gathered(found: Tally, started_ns: int, ended_ns: int) -> Iterable[Part]:
 
 
 def _nearest(model: str, known: Mapping[str, int]) -> str:
-    """A request and a total can spell one model in two ways."""
+    """Finds a model among those known. A request and a total can spell it in two ways."""
     return model if model in known else get_close_matches(model, known, n=1, cutoff=0)[0]
 
 
 def _counts(tokens: Tokens | None) -> tuple[int, ...]:
     it = tokens or Tokens()
-    return it.uncached, it.cache_read, it.cache_write, it.output
+    counts = it.uncached, it.cache_read, it.cache_write, it.output
+    return counts if max(counts) < _MAX_TOKENS else (0, 0, 0, 0)
 
 
 def _fit(parts: list[Part], model: str, field: str, target: int, slack: int = 0) -> None:
-    """Make a field add up to `target`: scale the parts down, or add what they do not explain."""
+    """Makes a field add up to `target`, by scaling the parts down or adding one for the rest."""
     amounts = {index: getattr(part, field) for index, part in enumerate(parts)}
     rest = target - sum(amounts.values())
     if not rest:

@@ -1,4 +1,4 @@
-"""Decides which budgets a send falls under, and warns of those that it slips past."""
+"""Decides which budgets a send falls under, and warns of those that nearly apply."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +11,9 @@ from agent_spend._model.record import Labels
 def shares(
     rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
 ) -> Iterator[Share]:
-    """The budgets that a send falls under. A rule for one label value replaces that for each.
+    """Yields the budgets that a send falls under. A rule for one value replaces that for each.
 
-    A limit on each send is not among them, since it has no account in the ledger.
+    A limit on each send is not among them, because it needs no ledger.
     """
     values = dict(labels)
     for miss in misses(rules, values):

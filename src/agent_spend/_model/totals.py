@@ -1,6 +1,6 @@
-"""Settling: the rule that turns a session's running total into one send's cost.
+"""Turns a session's running total into one send's cost, which is called settling.
 
-It is pure, and every store applies it in the transaction that closes a send.
+The rule does no I/O. The ledger applies it in the transaction that closes a send.
 """
 
 from typing import NamedTuple
@@ -16,18 +16,20 @@ class Session(NamedTuple):
     """What a ledger remembers of a session."""
 
     spent: int = 0
-    """All that was booked to it."""
+    """The cost of all its closed sends."""
     total: int | None = None
     """The runtime's last running total."""
     credit: int = 0
-    """Booked, but not yet covered by a running total."""
+    """Dollars that are recorded, but that no running total has included yet."""
     credit_estimated: bool = False
     saved_state: str | None = None
-    """See `About.saved_state`."""
+    """See `SendInfo.saved_state`."""
     total_at_us: int = 0
     """When the send that gave `total` was first offered to the ledger."""
     subtracted: bool = False
     """That send was charged all that the total had grown by."""
+    subscription: int = 0
+    """The part of `spent` that a subscription covers."""
 
 
 class Claim(NamedTuple):
@@ -54,7 +56,7 @@ class Claim(NamedTuple):
     """A total that falls has restarted from zero."""
     saved_state: str | None = None
     began_us: int | None = None
-    """When the send began. A total that was booked since then overlaps it."""
+    """When the send began. A total that was stored since then is of a concurrent send."""
     discount: float = 0
     """On the growth up to `first`. The other dollars, but for `last`, already have it."""
 
@@ -70,10 +72,10 @@ class Settlement(NamedTuple):
 
 
 def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = False) -> Settlement:
-    """Book a claim against what is known of its session.
+    """Works out a send's cost from its claim and from what is known of its session.
 
-    `at_us` is when it was first offered to the ledger. A `late` one has waited out a fault since,
-    and what it knew of its cost has been exported.
+    `at_us` is when it was first offered to the ledger. A `late` claim has waited for an outage to
+    end, and what it knew of its cost has been exported.
     """
     if session is None:
         session = Session(total=None if claim.resumed else 0)
@@ -119,7 +121,7 @@ def _settle_in_turn(session: Session, claim: Claim, at_us: int) -> Settlement:
 
 
 def _settle_overtaken(session: Session, claim: Claim, at_us: int) -> Settlement:
-    """A total below one that was booked while its send ran is old news, and has not restarted."""
+    """Settles a total that is below a concurrent send's, and must not be taken for a reset."""
     last = max(claim.last or 0, session.total or 0)
     if claim.first is not None:
         beyond = claim._replace(first=last, growth=0, floor=0, last=last)
@@ -133,7 +135,7 @@ def _settle_overtaken(session: Session, claim: Claim, at_us: int) -> Settlement:
 
 
 def known_cost(claim: Claim) -> int | None:
-    """What a send cost at least, whatever its baseline."""
+    """Returns what a send cost at least, whatever its baseline."""
     if claim.first is not None and (claim.growth or claim.fallback is not None):
         return (claim.own or 0) + max(claim.growth, claim.fallback or 0)
     return claim.own
@@ -145,7 +147,7 @@ def _falls(baseline: int | None, claim: Claim) -> bool:
 
 
 def _settle_exported(session: Session, claim: Claim) -> Settlement:
-    """A later send has moved the baseline, and this one's cost can no longer be changed.
+    """Settles a send whose cost is exported already, after a later send has moved the baseline.
 
     If the later send was charged for this one too, the next increase gives that back.
     """
@@ -158,7 +160,7 @@ def _settle_exported(session: Session, claim: Claim) -> Settlement:
 
 
 def _increase(baseline: int | None, first: int, claim: Claim) -> int | None:
-    """How far the running total moved, or None if that is unknown."""
+    """Returns how far the running total moved, or None if that is unknown."""
     if baseline is None:
         return None
     if first < baseline:

@@ -1,23 +1,25 @@
-"""Whether the ledger can be written, and what its recent sends say. Nothing is booked."""
+"""Checks that the ledger can be written and keeps its data, and what its recent sends show."""
 
 import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.doctor.finding import Finding, ago, counted, ok, problem, warning
 from agent_spend._cli.doctor.mounts import network_file_system
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Row
-from agent_spend._ledger.memory import MemoryStore
+from agent_spend._ledger.redis import RedisStore
 from agent_spend._ledger.sqlite import TRIAL_BYTES, SqliteStore
 from agent_spend._ledger.store import Store, StoreError
 
 _RECENT_DAYS = 7
+_NO_AOF = "no append-only file, and does not show whether it takes snapshots"
 _UNMETERED_SHARE = 0.1
 
 _REMEDIES = {
@@ -30,14 +32,14 @@ _OTHERWISE = "`agent-spend report --by session` shows where. Their cost is a low
 
 def check() -> Iterator[Finding]:
     with closing(open_store()) as store:
-        if isinstance(store, MemoryStore):
+        if store.in_memory:
             yield warning(
                 "ledger",
                 "it is in memory: no report, and no baseline or budget outlasts a process",
                 "Unset AGENT_SPEND_LEDGER, or name a file or a Redis server.",
             )
             return
-        if (path := ledger_reading.file_of(store)) and (kind := network_file_system(path)):
+        if (path := store.path) and (kind := network_file_system(path)):
             yield warning(
                 "ledger",
                 f"{path} is on a network file system ({kind}), where SQLite can damage it",
@@ -45,16 +47,18 @@ def check() -> Iterator[Finding]:
             )
         try:
             yield _writable(store)
+            if isinstance(store, RedisStore):
+                yield from _keeps_data(store.server.settings())
             since_ns = time.time_ns() - _RECENT_DAYS * 86_400 * 10**9
-            yield from ledger_reading.read(store, lambda rows: list(_recent(rows)), since_ns)
+            yield from ledger_reading.checked(store, lambda: [*_recent(store.history(since_ns))])
         except StoreError as error:
             yield problem("ledger", str(error), ledger_reading.remedy(store, error))
 
 
 def _writable(store: Store) -> Finding:
-    ledger_reading.read(store, any)
-    if not isinstance(store, SqliteStore):
-        store.touch()
+    ledger_reading.checked(store, store.quarters)
+    if not isinstance(store, SqliteStore) or store.path is None:
+        ledger_reading.patiently(store.touch)
         return ok("ledger", "the server that AGENT_SPEND_LEDGER names answers, and takes writes")
     path = store.path
     if _exists(path) and not os.access(path, os.W_OK):
@@ -69,6 +73,24 @@ def _writable(store: Store) -> Finding:
         except OSError as error:
             raise StoreError(f"{path}: {error.strerror}") from error
     return ok("ledger", f"{path} {'is writable' if _exists(path) else 'can be made'}")
+
+
+def _keeps_data(settings: Mapping[str, Any]) -> Iterator[Finding]:
+    """Checks a Redis server's eviction and persistence, as far as it shows them."""
+    policy = str(settings.get("maxmemory_policy", ""))
+    if policy.startswith("allkeys"):
+        yield (problem if settings.get("maxmemory") else warning)(
+            "ledger",
+            f"with maxmemory-policy {policy}, a full Redis deletes budgets and totals",
+            "Set it to noeviction, or to a volatile policy, which spares the ledger's keys.",
+        )
+    if settings.get("aof_enabled") == 0 and not settings.get("save"):
+        saves = "neither an append-only file nor snapshots" if "save" in settings else _NO_AOF
+        yield warning(
+            "ledger",
+            f"Redis has {saves}, so a restart may lose the totals and reset budgets",
+            "Set appendonly to yes, or turn on your service's persistence.",
+        )
 
 
 def _exists(path: Path) -> bool:

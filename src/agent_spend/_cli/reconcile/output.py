@@ -73,8 +73,8 @@ def as_csv(result: Result) -> str:
 def notes(result: Result) -> Iterator[str]:
     pairs, ours, left_out = result.comparison
     yield "The difference is the ledger's figure minus the bill's."
-    if ours.total.unmetered:
-        sends = counted(ours.total.unmetered, "unmetered send")
+    if ours.total.unmetered > ours.total.guessed:
+        sends = counted(ours.total.unmetered - ours.total.guessed, "unmetered send")
         yield f"+ means at least: {sends} may explain where the ledger has less."
     yield from table.caveats(ours)
     if ours.total.estimated:
@@ -117,7 +117,7 @@ def _columns(result: Result) -> tuple[list[Column], list[Column]]:
     flags = [*("!" if pair in result.beyond else " " for pair in pairs), " "]
     figures = [
         ["billed", *(money(billed) for billed, _ in rows)],
-        ["ledger ", *(money(it.known) + ("+" if it.lower_bound else " ") for _, it in rows)],
+        ["ledger ", *(money(it.known) + it.sign for _, it in rows)],
         ["difference", *(_difference(it.known - billed) for billed, it in rows)],
         ["% ", *(_percent(b, it.known) + flag for (b, it), flag in zip(rows, flags, strict=True))],
         ["unmetered", *(f"{it.unmetered:,}" for _, it in rows)],

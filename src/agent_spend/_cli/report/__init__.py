@@ -14,7 +14,6 @@ from agent_spend._cli.report.session import NotOneSession, read_session
 from agent_spend._cli.report.totals import Query, Report, add_up
 from agent_spend._cli.terminal import printable, screen_width, write
 from agent_spend._ledger import open_store
-from agent_spend._ledger.memory import MemoryStore
 from agent_spend._ledger.store import Store, StoreError
 
 _HOW_TO_START = """\
@@ -107,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     # Several words, so that `--since 3 days ago` needs no quotes.
     add("--since", action=Once, nargs="+", metavar="WHEN", help="the first day, or a time")
     add("--until", action=Once, nargs="+", metavar="WHEN", help="the last day (included) or a time")
-    add("--top", action=Once, type=int, metavar="N", help="only the N dearest rows")
+    add("--top", action=Once, type=int, metavar="N", help="only the N most expensive rows")
     add("--session", action=Once, metavar="ID", help="one session as a tree; a prefix is enough")
     add("--tokens", action="store_true", help="add tokens to JSON, CSV or a narrow table")
     formats = parser.add_mutually_exclusive_group()
@@ -142,10 +141,10 @@ def _range(
 
 
 def _why_empty(store: Store, report: Report) -> str:
-    if isinstance(store, MemoryStore):
+    if store.in_memory:
         return _IN_MEMORY
     query = report.query
-    has_others = ledger_reading.read(store, any)
+    has_others = store.quarters()
     if query.where and has_others:
         by = " ".join(f"--by {it.field.name}" for it in query.where)
         return printable(f"No sends match: {table.describe(query)}. {by} shows the values in use.")
@@ -154,9 +153,8 @@ def _why_empty(store: Store, report: Report) -> str:
         return f"No sends {period} are left. {table.describe_pruning(report.pruned_until)}"
     if (query.since or query.until) and has_others:
         return (
-            f"No sends {period}. The ledger has others, and keeps them for"
-            f" {store.retention_days()} days: leave out --since and --until to see them."
+            f"No sends {period}. The ledger has others: leave out --since and --until to see them."
             " `agent-spend watch --once` adds the sessions that are on this machine."
         )
-    path = ledger_reading.file_of(store)
+    path = store.path
     return f"No sends yet in {printable(str(path or 'the ledger'))}.\n{_HOW_TO_START}"

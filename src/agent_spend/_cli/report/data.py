@@ -1,4 +1,4 @@
-"""A report as JSON or CSV."""
+"""Writes a report as JSON or CSV."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ TOKENS = (
     "cache_write_tokens",
     "cache_read_share",
 )
-_FIGURES = ("cost_usd", "sends", "unmetered_sends", "estimated_usd", "lower_bound")
+_FIGURES = "cost_usd", "sends", "unmetered_sends", "estimated_usd", "lower_bound", "guessed_sends"
 
 
 def usd(nanos: int | None) -> float | None:
@@ -53,7 +53,7 @@ def as_json(report: Report, *, tokens: bool) -> str:
 
 
 def as_csv(report: Report, *, tokens: bool) -> str:
-    """No row for the total, so that a column can be summed."""
+    """Writes no row for the total, so that a column can be summed."""
     rows = ((*map(cell, key), *_figures(total, tokens)) for key, total in report.groups)
     return csv_of(_key_names(report) + _FIGURES + TOKENS * tokens, rows)
 
@@ -68,19 +68,26 @@ def csv_of(fields: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def cell(value: str | None) -> str:
-    """An apostrophe keeps a spreadsheet from running the text as a formula."""
+    """Escapes text for a cell. An apostrophe keeps a spreadsheet from running it as a formula."""
     text = printable(value or "")
     formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if formula else text
 
 
 def _key_names(report: Report) -> tuple[str, ...]:
-    """A label needs its name only beside other dimensions."""
+    """Names the columns of the key. A label needs its name only beside other dimensions."""
     names = tuple(field.name for field in report.query.by.fields)
     return names if len(names) > 1 else (names[0].partition(":")[0],)
 
 
 def _figures(total: Total, tokens: bool) -> tuple[float | None, ...]:
     estimated = dollars(total.estimated)
-    plain = usd(total.cost), total.sends, total.unmetered, estimated, total.lower_bound
+    plain = (
+        usd(total.cost),
+        total.sends,
+        total.unmetered,
+        estimated,
+        total.lower_bound,
+        total.guessed,
+    )
     return plain + token_figures(total) if tokens else plain

@@ -11,18 +11,26 @@ from agent_spend._cli.report import dates
 from agent_spend._model import billing
 from agent_spend._model.record import Labels
 
+TIMES: dict[str, Callable[[datetime], date]] = {
+    "day": datetime.date,
+    "hour": lambda moment: moment.replace(minute=0, second=0, microsecond=0),
+}
+
 
 class Field(NamedTuple):
     """One cell of a row's key."""
 
     name: str
     sources: tuple[str, ...]
-    """What `read` takes: a part's `day`, `model` or `agent`, or fields of the ledger's row."""
+    """What `read` takes: `TIMES`, fields of a `Series`, or the id, session or end of a send."""
     read: Callable[..., str | None] = lambda value: value
 
     @property
     def is_period(self) -> bool:
-        return self.sources == ("day",)
+        return len(self.sources) == 1 and self.sources[0] in TIMES
+
+    def period_of(self, moment: datetime) -> str:
+        return str(self.read(TIMES[self.sources[0]](moment)))
 
     @property
     def title(self) -> str:
@@ -46,7 +54,7 @@ class Grouping(NamedTuple):
 
     @property
     def periods(self) -> list[int]:
-        """The places of days, weeks and months in a key."""
+        """The positions of hours, days, weeks and months in a key."""
         return [index for index, field in enumerate(self.fields) if field.is_period]
 
 
@@ -72,6 +80,7 @@ _SESSION, _RUNTIME = Field("session", ("session_id",)), Field("runtime", ("runti
 _DIMENSIONS = {
     fields[0].name: fields
     for fields in (
+        (Field("hour", ("hour",), lambda hour: f"{hour:%Y-%m-%d %H}:00"),),
         (DAY,),
         (Field("week", ("day",), _monday),),
         (Field("month", ("day",), lambda day: f"{day:%Y-%m}"),),
@@ -90,7 +99,7 @@ CHOICES = f"{', '.join(_DIMENSIONS)}, or one label as in label:team"
 
 
 def grouping(typed: Iterable[str]) -> Grouping:
-    """Raises `ValueError`, with a message for the person who typed it. So does `filters`."""
+    """Parses `--by`. Raises `ValueError`, with a message for the person who typed it."""
     dimensions = [_dimension(name, "group") for name in typed]
     names = {fields[0].name: None for fields in dimensions}
     by_name = {field.name: field for fields in dimensions for field in fields}
@@ -98,7 +107,7 @@ def grouping(typed: Iterable[str]) -> Grouping:
 
 
 def filters(typed: Iterable[str]) -> tuple[Filter, ...]:
-    """Conditions on one dimension are alternatives."""
+    """Parses `--where`, like `grouping`. Conditions on one dimension are alternatives."""
     found: dict[str, Filter] = {}
     for condition in typed:
         name, equals, value = condition.partition("=")
@@ -125,9 +134,9 @@ def _value(field: Field, typed: str) -> str | None:
     if field.is_period:
         start, end = dates.parse(typed, datetime.now().astimezone())
         last = max(start, end - timedelta(seconds=1))
-        if field.read(start.date()) != field.read(last.date()):
+        if field.period_of(start) != field.period_of(last):
             raise ValueError(f"{typed!r} is more than one {field.name}; use --since and --until")
-        return field.read(start.date())
+        return field.period_of(start)
     if field.name == "billing":
         if typed.lower() not in ("api", "subscription", billing.UNKNOWN):
             raise ValueError(f"billing is api, subscription or unknown, not {typed!r:.40}")

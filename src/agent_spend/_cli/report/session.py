@@ -1,6 +1,6 @@
 """Reads one session as a tree: its sends, each send's agents, and each agent's requests.
 
-An agent's figures come from the send's parts, as in any report, and so outlast its requests.
+An agent's figures come from the send's parts, as in any report.
 """
 
 from collections import defaultdict
@@ -8,10 +8,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from agent_spend._cli.ledger_reading import END_OF_TIME_NS
 from agent_spend._cli.report.totals import Total, combine, open_rows
 from agent_spend._cli.terminal import printable
-from agent_spend._ledger.encoding import row_from
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.store import Store
 from agent_spend._model.events import Charge, Numbered
@@ -40,9 +38,7 @@ class NotOneSession(Exception):
 
 def read_session(store: Store, prefix: str) -> Node:
     """Raises `NotOneSession` and `StoreError`."""
-    place = Row._fields.index("session_id")
-    history = store.columns(Row._fields, 0, END_OF_TIME_NS)
-    closed = [row_from(it) for it in history if (it[place] or "").startswith(prefix)]
+    closed = [it for it in store.history() if (it.session_id or "").startswith(prefix)]
     under_way = [it for it in open_rows(store) if (it.session_id or "").startswith(prefix)]
     session_id = _the_one(prefix, {row.session_id or "" for row in closed + under_way})
     rows = [row for row in closed + under_way if row.session_id == session_id]
@@ -69,11 +65,12 @@ def _send(row: Row, charges: Iterable[Numbered], *, is_open: bool) -> Node:
     for part in row.parts or whole(row.cost or 0, row.weights):
         parts[part.agent].append(_of_part(part))
     requests: defaultdict[str, list[Charge]] = defaultdict(list)
-    for _, charge in sorted(charges, key=lambda told: told.place):
+    for _, charge in charges:
         if isinstance(charge, Charge):
             requests[charge.agent or MAIN_AGENT].append(charge)
     total = combine([part for some in parts.values() for part in some])
-    total.lower_bound = bool(is_open or row.reason or row.cost is None)
+    total.incomplete = bool(is_open or row.reason or row.cost is None)
+    total.approximate = row.reason == "guessed_price"
     total.sends = int(not row.unprompted)
     agents = [_agent(name, combine(some), requests[name]) for name, some in parts.items() if name]
     children = sorted(agents, key=lambda agent: -agent.total.known)
@@ -94,7 +91,7 @@ def _send(row: Row, charges: Iterable[Numbered], *, is_open: bool) -> Node:
 def _agent(name: str, total: Total, requests: list[Charge]) -> Node:
     children = list(map(_request, sorted(requests, key=lambda request: request.at_ns)))
     rest = total.known - sum(child.total.known for child in children)
-    if children and abs(rest) > ROUNDING:  # the total is lower than they are, or some were pruned
+    if children and abs(rest) > ROUNDING:  # the total is lower than they are
         children.append(Node("unexplained", None, Total(rest)))
     return Node("agent", name, total, children=children)
 
@@ -103,7 +100,8 @@ def _request(charge: Charge) -> Node:
     it = charge.tokens or Tokens()
     counts = it.uncached, it.cache_read, it.cache_write, it.output
     total = _of_part(Part(0, "", None, charge.cost or 0, *counts))
-    total.lower_bound = charge.cost is None or charge.unpriced
+    total.incomplete = charge.cost is None or charge.unpriced
+    total.approximate = charge.basis == "guessed"
     return Node("request", charge.model, total, _moment(charge.at_ns))
 
 

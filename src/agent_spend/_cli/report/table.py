@@ -1,4 +1,4 @@
-"""A report for a person to read, in a terminal or as Markdown."""
+"""Writes a report for a person to read, in a terminal or as Markdown."""
 
 from collections.abc import Sequence
 from datetime import datetime, time, timedelta
@@ -9,6 +9,7 @@ from agent_spend._cli.grid import GAP, Column, counted, money
 from agent_spend._cli.report.totals import Query, Report, Total, combine
 from agent_spend._cli.terminal import columns, encodable
 
+GUESSED = "~ includes guessed prices, so it may be above or below the bill."
 _SCREEN_ROWS = 40
 _LONGEST_BAR = 30
 _SHORTEST_BAR = 5
@@ -66,7 +67,7 @@ def cost_column(totals: Sequence[Total]) -> Column:
 
 
 def describe(query: Query) -> str:
-    """The period and the filters."""
+    """Describes the period and the filters."""
     where = f", where {' and '.join(map(str, query.where))}" if query.where else ""
     return describe_range(query.since, query.until) + where
 
@@ -92,9 +93,11 @@ def describe_zone() -> str:
 
 
 def caveats(report: Report, decimals: int = 2) -> list[str]:
-    """What makes the total a lower bound, besides unmetered sends."""
+    """Returns the notes on what makes the total inexact, besides unmetered sends."""
     notes, under_way = [], report.under_way
-    if under_way.lower_bound:
+    if report.total.approximate:
+        notes.append(GUESSED)
+    if under_way.incomplete:
         sends, so_far = counted(under_way.sends, "send"), money(under_way.known, decimals)
         notes.append(f"The total includes {sends} still open, with {so_far} so far.")
     if report.pruned_until:
@@ -138,7 +141,7 @@ def _decimals(totals: Sequence[Total]) -> int:
 def _cost(total: Total, decimals: int) -> str:
     if total.cost is None:
         return "unknown "
-    return money(total.known, decimals) + ("+" if total.lower_bound else " ")
+    return money(total.known, decimals) + total.sign
 
 
 def _count(tokens: int) -> str:
@@ -149,20 +152,20 @@ def _count(tokens: int) -> str:
 
 
 def _bars(amounts: list[int], room: int) -> list[str]:
-    """Any amount above zero gets a sliver at least."""
+    """Draws a bar for each amount. Any amount above zero gets a visible one."""
     blocks = _EIGHTHS if encodable(_EIGHTHS) == _EIGHTHS else "#"
     by_length = [""]
     for whole in range(room):
         by_length += [GAP + blocks[-1] * whole + part for part in blocks]
-    steps, dearest = len(by_length) - 1, max(amounts) or 1
-    return [by_length[-(-amount * steps // dearest)] for amount in amounts]
+    steps, highest = len(by_length) - 1, max(amounts) or 1
+    return [by_length[-(-amount * steps // highest)] for amount in amounts]
 
 
 def _notes(report: Report) -> list[str]:
     total, notes, by = report.total, [], report.query.by
     totals = [it for _, it in report.groups]
     decimals = _decimals(totals)
-    if total.lower_bound and total.known:
+    if any(it.lower_bound and it.known for it in (total, *totals)):
         why = ": some of that spend is unmetered" if report.incomplete else ""
         notes.append(f"+ means at least{why}.")
     notes += caveats(report, decimals)

@@ -1,25 +1,29 @@
-"""Adds up the parts of the ledger's sends, by any dimensions."""
+"""Adds up spend by any dimensions.
+
+A report reads the ledger's totals, which are complete for all time. It reads the sends themselves
+only to tell sessions or sends apart, or to begin or end within a quarter of an hour.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import cache
-from itertools import compress, islice, repeat
-from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from itertools import groupby
+from operator import add, attrgetter, itemgetter, neg
+from typing import Any, NamedTuple
 
-from agent_spend._cli.ledger_reading import END_OF_TIME_NS
-from agent_spend._cli.report.dimensions import Field, Filter, Grouping
+from agent_spend._cli.report.dimensions import TIMES, Field, Filter, Grouping
+from agent_spend._ledger import retention, totals
 from agent_spend._ledger.entries import Row
-from agent_spend._ledger.store import Store, Values
-from agent_spend._model.parts import QUARTER_HOUR_NS, Part, whole
+from agent_spend._ledger.store import END_OF_TIME_NS, Store
+from agent_spend._ledger.totals import QUARTER, Figures, Series
 
 Key = tuple[str | None, ...]
 
-_FIGURES = ("ended_ns", "cost", "estimated", "unprompted", "reason", "weights", "parts")
-_ENDED, _COST, _ESTIMATED, _UNPROMPTED, _REASON, _WEIGHTS, _PARTS = range(len(_FIGURES))
-_OF_A_PART = ("day", "model", "agent")
+_QUARTER_NS = QUARTER * 10**9
+_OF_A_SEND = frozenset({"session_id", "send_id", "ended_ns"})
+_COUNTS = [Figures._fields.index(name) for name in ("sends", "unmetered", "guessed")]
 
 
 @dataclass(slots=True, eq=False)
@@ -30,17 +34,30 @@ class Total:
     estimated: int = 0
     sends: int = 0
     unmetered: int = 0
+    guessed: int = 0
+    """The unmetered sends whose price is a guess."""
+    incomplete: bool = False
+    """Some spend may be missing. Unprompted spend can cause that without being a send."""
+    approximate: bool = False
+    """It includes a guessed price, so it may be too high."""
     uncached: int = 0
     cache_read: int = 0
     cache_write: int = 0
     output: int = 0
-    lower_bound: bool = False
-    """Some spend may be missing. Unprompted spend can cause that without being a send."""
 
     @property
     def cost(self) -> int | None:
         """None if nothing is known of spend that there may have been."""
-        return None if self.lower_bound and not self.known else self.known
+        return None if self.incomplete and not self.known else self.known
+
+    @property
+    def lower_bound(self) -> bool:
+        return self.incomplete and not self.approximate
+
+    @property
+    def sign(self) -> str:
+        """The character that follows its cost in a table."""
+        return "~" if self.approximate else "+" if self.incomplete else " "
 
     @property
     def input(self) -> int:
@@ -68,126 +85,206 @@ class Query(NamedTuple):
     def fields(self) -> tuple[Field, ...]:
         return *self.by.fields, *(it.field for it in self.where)
 
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """What is read of the ledger's rows."""
-        sources = {source for field in self.fields for source in field.sources}
-        return *_FIGURES, *sorted(sources - {*_FIGURES, *_OF_A_PART})
-
 
 class Report(NamedTuple):
     query: Query
     groups: list[tuple[Key, Total]]
-    """Periods in order, and within each the dearest first."""
+    """Periods in order, and within each the most expensive first."""
     total: Total
     under_way: Total
     """The part of `total` that open sends have spent so far."""
     incomplete: bool
     """Some closed send's spend is unmetered."""
     pruned_until: datetime | None
-    """Set if the ledger has dropped sends that may be from the period."""
+    """Set if sends that may be from the period have been pruned, and are missing."""
     left_out: Collection[Total] = ()
     """Groups that are in the total alone."""
 
     def top(self, count: int) -> "Report":
-        dearest = sorted((total for _, total in self.groups), key=lambda total: -total.known)
-        rest = set(dearest[count:])
+        by_cost = sorted((total for _, total in self.groups), key=lambda total: -total.known)
+        rest = set(by_cost[count:])
         groups = [group for group in self.groups if group[1] not in rest]
         return self._replace(groups=groups, left_out=rest)
 
 
 def add_up(store: Store, query: Query) -> Report:
-    names, since_ns = query.columns, query.period_ns[0]
-    # With no end, since a send that ended after the period may have paid within it.
-    groups, closed = _grouped(query, store.columns(names, since_ns, END_OF_TIME_NS))
-    # After the history, so that a send that ends meanwhile is not counted twice.
-    open_groups, under_way = _grouped(query, map(attrgetter(*names), open_rows(store)))
-    for key, part in open_groups.items():
-        part.lower_bound = under_way.lower_bound = True
-        groups[key] = combine([groups[key], part])
-    total, pruned_until, periods = combine([closed, under_way]), None, query.by.periods
-    if (pruned_ns := store.pruned_until()) is not None and since_ns <= pruned_ns:
-        total.lower_bound = True
+    """Raises `StoreError`."""
+    closed, still_open, since_ns = _Sums(query), _Sums(query), query.period_ns[0]
+    pruned_ns = store.number(retention.PRUNED_UNTIL)
+    is_cut = any(it and _nanos(it) % _QUARTER_NS for it in (query.since, query.until))
+    has_detail = pruned_ns is None or pruned_ns < since_ns
+    if _OF_A_SEND & closed.sources or (is_cut and has_detail):
+        # With no end, because a send that ended after the period may have paid within it.
+        closed.add_sends(store.history(since_ns))
+    else:
+        closed.add_totals(store)
+        pruned_ns = store.number(retention.LOST_UNTIL)
+    # After the closed ones, so that a send that ends meanwhile is not counted twice.
+    still_open.add_sends(open_rows(store))
+    groups, under_way = closed.groups(), still_open.total()
+    for key, part in still_open.groups().items():
+        part.incomplete = under_way.incomplete = True
+        groups[key] = combine([groups.get(key, Total()), part])
+    total, pruned_until, periods = combine([closed.total(), under_way]), None, query.by.periods
+    if pruned_ns is not None and since_ns <= pruned_ns:
+        total.incomplete = True
         pruned_until = datetime.fromtimestamp(pruned_ns / 10**9).astimezone(query.zone)
-        cut = {index: str(query.by.fields[index].read(pruned_until.date())) for index in periods}
+        cut = {index: query.by.fields[index].period_of(pruned_until) for index in periods}
         for key, group in groups.items():
-            group.lower_bound |= all(str(key[index]) <= last for index, last in cut.items())
+            group.incomplete |= all(str(key[index]) <= last for index, last in cut.items())
     ordered = sorted(groups.items(), key=lambda group: -group[1].known)
     if periods:
         period_of = itemgetter(*periods)
         ordered.sort(key=lambda group: period_of(group[0]))
-    return Report(query, ordered, total, under_way, closed.lower_bound, pruned_until)
+    return Report(query, ordered, total, under_way, closed.total().incomplete, pruned_until)
 
 
 def open_rows(store: Store) -> list[Row]:
-    """A send that is still under way is not unmetered yet."""
-    return [send.row._replace(cost=send.row.cost or 0, reason=None) for send in store.open_sends()]
+    """Returns the sends under way. They are not unmetered yet, unless a price is a guess."""
+    rows = (send.row._replace(cost=send.row.cost or 0) for send in store.open_sends())
+    return [row if row.reason == "guessed_price" else row._replace(reason=None) for row in rows]
 
 
-def combine(totals: Collection[Total]) -> Total:
-    sums = {name: sum(map(attrgetter(name), totals)) for name in Total.__slots__}
-    return Total(lower_bound=bool(sums.pop("lower_bound")), **sums)
+def combine(parts: Collection[Total]) -> Total:
+    sums: list[Any] = [sum(map(attrgetter(name), parts)) for name in Total.__slots__]
+    total = Total(*sums)
+    total.incomplete, total.approximate = bool(total.incomplete), bool(total.approximate)
+    return total
 
 
 def _nanos(moment: datetime) -> int:
     return min(max(0, round(moment.timestamp() * 10**6) * 1000), END_OF_TIME_NS)
 
 
-def _grouped(query: Query, rows: Iterable[Values]) -> tuple[defaultdict[Key, Total], Total]:
-    """A send counts once in each group that has a part of it, and once in the total."""
-    groups: defaultdict[Key, Total] = defaultdict(Total)
-    counts, counted_in, last_row = Total(), set[Total](), None
-    for key, row, part in _keyed(query, iter(rows)):
-        _, _, _, share, uncached, cache_read, cache_write, output = part
-        group = groups[key]
-        group.known += share
-        group.estimated += share if row[_ESTIMATED] else 0
-        group.uncached += uncached
-        group.cache_read += cache_read
-        group.cache_write += cache_write
-        group.output += output
-        if row is not last_row:
-            counted_in, last_row = set(), row
-        for total in group, counts:
-            if total not in counted_in:
-                counted_in.add(total)
-                total.sends += not row[_UNPROMPTED]
-                if row[_REASON] or row[_COST] is None:
-                    total.lower_bound = True
-                    total.unmetered += not row[_UNPROMPTED]
-    sums = combine(groups.values())
-    sums.sends, sums.unmetered = counts.sends, counts.unmetered
-    return groups, sums
+class _Sums:
+    """Adds figures to the groups of a query."""
 
+    def __init__(self, query: Query) -> None:
+        self._query = query
+        self.sources = {source for field in query.fields for source in field.sources}
+        self._readers = [(cache(field.read), field.sources) for field in query.fields]
+        self._groups: defaultdict[tuple[Key, int], list[Sequence[int]]] = defaultdict(list)
+        """The figures that were added, by their group and their `Series.counts`."""
+        self._times = cache(self._times_at)
 
-def _keyed(query: Query, rows: Iterator[Values]) -> Iterator[tuple[Key, Values, Values]]:
-    """The parts that the query wants, each after its key and its row.
+    def add_sends(self, rows: Iterable[Row]) -> None:
+        since_ns, until_ns = self._query.period_ns
+        for row in rows:
+            of_send = {name: getattr(row, name) for name in _OF_A_SEND}
+            for at_ns, series, figures in totals.split(row):
+                if since_ns <= at_ns < until_ns:
+                    self._add(
+                        of_send | self._times(at_ns // _QUARTER_NS * QUARTER), series, figures
+                    )
 
-    Keys are made a column at a time, which is several times faster than a part at a time.
-    """
-    since_ns, until_ns = query.period_ns
-    day_of = cache(lambda quarter: datetime.fromtimestamp(quarter * 900, query.zone).date())
-    readers = {field: cache(field.read) for field in query.fields}
-    while page := list(islice(rows, 1000)):
-        found = [
-            (day_of(at_ns // QUARTER_HOUR_NS), row, part)
-            for row in page
-            for part in row[_PARTS] or whole(row[_COST] or 0, row[_WEIGHTS])
-            if since_ns <= (at_ns := row[_ENDED] - part[0]) < until_ns
+    def add_totals(self, store: Store) -> None:
+        """Adds the whole quarters of an hour that overlap the query's period."""
+        since_ns, until_ns = self._query.period_ns
+        quarters = store.quarters()
+        chosen = [at for at in quarters if since_ns - _QUARTER_NS < at * 10**9 < until_ns]
+        in_use, views, known = set(quarters), self._views(), dict[str, Series]()
+        for _, same in groupby(chosen, self._period_key()):
+            starts = list(same)
+            pieces = [
+                (totals.bucket(view, level, at), sign)
+                for level, at, sign in totals.cover(starts[0], starts[-1] + QUARTER)
+                for view in views
+                if level != "quarter" or at in in_use
+            ]
+            sums = _summed(store.buckets([name for name, _ in pieces]), [it for _, it in pieces])
+            known |= store.series(sums.keys() - known.keys())
+            rows = {known[name]: figures for name, figures in sums.items() if name in known}
+            if len(views) > 1:
+                _take_labelled_from_total(rows)
+            for series, figures in rows.items():
+                if figures[0] or any(figures[3:]):
+                    self._add(self._times(starts[0]), series, figures)
+
+    def groups(self) -> dict[Key, Total]:
+        """Returns the groups. A send counts once in each that has a part of it."""
+        parts, counted = defaultdict[Key, list[Sequence[int]]](list), _counted(self._query.fields)
+        for (key, counts), figures in self._groups.items():
+            parts[key].append(_sum(figures, has_sends=counts & counted == counted))
+        return {key: _total(_sum(figures)) for key, figures in parts.items()}
+
+    def total(self) -> Total:
+        counted = _counted([it.field for it in self._query.where])
+        by_counts = defaultdict[bool, list[Sequence[int]]](list)
+        for (_, counts), figures in self._groups.items():
+            by_counts[counts & counted == counted] += figures
+        return _total(_sum([Figures(), *(_sum(it, has_sends=k) for k, it in by_counts.items())]))
+
+    def _add(self, values: Mapping[str, Any], series: Series, figures: Sequence[int]) -> None:
+        cells = tuple(
+            read(*(values[it] if it in values else getattr(series, it) for it in sources))
+            for read, sources in self._readers
+        )
+        size, where = len(self._query.by.fields), self._query.where
+        if not where or all(it in f.values for it, f in zip(cells[size:], where, strict=True)):
+            added = self._groups[cells[:size], series.counts]
+            added.append(figures)
+            if len(added) >= 1000:
+                added[:] = [_sum(added)]
+
+    def _times_at(self, quarter: int) -> dict[str, Any]:
+        moment = datetime.fromtimestamp(quarter, self._query.zone)
+        return {name: of(moment) for name, of in TIMES.items() if name in self.sources}
+
+    def _period_key(self) -> Any:
+        """Returns a function that is equal for the quarters which the query does not tell apart."""
+        readers = [
+            (read if field.is_period else str, source)
+            for field, (read, _) in zip(self._query.fields, self._readers, strict=True)
+            for source in field.sources
+            if source in TIMES
         ]
-        if not found:
-            continue
-        days, sends, parts = zip(*found, strict=True)
-        sources = {
-            "day": days,
-            **dict(zip(Part._fields, zip(*parts, strict=True), strict=True)),
-            **dict(zip(query.columns, zip(*sends, strict=True), strict=True)),
-        }
-        cells = {
-            field: list(map(read, *(sources[name] for name in field.sources)))
-            for field, read in readers.items()
-        }
-        keys = zip(*(cells[field] for field in query.by.fields), strict=True)
-        passes = (map(wanted.__contains__, cells[field]) for field, wanted in query.where)
-        chosen = map(all, zip(repeat(True), *passes, strict=False))
-        yield from compress(zip(keys, sends, parts, strict=True), chosen)
+        return lambda at: [read(self._times(at)[source]) for read, source in readers]
+
+    def _views(self) -> list[str]:
+        """Returns the smallest views of the totals that can answer the query."""
+        names = {field.name for field in self._query.fields if "labels" in field.sources}
+        if self.sources - {*TIMES, "billing", "labels"} or len(names) > 1 or "label" in names:
+            return [totals.FULL]
+        return [totals.TOTAL, *(totals.label_view(it.removeprefix("label:")) for it in names)]
+
+
+def _summed(
+    buckets: Iterable[Iterable[tuple[str, Sequence[int]]]], signs: Iterable[int]
+) -> dict[str, Sequence[int]]:
+    rows = defaultdict[str, list[Sequence[int]]](list)
+    for bucket, sign in zip(buckets, signs, strict=True):
+        for series, figures in bucket:
+            rows[series].append(figures if sign > 0 else list(map(neg, figures)))
+    return {series: _sum(figures) for series, figures in rows.items()}
+
+
+def _take_labelled_from_total(rows: dict[Series, Sequence[int]]) -> None:
+    """Leaves only the sends that lack the label in the rows of the `TOTAL` view."""
+    for whole in [series for series in rows if not series.labels]:
+        labelled = [
+            it for name, it in rows.items() if name.labels and name.billing == whole.billing
+        ]
+        rows[whole] = list(map(add, rows[whole], map(neg, _sum([Figures(), *labelled]))))
+
+
+def _counted(fields: Iterable[Field]) -> int:
+    """Returns the bits of `Series.counts` that count a send once for each value of the fields."""
+    names = {field.name for field in fields} & {"model", "agent"}
+    if len(names) == 1:
+        return totals.FOR_MODEL if "model" in names else totals.FOR_AGENT
+    return 0 if names else totals.FOR_SEND
+
+
+def _sum(figures: Sequence[Sequence[int]], *, has_sends: bool = True) -> Sequence[int]:
+    if has_sends and len(figures) == 1:
+        return figures[0]
+    sums = list(map(sum, zip(*figures, strict=True)))
+    for index in () if has_sends else _COUNTS:
+        sums[index] = 0
+    return sums
+
+
+def _total(figures: Sequence[int]) -> Total:
+    cost, _, _, estimated, sends, unmetered, guessed, incomplete, approximate, *tokens = figures
+    flags = incomplete > 0, approximate > 0
+    return Total(cost, estimated, sends, unmetered, guessed, *flags, *tokens)

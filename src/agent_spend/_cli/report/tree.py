@@ -1,4 +1,4 @@
-"""A session's tree as a table, Markdown, JSON or CSV."""
+"""Writes a session's tree as a table, Markdown, JSON or CSV."""
 
 import json
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def as_json(session: Node) -> str:
 
 
 def as_csv(session: Node) -> str:
-    """Only what has nothing below it, so that a column can be summed."""
+    """Writes only the nodes with nothing below them, so that a column can be summed."""
 
     def leaves(node: Node, send: str | None, agent: str | None) -> Iterator[tuple[object, ...]]:
         agent = node.name if node.kind == "agent" else agent
@@ -63,7 +63,7 @@ def _title(session: Node) -> str:
 
 def _notes(session: Node) -> list[str]:
     at_least = ["+ means at least."] if session.total.lower_bound and session.total.known else []
-    return [*at_least, table.describe_zone()]
+    return [*at_least, *[table.GUESSED] * session.total.approximate, table.describe_zone()]
 
 
 def _columns(session: Node, branches: tuple[str, ...]) -> tuple[list[grid.Column], list[Total]]:

@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="agent-spend status",
         description="Show the open sends of all processes on the ledger that AGENT_SPEND_LEDGER"
-        " names, and the use of the budgets in AGENT_SPEND_BUDGETS.",
+        " names, the use of the budgets in AGENT_SPEND_BUDGETS, and what is not yet delivered.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print JSON")

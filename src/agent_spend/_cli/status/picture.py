@@ -7,12 +7,11 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from agent_spend._base.wire import dollars
-from agent_spend._cli.ledger_reading import END_OF_TIME_NS
-from agent_spend._engine.shared_budgets import account_of
-from agent_spend._ledger.entries import Open
-from agent_spend._ledger.head_starts import HeadStarts
-from agent_spend._ledger.page import Wanted
-from agent_spend._ledger.store import RETENTION_SENDS, Store
+from agent_spend._engine.shared_budgets import use_in, wanted_for
+from agent_spend._ledger.entries import Open, Waiting
+from agent_spend._ledger.store import OPEN, Store
+from agent_spend._ledger.totals import label_scope
+from agent_spend._model.billing import is_exempt
 from agent_spend._model.budgets import Rule, Share
 from agent_spend._model.shares import shares
 
@@ -40,26 +39,46 @@ class BudgetUse(NamedTuple):
     action: str
 
 
+class Undelivered(NamedTuple):
+    """What an endpoint has not received."""
+
+    endpoint: str
+    sends: int
+    cost_usd: float
+    given_up_sends: int
+    given_up_usd: float
+
+
 @dataclass
 class Picture:
     open_sends: list[OpenSend]
     budgets: list[BudgetUse]
+    undelivered: list[Undelivered]
 
 
 def take_picture(store: Store, rules: Sequence[Rule]) -> Picture:
-    """It writes nothing, so a budget that no send has met yet is worked out from the history."""
-    sends, dead = store.open_sends(), store.orphans(RETENTION_SENDS)
-    starts, uses = HeadStarts(store), []
+    """Reads the ledger, and writes nothing to it."""
+    sends, dead, uses = store.open_sends(), store.orphans([OPEN]), []
     for rule in rules:
-        if rule.kind == "send":  # the dearest is the nearest to it
-            costs = map(account_of(Share(rule)).held, (send.row for send in sends))
-            uses.append(_use(Share(rule), max(costs, default=None)))
+        if rule.kind == "send":  # the most expensive is the nearest to it
+            rows = (it.row for it in sends if not is_exempt(it.row.billing, rule.charged_only))
+            uses.append(_use(Share(rule), max((row.cost or 0 for row in rows), default=None)))
         elif found := _shares(store, rule, rules, sends):
-            spent = [(share, _spent(store, starts, share, sends)) for share in found]
+            page = store.read(wanted_for(found))
+            spent = [(share, use_in(page, share, certain=True).spent) for share in found]
             uses += [_use(*use) for use in sorted(spent, key=lambda use: -use[1])]
         else:
             uses.append(_use(Share(rule), None))
-    return Picture([_described(send, alive=send.send_id not in dead) for send in sends], uses)
+    return Picture(
+        [_described(send, alive=send.send_id not in dead) for send in sends],
+        uses,
+        [_undelivered(it) for it in store.outbox() if it.sends or it.given_up_sends],
+    )
+
+
+def _undelivered(it: Waiting) -> Undelivered:
+    given_up = it.given_up_sends, dollars(it.given_up_cost)
+    return Undelivered(it.name, it.sends, dollars(it.cost), *given_up)
 
 
 def _described(send: Open, *, alive: bool) -> OpenSend:
@@ -77,34 +96,19 @@ def _described(send: Open, *, alive: bool) -> OpenSend:
 
 
 def _shares(store: Store, rule: Rule, rules: Sequence[Rule], sends: list[Open]) -> list[Share]:
-    """For the sessions under way, and for the label values that have spent in this period."""
+    """Narrows a rule to the sessions under way, or to the label values that spent in its period."""
     if rule.kind == "session":
         sessions = {(send.row.runtime, send.row.session_id): None for send in sends}
         return [share for session in sessions for share in shares([rule], *session, ())]
     if rule.kind != "label" or rule.value is not None:
         return [Share(rule, rule.value or "")]
-    closed = store.columns(("labels", "cost"), Share(rule).period()[0] * 10**9, END_OF_TIME_NS)
-    in_use = {labels for labels, _ in closed} | {send.row.labels for send in sends}
+    cells = label_scope(rule.key, "").cells(rule.per, Share(rule).period()[0], None)
+    buckets = store.buckets([bucket for bucket, _ in cells])
+    closed = store.series({series for rows in buckets for series, _ in rows}).values()
+    in_use = {series.labels for series in closed} | {send.row.labels for send in sends}
     values = {value for labels in in_use for name, value in labels if name == rule.key}
     own_limit = {r.value for r in rules if (r.key, r.per) == (rule.key, rule.per)}
     return [Share(rule, value) for value in sorted(values) if value not in own_limit]
-
-
-def _spent(store: Store, starts: HeadStarts, share: Share, sends: list[Open]) -> int:
-    account = account_of(share)
-    (held,) = store.spent([account.name])
-    if held is None:  # the processes that spent do not have this budget
-        held = starts.of(account) + sum(account.held(s.row) for s in sends if _is_under(s, share))
-    if key := share.booked_session:
-        session = store.read(Wanted(sessions=(key,))).sessions.get(key)
-        held += session.spent if session else 0
-    return held
-
-
-def _is_under(send: Open, share: Share) -> bool:
-    if share.rule.kind == "label":
-        return (share.rule.key, share.subject) in send.row.labels
-    return share.session in (None, (send.row.runtime, send.row.session_id))
 
 
 def _use(share: Share, spent: int | None) -> BudgetUse:

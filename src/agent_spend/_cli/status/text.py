@@ -1,8 +1,8 @@
-"""`status` for a person to read."""
+"""Writes `status` for a person to read."""
 
 from datetime import datetime
 
-from agent_spend._cli.status.picture import BudgetUse, OpenSend, Picture
+from agent_spend._cli.status.picture import BudgetUse, OpenSend, Picture, Undelivered
 from agent_spend._cli.terminal import columns, printable
 
 
@@ -16,6 +16,9 @@ def as_text(picture: Picture) -> str:
     if picture.budgets:
         head = ["budget", "for", "used", "left", "resets", "when used up"]
         lines += ["", *_table([head, *map(_budget, picture.budgets)], right={2, 3})]
+    if picture.undelivered:
+        head = ["not yet delivered to", "sends", "cost", "given up"]
+        lines += ["", *_table([head, *map(_undelivered, picture.undelivered)], right={1, 2})]
     return "\n".join([*lines, ""])
 
 
@@ -35,6 +38,11 @@ def _budget(use: BudgetUse) -> list[str]:
     resets = use.resets and f"{datetime.fromisoformat(use.resets).astimezone():%Y-%m-%d %H:%M}"
     figures = ("-" if usd is None else _money(usd) for usd in (use.used_usd, use.left_usd))
     return [use.budget, use.subject or "-", *figures, resets or "never", use.action]
+
+
+def _undelivered(it: Undelivered) -> list[str]:
+    given_up = f"{it.given_up_sends:,} ({_money(it.given_up_usd)})" if it.given_up_sends else "-"
+    return [it.endpoint, f"{it.sends:,}", _money(it.cost_usd), given_up]
 
 
 def _money(usd: float) -> str:

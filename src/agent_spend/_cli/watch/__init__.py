@@ -104,12 +104,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _since_ns(typed: list[str] | None) -> int:
-    """No further back than the ledger keeps."""
-    now = datetime.now().astimezone()
-    days = ledger_reading.retention_days()
-    kept = now.timestamp() - days * 86_400
-    since = dates.parse(" ".join(typed), now).start.timestamp() if typed else kept
-    if since < kept:
-        note = f"the ledger keeps {days} days, so earlier turns are left out"
-        print(f"agent-spend watch: {note}", file=sys.stderr)
-    return int(max(since, kept)) * 10**9
+    """Returns the time that `--since` names. Without it, all history is read."""
+    if not typed:
+        return 0
+    start = dates.parse(" ".join(typed), datetime.now().astimezone()).start
+    return max(0, int(start.timestamp())) * 10**9
