@@ -3,11 +3,14 @@
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
+import grpc
+import requests
+
 import demo
-from agent_spend._export.delivery.destination import Destination
-from agent_spend._export.delivery.transport import Undelivered, connect
+from agent_spend._base.otlp_settings import Endpoint
 from demo.table import lines
 from harness.otlp import OtlpSink
 from harness.providers.anthropic import wait_until_hung_and_written
@@ -38,11 +41,24 @@ def run_app(box: Sandbox, sink: OtlpSink) -> list[tuple[str, float]]:
 def pass_on(sink: OtlpSink) -> None:
     """The sandbox reaches only loopback, so what it exported is sent on from here."""
     for signal, bodies in sink.requests.items():
-        destination = Destination.of(signal, os.environ)
-        post = connect(destination)
+        to = Endpoint.of(signal, os.environ)
         for body in bodies:
-            post(body)
-        print(f"Exported the {signal} to {destination.address}.")
+            replay(body, to)
+        print(f"Exported the {signal} to {to.address}.")
+
+
+def replay(body: bytes, to: Endpoint) -> None:
+    if to.protocol == "http":
+        headers = {"Content-Type": "application/x-protobuf", **to.headers}
+        answer = requests.post(to.url, body, headers=headers, timeout=10, allow_redirects=False)
+        if answer.status_code >= 300:
+            raise ValueError(f"HTTP {answer.status_code}")
+        return
+    service = "trace.v1.TraceService" if to.signal == "traces" else "metrics.v1.MetricsService"
+    secure = partial(grpc.secure_channel, credentials=grpc.ssl_channel_credentials())
+    with (grpc.insecure_channel if to.insecure else secure)(to.address) as channel:
+        export = channel.unary_unary(f"/opentelemetry.proto.collector.{service}/Export")
+        export(body, 10, [*to.headers.items()])
 
 
 def main() -> None:
@@ -54,9 +70,10 @@ def main() -> None:
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
         try:
             pass_on(sink)
-        except (Undelivered, ValueError) as error:
+        except (OSError, ValueError, grpc.RpcError) as error:
+            reason = error if type(error) is ValueError else type(error).__name__
             sys.exit(
-                f"Could not export to OTEL_EXPORTER_OTLP_ENDPOINT: {error}."
+                f"Could not export to OTEL_EXPORTER_OTLP_ENDPOINT: {reason}."
                 " For port 4318, set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
             )
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gzip
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -30,6 +30,10 @@ class OtlpSink:
     def __init__(self) -> None:
         self.requests: dict[str, list[bytes]] = {"traces": [], "metrics": []}
         """Each export as it was encoded."""
+        self.status: Callable[[Mapping[str, str]], int] = lambda headers: 200
+        """Gives the status of an HTTP export. Only one that gets 200 is kept."""
+        self.answer_delay = 0.0
+        """The seconds between keeping an HTTP export and answering it."""
         self._spans: list[Span] = []
         self._series: dict[tuple[str, str, str], Point] = {}
         self._changed = threading.Condition()
@@ -116,6 +120,7 @@ class OtlpSink:
 
     def _start_http(self) -> None:
         server = _HttpServer(("127.0.0.1", self._http_port), _HttpHandler)
+        server.sink = self
         server.routes = {"/v1/traces": self._take_spans, "/v1/metrics": self._take_points}
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         self._servers.enter_context(server)
@@ -152,6 +157,7 @@ def _grpc_service(name: str, take: Callable[[bytes], None]) -> grpc.GenericRpcHa
 
 class _HttpServer(ThreadingHTTPServer):
     request_queue_size = 128
+    sink: OtlpSink
     routes: dict[str, Callable[[bytes], None]]
 
 
@@ -165,9 +171,12 @@ class _HttpHandler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.headers["Content-Encoding"] == "gzip":
             body = gzip.decompress(body)
-        if take := self.server.routes.get(self.path):
+        take = self.server.routes.get(self.path)
+        status = self.server.sink.status(self.headers) if take else 404
+        if take and status == 200:
             take(body)
-        self.send_response(200 if take else 404)
+        time.sleep(self.server.sink.answer_delay)
+        self.send_response(status)
         self.send_header("Content-Type", "application/x-protobuf")
         self.send_header("Content-Length", "0")
         self.end_headers()

@@ -25,22 +25,24 @@ USD, SHARE = "currencyUSD", "percentunit"
 
 SERVICE = 'job=~"$service"'
 RUNTIME = 'agent_spend_runtime=~"$runtime"'
-TEAM = 'team=~"$team"'
+# Grafana puts in the name of the label that the viewer has chosen, which is `team` at first.
+LABEL = "${label}"
+VALUE = f'{LABEL}=~"$value"'
 # A filter on a label that a metric lacks would empty its panel.
 FILTERS = {
-    "cost": [SERVICE, RUNTIME, TEAM],
-    "cost_confirmed": [SERVICE, RUNTIME, TEAM],
-    "sends": [SERVICE, RUNTIME, TEAM],
+    "cost": [SERVICE, RUNTIME, VALUE],
+    "cost_confirmed": [SERVICE, RUNTIME, VALUE],
+    "sends": [SERVICE, RUNTIME, VALUE],
     "send_cost": [SERVICE, RUNTIME],
     "tokens": [SERVICE, RUNTIME],
     "phases": [SERVICE],
-    "phase_cost": [SERVICE, TEAM],
+    "phase_cost": [SERVICE, VALUE],
 }
 CACHED, PROMPT = 'gen_ai_token_type="cache_read"', 'gen_ai_token_type!="output"'
 # Grafana rounds a chart's end down to a step, so a point that looked back would miss the newest.
 STEP = "[$__interval] offset -$__interval"
 OPEN = f"agent_spend:sends_open:sum{{{SERVICE}, {RUNTIME}}}"
-NO_TEAM = "The team filter does not apply."
+NO_LABEL = "The label's filter does not apply."
 TRACES = (
     "${jaeger:raw}/search?service=${__data.fields.Service:percentencode}"
     "&tags=%7B%22gen_ai.conversation.id%22%3A%22${__data.fields.Session:percentencode}%22%7D"
@@ -113,6 +115,12 @@ def spend_by(noun: str, label: str) -> bargauge.Panel:
     return ranking(f"Spend by {noun}", added("cost", by=label), label)
 
 
+def spend_by_label() -> bargauge.Panel:
+    """Copy the label to a fixed name, since a display name cannot hold a variable."""
+    expr = f'label_join({added("cost", by=LABEL)}, "group", "", "{LABEL}")'
+    return ranking("Spend by $label", f"sum by (group) ({expr})", "group")
+
+
 def chart(title: str, expr: str, legend: str, unit: str, about: str) -> timeseries.Panel:
     panel = base(timeseries.Panel(), title, unit, 12, about).min(0)
     panel.interval("1m").max_data_points(100).show_points(style.VisibilityMode.ALWAYS)
@@ -130,12 +138,12 @@ def spend_over_time() -> timeseries.Panel:
 
 
 def open_now() -> stat.Panel:
-    about = f"At the end of the range. A killed process's sends leave after 90 s. {NO_TEAM}"
+    about = f"At the end of the range. A killed process's sends leave after 90 s. {NO_LABEL}"
     return figure("Sends under way", f"sum({OPEN}) or vector(0)", "short", about).height(8)
 
 
 def open_over_time() -> timeseries.Panel:
-    about = f"The most at once in each interval. A send between two exports is not seen. {NO_TEAM}"
+    about = f"The most at once in each interval. A send between two exports is not seen. {NO_LABEL}"
     expr, legend = f"max_over_time({OPEN}{STEP})", "{{job}}: {{agent_spend_runtime}}"
     panel = chart("Sends under way over time", expr, legend, "short", about)
     return panel.span(20).no_value("No send was seen under way")
@@ -147,7 +155,7 @@ def cost_per_send() -> timeseries.Panel:
         added(measure, by="agent_spend_runtime", over=STEP, filtered_as="send_cost")
         for measure in ("send_cost", "sends")
     )
-    about = f"The mean of the sends that ended. Unmetered sends pull it down. {NO_TEAM}"
+    about = f"The mean of the sends that ended. Unmetered sends pull it down. {NO_LABEL}"
     title = "Cost per send over time"
     return chart(title, f"{cost} / {sends}", "{{agent_spend_runtime}}", USD, about)
 
@@ -157,7 +165,7 @@ def send_quantiles() -> bargauge.Panel:
     buckets = f"agent_spend_send_cost_bucket{{{SERVICE}, {RUNTIME}}}"
     now, before = (f"last_over_time({buckets}[1h]{offset})" for offset in ("", " offset 1h"))
     growth = f"sum by (le) ({now} - {before} or {now})"
-    about = f"In the last hour of the range, interpolated between buckets. {NO_TEAM}"
+    about = f"In the last hour of the range, interpolated between buckets. {NO_LABEL}"
     queries = [
         query(f"histogram_quantile({quantile}, {growth})", name, ref)
         for quantile, name, ref in [(0.5, "median", "A"), (0.95, "95th percentile", "B")]
@@ -165,12 +173,12 @@ def send_quantiles() -> bargauge.Panel:
     return bars("Cost of a send, last hour", USD, about, *queries).span(12)
 
 
-def dearest_sessions() -> table.Panel:
+def expensive_sessions() -> table.Panel:
     columns = {
         "gen_ai_conversation_id": "Session",
         "job": "Service",
         "agent_spend_runtime": "Runtime",
-        "team": "Team",
+        LABEL: "Label",
     }
     costs = f"agent_spend:session_cost:dearest{{{', '.join(FILTERS['cost'])}}}[$__range]"
     top = f"topk(10, max by ({', '.join(columns)}) (max_over_time({costs})))"
@@ -182,9 +190,12 @@ def dearest_sessions() -> table.Panel:
         "renameByName": columns | {"Value": "Cost"},
     }
     link = {"title": "Traces in Jaeger", "url": TRACES, "targetBlank": True}
-    about = "Sessions that spent in this range, each with its whole cost. Click one for its traces."
+    about = (
+        "Sessions that spent in this range, each with its whole cost. Click one for its traces."
+        " A row with no session is the most expensive send that had none."
+    )
     return (
-        base(table.Panel(), "Dearest sessions", "string", 24, about)
+        base(table.Panel(), "Most expensive sessions", "string", 24, about)
         .height(11)
         .with_target(query(expr).instant().format(PromQueryFormat.TABLE))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=organize))
@@ -194,12 +205,12 @@ def dearest_sessions() -> table.Panel:
 
 
 def budgets() -> timeseries.Panel:
-    # A budget for everyone has no team, and binds each of them.
-    expr = f'max_over_time(agent_spend:budget_utilization:max{{team=~"$team|"}}{STEP})'
+    # A budget for everyone has no such label, and binds each of them.
+    expr = f'max_over_time(agent_spend:budget_utilization:max{{{LABEL}=~"$value|"}}{STEP})'
     for short, label in {"budget": "key", "per": "period"}.items():
         expr = f'label_replace({expr}, "{short}", "$1", "agent_spend_budget_{label}", "(.*)")'
     expr = f"max without (agent_spend_budget_key, agent_spend_budget_period) ({expr})"
-    about = "Spend as a share of each shared budget's limit. Only the team filter applies."
+    about = "Spend as a share of each shared budget's limit. Only the label's filter applies."
     # A budget can be on any label, so the legend shows them all.
     panel = chart("Budgets used", expr, "__auto", SHARE, about).span(24).axis_soft_max(1)
     return panel.no_value("No shared budget is in use")
@@ -235,24 +246,24 @@ def rows() -> dict[str, list[Any]]:
                 "Cost per send",
                 f"{added('cost')} / {added('sends')}",
                 USD,
-                "Spend divided by the sends that ended, so it reads high while a dear one runs.",
+                "Spend divided by the sends that ended, so it reads high while a long one runs.",
             ),
             figure(
                 "Cache share",
                 f"({added('tokens', CACHED)} or vector(0)) / {added('tokens', PROMPT)}",
                 SHARE,
-                f"Input tokens that were read from the cache. {NO_TEAM}",
+                f"Input tokens that were read from the cache. {NO_LABEL}",
             ),
             spend_over_time(),
         ],
         "Under way": [open_now(), open_over_time()],
         "Where it went": [
-            spend_by("team", "team"),
+            spend_by_label(),
             spend_by("service", "job"),
             spend_by("phase", phase),
             spend_by("runtime", "agent_spend_runtime").span(12),
             spend_by("model", "gen_ai_request_model").span(12),
-            dearest_sessions(),
+            expensive_sessions(),
         ],
         "Sends and phases": [
             cost_per_send(),
@@ -304,7 +315,13 @@ def render() -> str:
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
         .with_variable(label_filter("service", "job"))
-        .with_variable(label_filter("team", "team"))
+        .with_variable(
+            dashboard.TextBoxVariable("label")
+            .label("Label")
+            .default_value("team")
+            .current(model.VariableOption(text="team", value="team"))
+        )
+        .with_variable(label_filter("value", LABEL))
         .with_variable(label_filter("runtime", "agent_spend_runtime"))
         .with_variable(
             dashboard.TextBoxVariable("jaeger")

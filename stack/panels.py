@@ -18,12 +18,17 @@ class Dashboard:
 
     def __init__(self, prometheus: str, seconds: int = 3600, **filters: str) -> None:
         board = json.loads(DASHBOARD.read_bytes())
-        self.panels = {panel["title"]: panel for panel in board["panels"] if "targets" in panel}
+        self.panels = {
+            panel["title"].replace("$label", filters.get("label", "team")): panel
+            for panel in board["panels"]
+            if "targets" in panel
+        }
         self.variables = {v["name"]: v for v in board["templating"]["list"] if v["type"] == "query"}
         self._api = f"{prometheus}/api/v1"
         self._seconds = seconds
         self._step = max(60, seconds // 100)
-        self._values = {name: v["allValue"] for name, v in self.variables.items()} | filters
+        self._values = {name: v["allValue"] for name, v in self.variables.items()}
+        self._values |= {"label": "team"} | filters
         self._values |= {"__range": f"{seconds}s", "__interval": f"{self._step}s"}
 
     def series(self, title: str) -> list[tuple[dict[str, str], list[float]]]:
@@ -40,12 +45,20 @@ class Dashboard:
 
     def choices(self, variable: str) -> list[str]:
         """What a filter's menu would offer."""
-        call = self.variables[variable]["query"].removeprefix("label_values(").removesuffix(")")
+        call = (
+            self._filled(self.variables[variable]["query"])
+            .removeprefix("label_values(")
+            .removesuffix(")")
+        )
         selector, label = call.rsplit(", ", 1)
         return list(get_data(f"{self._api}/label/{label}/values", **{"match[]": selector}))
 
+    def _filled(self, text: str) -> str:
+        text = text.replace("${label}", "$label")
+        return re.sub(r"\$([a-z_]+)", lambda name: self._values[name[1]], text)
+
     def _run(self, target: dict[str, Any]) -> list[Any]:
-        expr = re.sub(r"\$([a-z_]+)", lambda name: self._values[name[1]], target["expr"])
+        expr = self._filled(target["expr"])
         if target["instant"]:
             return list(get_data(f"{self._api}/query", query=expr)["result"])
         end = time.time() // self._step * self._step  # Grafana rounds both ends down

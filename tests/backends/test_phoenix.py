@@ -5,7 +5,6 @@ import time
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from agent_spend._export.delivery.spool import MAX_AGE_SECONDS
 from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
 from demo.__main__ import run_app
@@ -58,9 +57,9 @@ def test_only_long_requests_get_the_long_rate_and_a_second_copy_adds_nothing(
     assert project["costSummary"]["total"]["tokens"] == sum(lengths) + 5000
 
 
-def test_it_takes_a_send_as_old_as_the_spool_keeps(phoenix, exported, monkeypatch):
+def test_it_takes_a_send_that_is_a_week_old(phoenix, exported, monkeypatch):
     monkeypatch.setenv("AGENT_SPEND_BACKEND", "phoenix")
-    then = time.time_ns() - MAX_AGE_SECONDS * 10**9
+    then = time.time_ns() - 7 * 86_400 * 10**9
     with sending("late", then) as tell:
         tell(Charge(model="claude-haiku-4-5", tokens=Tokens(50_000)), Ended("passed", None, then))
     assert cost(phoenix.take([encode_spans(exported.spans).SerializeToString()], "late")) == 0.05

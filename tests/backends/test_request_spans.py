@@ -11,8 +11,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import SpanKind
 
 import agent_spend
-from agent_spend._engine import detail
-from agent_spend._export import children
+from agent_spend._export import child_spans
 from agent_spend._model.events import FREE, Charge, SendInfo, SendTotal
 from agent_spend._model.record import Tokens
 from harness.sandbox import PIPE
@@ -89,7 +88,7 @@ def test_a_placeholder_waits_for_its_fuller_copy_and_no_copy_gets_a_second_span(
 
 
 def test_a_runaway_of_placeholders_shows_before_it_ends(exported, monkeypatch):
-    monkeypatch.setattr(detail, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(child_spans, "time", clock := SimpleNamespace(monotonic=lambda: 0))
     with sending() as tell:
         tell(request("a", 1, final=False))
         clock.monotonic = lambda: 10
@@ -131,7 +130,7 @@ def test_a_send_that_is_not_sampled_has_none(exported):
 
 
 def test_a_burst_cannot_push_sends_out_of_the_sdks_queue(exported, warnings, monkeypatch):
-    monkeypatch.setattr(children, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(child_spans, "time", SimpleNamespace(monotonic=lambda: 0))
     with sending() as tell:
         tell(*(Charge(f"r{n}", tokens=Tokens(1), cost=USD) for n in range(1100)))
     assert (len(request_costs(exported.spans)), exported.costs) == (1000, [1100])

@@ -1,9 +1,7 @@
-import os
 import socket
 import ssl
 import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,10 +10,9 @@ import grpc
 import pytest
 import yaml
 
+from agent_spend._base.otlp_settings import Endpoint
 from agent_spend._cli.doctor import endpoints
 from agent_spend._cli.doctor.probe import Fault
-from agent_spend._export.delivery.destination import Destination
-from agent_spend._export.delivery.spool import Spool
 from harness.sandbox import Sandbox
 from stack import CONFIG
 from tests.run.collectors import answering, pointing_at
@@ -157,7 +154,7 @@ def test_the_command_fails_and_no_library_talks_over_it(sink):
 def test_a_key_for_tls_is_never_tried_in_the_clear(doctor, web):
     seen = []
     doctor(**otlp(endpoint=f"https://{web(seen=seen)}", headers=f"x-key={SECRET}"))
-    assert set(seen) == {None}
+    assert set(seen) == {""}
 
 
 @pytest.mark.parametrize("protocol", [HTTP, GRPC])
@@ -243,7 +240,7 @@ def test_nothing_on_a_usual_port(monkeypatch, settings, remedy):
     monkeypatch.setattr(endpoints, "probe", lambda asked: [Fault("refused")] * len(asked))
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    (finding,) = endpoints.check([Destination.of("traces", settings)])
+    (finding,) = endpoints.check([Endpoint.of("traces", settings)])
     assert remedy in finding.remedy
 
 
@@ -295,19 +292,6 @@ def test_a_setting_that_spoils_the_chart(doctor, setting, level, subject, messag
     assert message in doctor(**{name: value}).of(level, subject)
 
 
-def test_undelivered_exports_are_counted_and_left_alone(doctor, sink):
-    assert not doctor().of("warning", "spool")
-    spool = Spool(Destination.of("traces", sink.env()))
-    spool.keep([b"one", b"two"])
-    os.utime(min(spool.root.iterdir()), (0, time.time() - 3 * 3600 - 60))
-    Spool(Destination.of("metrics", sink.env(GRPC))).keep([b"three"])
-    found = doctor().of("warning", "spool").splitlines()
-    assert found[0].startswith("2 undelivered exports (the oldest: 3 hours ago)")
-    assert found[2].startswith("1 undelivered export (")
-    assert "for another endpoint" in found[2]
-    assert len(list(spool.root.iterdir())) == 3
-
-
 def test_a_redirect_is_a_problem_and_gets_no_key(doctor):
     with answering(200) as other:
         location = {"Location": f"http://127.0.0.1:{other.server_port}/?key={SECRET}"}
@@ -335,13 +319,3 @@ def test_an_alerts_delay_is_the_interval_and_the_waits_of_the_shipped_stack(doct
     assert f"up to {5 + stack} s with `agent-spend run`" in by_default
     chosen = doctor(OTEL_METRIC_EXPORT_INTERVAL="2000").of("ok", "alerts")
     assert chosen.startswith(f"up to {2 + stack} s late")
-
-
-def test_the_spool_is_counted_on_a_system_without_fcntl(sink):
-    program = (
-        "import sys; sys.modules['fcntl'] = None\n"
-        "from agent_spend._cli.doctor import export\n"
-        "print(*(finding.level for finding in export.check()))"
-    )
-    with Sandbox() as box:
-        assert box.run(["python", "-c", program], **sink.env()).stdout == "ok ok ok\n"

@@ -9,8 +9,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import grpc
-from google.rpc.error_details_pb2 import RetryInfo
-from google.rpc.status_pb2 import Status
 
 
 def pointing_at(port, protocol="http/protobuf", scheme="http"):
@@ -67,7 +65,7 @@ def answering(status, tls=None, *, headers=None, content=b""):
 
 
 @contextmanager
-def answering_grpc(code, *, retry_after=None, content=b""):
+def answering_grpc(code, *, content=b""):
     """A gRPC server for traces, which keeps the `times` of its requests."""
     seen = SimpleNamespace(code=code, times=[])
 
@@ -76,10 +74,6 @@ def answering_grpc(code, *, retry_after=None, content=b""):
         seen.times.append(time.time())
         if code == "OK":
             return content
-        if retry_after is not None:
-            status = Status(code=grpc.StatusCode[code].value[0], message="no")
-            status.details.add().Pack(RetryInfo(retry_delay={"seconds": retry_after}))
-            call.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
         return call.abort(grpc.StatusCode[code], "no")
 
     service = grpc.method_handlers_generic_handler(

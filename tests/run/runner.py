@@ -1,5 +1,6 @@
 """Starts `agent-spend run` on small programs that stand in for an agent."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -26,7 +27,6 @@ class Runner:
     def __init__(self, box):
         self.box = box
         box.env["PYTHONPATH"] = str(PLUGINS)
-        self.spool = box.home / ".local/state/agent-spend/spool"
 
     def start(self, argv, *, stdin=PIPE, stdout=PIPE, stderr=PIPE, **env):
         env = ({} if "OTEL_EXPORTER_OTLP_ENDPOINT" in env else NO_EXPORT) | env
@@ -38,8 +38,10 @@ class Runner:
         stdout, stderr = process.communicate(input, 120)
         return process.returncode, stdout, stderr.decode(errors="replace")
 
-    def spooled(self):
-        return sorted(self.spool.glob("*.otlp"))
+    def undelivered(self):
+        """The number of sends that wait in the ledger."""
+        said = self.box.run(["agent-spend", "flush"]).stderr
+        return sum(map(int, re.findall(r"undelivered: (\d+) send", said)))
 
 
 def until(condition, seconds=60):

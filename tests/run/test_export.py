@@ -1,9 +1,9 @@
 """What `run` exports, and where to."""
 
 import gzip
-import json
 import ssl
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,10 +12,18 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AggregationTemporality
 
 from harness.otlp_data import decode_points, decode_spans
-from tests.run.collectors import answering, dead, pointing_at
-from tests.run.runner import COST, SPEND, metered, until
+from tests.run.collectors import (
+    answering,
+    answering_grpc,
+    dead,
+    pointing_at,
+    redirecting_over_http2,
+)
+from tests.run.runner import COST, SPEND, metered
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+KEPT = "it is kept for a later run to deliver\n"
+TRACES_ONLY = {"OTEL_METRICS_EXPORTER": "none"}
 protocols = pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 
 
@@ -68,10 +76,11 @@ def test_a_long_run_exports_as_it_goes_and_after_an_outage(run, sink):
     sink.wait_for(lambda: sink.sends and sink.total("agent_spend.cost") == 0.25)
     sink.stop()
     prompt()
+    time.sleep(0.5)  # for a few exports to fail
     sink.start()
     sink.wait_for(lambda: len(sink.sends) == 2 and sink.total("agent_spend.cost") == 0.5)
     assert process.communicate() == (b"", b"")
-    assert (len(sink.sends), run.spooled()) == (2, [])
+    assert (len(sink.sends), run.undelivered()) == (2, 0)
 
 
 def test_metrics_go_out_every_five_seconds_unless_told_otherwise(run, sink):
@@ -83,27 +92,6 @@ def test_metrics_go_out_every_five_seconds_unless_told_otherwise(run, sink):
     process.communicate()
     first, second = (next(decode_points(body)).time for body in sink.requests["metrics"][:2])
     assert second - first >= 4.9e9
-
-
-@pytest.mark.parametrize("temporality", ["cumulative", "delta"])
-def test_an_outage_of_many_intervals_spools_two_metric_requests_with_every_dollar(run, temporality):
-    command = metered("for line in sys.stdin: print(line, end='', flush=True)", runtime="toy")
-    with answering(503) as server:
-        env = pointing_at(server.server_port) | {
-            "OTEL_TRACES_EXPORTER": "none",
-            "OTEL_METRIC_EXPORT_INTERVAL": "10",
-            "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": temporality,
-        }
-        process = run.start(command, **env)
-        for tries in (1, 2, 3):
-            process.stdin.write(json.dumps({"prompt": "hi", "cost": 0.25}).encode() + b"\n")
-            process.stdin.flush()
-            until(lambda tries=tries: len(server.requests) >= tries)
-        process.communicate()
-    assert len(run.spooled()) == 2
-    points = [point for path in run.spooled() for point in decode_points(path.read_bytes())]
-    costs = [point.value for point in points if point.metric == "agent_spend.cost"]
-    assert (sum(costs) if temporality == "delta" else costs[-1]) == 0.75
 
 
 @protocols
@@ -200,33 +188,6 @@ def test_mutual_tls_over_http(run, tls):
     assert [path for path, *_ in server.requests] == ["/v1/traces"]
 
 
-def test_the_spool_of_one_client_certificate_does_not_go_out_with_another(run, tls, tmp_path):
-    key, certificate, env = tls
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    mounted = tmp_path / "client.pem"  # one path, as in two containers that share the spool
-    ours = key.read_bytes() + certificate.read_bytes()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=other -keyout /dev/stdout"
-    theirs = subprocess.run(request.split(), check=True, capture_output=True).stdout
-    env |= {"OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(mounted)}
-    del env["OTEL_EXPORTER_OTLP_CLIENT_KEY"]
-    with answering(503, context) as server:
-        env |= pointing_at(server.server_port, scheme="https")
-        mounted.write_bytes(ours)
-        run.finish(metered(SPEND), **env)
-        [kept] = run.spooled()
-        server.status = 200
-        mounted.write_bytes(theirs)
-        assert run.finish(metered(SPEND), **env)[2] == ""
-        anonymous = env | {"OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": ""}
-        assert run.finish(metered(SPEND), **anonymous)[2] == ""
-        assert run.spooled() == [kept]
-        mounted.write_bytes(ours)
-        process = run.start(metered("sys.stdin.read()"), **env)
-        until(lambda: not run.spooled())
-        process.communicate()
-
-
 def test_mutual_tls_and_headers_over_grpc(run, tls):
     key, certificate, env = tls
     calls = []
@@ -251,3 +212,96 @@ def test_mutual_tls_and_headers_over_grpc(run, tls):
     assert done[::2] == (0, "")
     [(metadata, span)] = calls
     assert (metadata["x-key"], span.attributes[COST]) == ("abc", 0.25)
+
+
+def test_without_an_endpoint_nothing_is_said_and_nothing_waits(run):
+    done = run.box.run(metered(SPEND))
+    assert (done.returncode, done.stderr, run.undelivered()) == (0, "", 0)
+    for command in ["flush"], ["watch", "--once"], ["status"], ["doctor"]:
+        done = run.box.run(["agent-spend", *command])
+        assert (done.returncode, "collector" in done.stdout + done.stderr) == (0, False), done
+
+
+@protocols
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_dead_collector_gives_one_warning_and_is_not_waited_for(run, protocol, silent):
+    with dead(silent=silent) as port:
+        # Any wait for this timeout would outlast the test's own.
+        env = pointing_at(port, protocol) | {"OTEL_EXPORTER_OTLP_TIMEOUT": "3000"}
+        code, _, stderr = run.finish(metered(f"{SPEND}; sys.exit(3)"), **env)
+    assert stderr.startswith(f"agent-spend: cannot export to 127.0.0.1:{port} (")
+    assert (code, stderr.count("\n"), stderr.endswith(KEPT), run.undelivered()) == (3, 1, True, 1)
+
+
+def test_with_the_memory_ledger_the_warning_says_that_it_is_lost(run):
+    with dead(silent=False) as port:
+        stderr = run.finish(metered(SPEND), **pointing_at(port), AGENT_SPEND_LEDGER="memory")[2]
+    assert stderr.endswith("it is lost\n")
+
+
+@protocols
+def test_concurrent_later_runs_deliver_it_once(run, sink, protocol):
+    sink.stop()
+    for _ in range(2):
+        run.finish(metered(SPEND), **sink.env(protocol), OTEL_SERVICE_NAME="early")
+    sink.start()
+    command = metered(f"{SPEND}; sys.stdin.read()")
+    later = [run.start(command, **sink.env(protocol)) for _ in range(3)]
+    sink.wait_for(lambda: len(sink.sends) >= 2 and sink.total("agent_spend.cost") >= 1.25)
+    assert [process.communicate()[1] for process in later] == [b""] * 3
+    early = [send for send in sink.sends if send.resource["service.name"] == "early"]
+    assert (len(early), len(sink.sends), sink.total("agent_spend.cost")) == (2, 5, 1.25)
+    assert run.undelivered() == 0
+
+
+def test_a_collector_that_answers_after_the_run_has_ended_gets_each_dollar_once(run, sink):
+    sink.answer_delay = 20
+    for _ in range(2):  # the second also repeats the first one's export
+        assert run.finish(metered(SPEND), **sink.env())[2].endswith(KEPT)
+    sink.answer_delay = 0
+    assert run.finish(["agent-spend", "flush"], **sink.env())[0] == 0
+    assert sink.total("agent_spend.cost") == 0.5
+    assert len({send.span_id for send in sink.sends}) == 2
+
+
+def test_a_run_that_is_delivered_later_keeps_its_phase_and_its_ci_job(run, sink):
+    sink.stop()
+    ci = {"GITHUB_ACTIONS": "true", "GITHUB_RUN_ID": "7"}
+    run.finish(metered(SPEND, "--phase", "lint", "--ci"), **sink.env(), **ci)
+    sink.start()
+    assert run.finish(["agent-spend", "flush"], **sink.env())[0] == 0
+    assert sink.sends[0].attributes["cicd.pipeline.run.id"] == "7"
+    assert sink.total("agent_spend.phase.cost", **{"phase.outcome": "passed"}) == 0.25
+
+
+@pytest.mark.parametrize("status", [302, 307])
+def test_a_redirect_gets_no_key_and_is_no_delivery(run, status):
+    with answering(200) as other:
+        location = {"Location": f"http://127.0.0.1:{other.server_port}/?key=hunter2"}
+        with answering(status, headers=location) as server:
+            env = pointing_at(server.server_port)
+            stderr = run.finish(metered(SPEND), **env, OTEL_EXPORTER_OTLP_HEADERS="api-key=k")[2]
+    assert stderr.endswith(f"(HTTP {status}, a redirect, which is not followed); {KEPT}")
+    assert (other.requests, run.undelivered(), "hunter2" in stderr) == ([], 1, False)
+
+
+def test_a_redirect_is_no_delivery_over_grpc(run):
+    with redirecting_over_http2() as port:
+        stderr = run.finish(metered(SPEND), **pointing_at(port, "grpc"), **TRACES_ONLY)[2]
+    assert stderr.endswith(f"(HTTP 302, a redirect, which is not followed); {KEPT}")
+
+
+def test_a_refusal_over_grpc_is_named(run):
+    with answering_grpc("UNAUTHENTICATED") as server:
+        env = pointing_at(server.server_port, "grpc") | TRACES_ONLY
+        assert run.finish(metered(SPEND), **env)[2].endswith(f"(UNAUTHENTICATED); {KEPT}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "kept"),
+    [("text/html", b"\n<!doctype html>", 1), ("text/html", b"", 0), ("application/json", b"{}", 0)],
+)
+def test_a_web_page_is_the_only_200_that_is_no_delivery(run, kind, content, kept):
+    with answering(200, headers={"Content-Type": kind}, content=content) as server:
+        stderr = run.finish(metered(SPEND), **pointing_at(server.server_port))[2]
+    assert (run.undelivered(), "a web page" in stderr) == (kept, kept > 0)

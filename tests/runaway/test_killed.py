@@ -128,7 +128,7 @@ def test_a_paused_process_that_lost_its_lease_counts_nothing_twice(service, serv
     assert scene.sink.total("agent_spend.sends") == 2
 
 
-def test_the_next_instrumented_process_heals_by_itself(scene):
+def test_the_next_instrumented_process_recovers_them(scene):
     scene.start()
     scene.kill()
     heir = scene.service.start("agent_spend.configure(); wait_for_signal()", **scene.env)
@@ -138,7 +138,7 @@ def test_the_next_instrumented_process_heals_by_itself(scene):
     scene.assert_exported_once()
 
 
-def test_the_next_run_heals_too(scene, run):
+def test_the_next_run_recovers_them_too(scene, run):
     scene.start()
     scene.kill()
     assert run.finish(metered(SPEND), **scene.env)[0] == 0
@@ -159,7 +159,7 @@ def test_a_process_that_exports_nothing_leaves_the_dead_to_one_that_does(
     assert len(read("orphans", 9)) == 2
 
 
-def test_what_flush_cannot_deliver_waits_in_the_spool(service, path):
+def test_what_flush_cannot_deliver_waits_in_the_ledger(service, path):
     scene = Scene(service, str(path))
     scene.start()
     scene.kill()
@@ -201,7 +201,7 @@ BUSY = """
 
 @pytest.mark.parametrize("seed", range(5))
 def test_kills_at_random_moments(service, path, seed):
-    """The counter can lack only the export that was on its way, and is never too high."""
+    """The counter is never low, and is too high only by the export that was on its way."""
     scene = Scene(service, str(path))
     env = scene.env | {"OTEL_METRIC_EXPORT_INTERVAL": "600000", "OTEL_BSP_SCHEDULE_DELAY": "200"}
     process = service.start(BUSY.format(seed=seed), **env)
@@ -223,4 +223,4 @@ def test_kills_at_random_moments(service, path, seed):
     if notes.count("exporting") > notes.count("delivered"):
         notes = notes[: max(i for i, note in enumerate(notes) if note == "exporting")]
         on_its_way = in_ledger - paid_before_last("exporting")
-    assert in_ledger - on_its_way <= scene.sink.total("agent_spend.cost") <= in_ledger
+    assert in_ledger <= scene.sink.total("agent_spend.cost") <= in_ledger + on_its_way

@@ -294,21 +294,29 @@ def test_filters_offer_what_was_seen_and_narrow_the_total(day):
     board = day.board()
     assert {name: board.choices(name) for name in board.variables} == {
         "service": ["batch", "ci", "shop/bot"],
-        "team": ["ads", "ci", "search"],
+        "value": ["ads", "ci", "search"],
         "runtime": ["acme", "claude"],
     }
-    for name in ("service", "team", "runtime"):
+    for name, noun in {"service": "service", "value": "team", "runtime": "runtime"}.items():
         for choice in board.choices(name):
             narrowed = day.board(**{name: choice}).total("Spend")
-            assert narrowed == dollars(bars(board, f"Spend by {name}")[choice])
+            assert narrowed == dollars(bars(board, f"Spend by {noun}")[choice])
+
+
+def test_the_dashboard_groups_and_filters_by_any_label(day):
+    label = "agent_spend_phase_name"
+    board = day.board(label=label)
+    by_phase = bars(board, f"Spend by {label}")
+    assert by_phase == dollars(bars(board, "Spend by phase"))
+    assert "lint" in board.choices("value")
+    assert day.board(label=label, value="lint").total("Spend") == dollars(by_phase["lint"])
 
 
 def test_jaeger_has_every_send_once(day):
     sends = sends_in([t for name in ("bot", "ci", "batch") for t in day.traces(service=name)])
-    # The SDK's span exporter gives up after ten seconds. Only its metrics catch up.
-    kept = [tags(send) for send in sends if tags(send).get("gen_ai.conversation.id") != "offline"]
-    assert len(kept) == day.runs + SERVICE_SENDS + len(KILLED) - 1
-    assert sum(send.get("agent_spend.cost.usd", 0) for send in kept) == dollars(day.bill - OFFLINE)
+    costs = {send["spanID"]: tags(send).get("agent_spend.cost.usd", 0) for send in sends}
+    assert len(costs) == day.runs + SERVICE_SENDS + len(KILLED)
+    assert sum(costs.values()) == dollars(day.bill)
 
 
 def test_jaeger_finds_a_session_across_a_restart_under_its_phase(day):
@@ -323,12 +331,12 @@ def test_jaeger_finds_the_unmetered_send_under_its_phase(day):
     assert phase_above(send, traces) == "phase review"
 
 
-def test_the_dearest_session_links_to_its_traces(day):
+def test_the_most_expensive_session_links_to_its_traces(day):
     board = day.board()
-    labels, cost = board.series("Dearest sessions")[0]
+    labels, cost = board.series("Most expensive sessions")[0]
     assert (labels["gen_ai_conversation_id"], cost) == ("runaway", [RUNAWAY])
 
-    (_, links) = board.panels["Dearest sessions"]["fieldConfig"]["overrides"]
+    (_, links) = board.panels["Most expensive sessions"]["fieldConfig"]["overrides"]
     search = links["properties"][0]["value"][0]["url"].partition("?")[2]
     for variable, value in {
         "__data.fields.Service:percentencode": quote(labels["job"]),
@@ -354,7 +362,7 @@ def test_the_budgets_panel_shows_each_budget(day):
     }
     assert used["reviews", "lifetime", None] == 1
     assert used["team", "month", "ads"] == pytest.approx(FAILED_PHASE / 100)
-    narrowed = day.board(team="ads").series("Budgets used")
+    narrowed = day.board(value="ads").series("Budgets used")
     assert {labels.get("team") for labels, _ in narrowed} == {None, "ads"}
 
 

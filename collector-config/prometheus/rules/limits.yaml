@@ -1,10 +1,11 @@
 # Every threshold of the alerts. A limit applies to each value of the `team` label on its own,
 # and spend without that label counts as one more team. A limit of +Inf is never reached.
+# group_by.py makes a copy of these files for another label.
 
 groups:
   - name: agent-spend-limits
     rules:
-      # One session's whole cost. Set it above your dearest ordinary task.
+      # One session's whole cost. Set it above your most expensive ordinary task.
       - record: agent_spend:limit
         labels: {check: session_usd}
         expr: 25
@@ -46,10 +47,10 @@ groups:
       #   labels: {check: daily_usd, team: search}
       #   expr: 500
 
-      # For all teams: the share of a daily limit, or of a budget, that earns an early warning.
+      # For every team: the share of a daily limit, or of a budget, that earns an early warning.
       - record: agent_spend:warning_share
         expr: 0.8
 
-      # For all teams: below this many sends in an hour, the unmetered share is noise.
+      # For every team: below this many sends in an hour, the unmetered share is noise.
       - record: agent_spend:fewest_sends
         expr: 20

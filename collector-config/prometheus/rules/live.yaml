@@ -6,6 +6,7 @@ groups:
     interval: 5s
     rules:
       # The gauge itself is quickest; `unbooked` adds sessions that were delivered late.
+      # A series with no session id is the most expensive recent send that has no session.
       # Sessions under every limit are left out, or each would cost two more series.
       - record: agent_spend:level
         labels: {check: session_usd}
@@ -28,7 +29,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: One session has cost more than its limit.
-          description: Session {{ $labels.gen_ai_conversation_id }} of {{ $labels.job }} has cost ${{ printf "%.2f" $value }}.
+          description: >-
+            {{ with $labels.gen_ai_conversation_id }}Session {{ . }}{{ else }}A send with no session{{ end }}
+            of {{ $labels.job }} has cost ${{ printf "%.2f" $value }}.
 
       # Nothing marks the end of a pushed series, so a killed process's last value would stand for
       # five minutes. The window must exceed the longest export interval: 60 s is the SDK's default.

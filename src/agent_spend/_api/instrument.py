@@ -14,11 +14,11 @@ from agent_spend._contract.runtime import Runtime, Sdk
 from agent_spend._engine import lifecycle, sigterm
 from agent_spend._export import telemetry
 from agent_spend._pricing import price_file
-from agent_spend._sources.healing import heal
 from agent_spend._sources.hooks import Patches, is_disabled
+from agent_spend._sources.orphans import recover_in_background
 from agent_spend._sources.registry import runtimes
 
-_HEAL_AFTER_SECONDS = 1.0  # the program's own start comes first
+_RECOVER_AFTER_SECONDS = 1.0  # the program's own start comes first
 
 _lock = threading.RLock()
 _patches: dict[tuple[str, str], Patches | None] | None = None
@@ -47,7 +47,7 @@ def instrument(
         if _patches is not None:
             return
         _patches = {}
-    guarded(heal)(_HEAL_AFTER_SECONDS)
+    guarded(recover_in_background)(_RECOVER_AFTER_SECONDS)
     for runtime in runtimes():
         for sdk in runtime.sdks:
             if not is_disabled(runtime.name, sdk.distribution):

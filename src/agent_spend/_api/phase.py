@@ -94,6 +94,7 @@ class Phase(Activity):
             return
         self._outcome = outcome = self._outcome or outcome
         self._final, sums, count = self._summarise(), self._sums, self._telemetry.count_phase
+        sums.outcome = outcome
         count(self.name, outcome, sums.labels, sums.own_cost, 1)
         sums.count_late = lambda cost: count(self.name, outcome, sums.labels, cost, 0)
         spans.end_phase(self._span, sums, outcome, error_type, at_ns)

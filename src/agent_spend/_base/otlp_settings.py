@@ -7,14 +7,19 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Literal, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+from urllib.parse import urlsplit
 
 from opentelemetry.util.re import parse_env_headers
 
 from agent_spend._base.guard import warn_once
 
 Signal = Literal["traces", "metrics"]
+PemFile = Literal["certificate", "client_certificate", "client_key"]
 
+UNNAMED = "the endpoint"
 PREFIX = "OTEL_EXPORTER_OTLP_"
 INTERVAL = "OTEL_METRIC_EXPORT_INTERVAL"
 OWN_INTERVAL_SECONDS = 5.0  # the SDK's minute would hide a runaway for that long
@@ -36,13 +41,19 @@ class Ignored(NamedTuple):
 
 
 def exporter_names(signal: Signal, env: Mapping[str, str]) -> list[str]:
-    """`otlp`, `console`, both or neither."""
+    """Return `otlp`, `console`, both or neither."""
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     names = [name.strip().lower() for name in (env.get(variable) or "otlp").split(",")]
     if unknown := set(names) - {"otlp", "console", "none"}:
         raise ValueError(f"{variable} names {min(unknown)!r}; use otlp, console or none")
     disabled = env.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     return [] if disabled or "none" in names else names
+
+
+def is_wanted(signal: Signal, env: Mapping[str, str]) -> bool:
+    """Say whether a command should use OTLP: an endpoint is set, or `otlp` is asked for by name."""
+    asked = env.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower()
+    return bool(setting(signal, "ENDPOINT", env)) or "otlp" in asked
 
 
 def protocol(signal: Signal, env: Mapping[str, str]) -> Literal["grpc", "http"]:
@@ -64,7 +75,7 @@ def protocol(signal: Signal, env: Mapping[str, str]) -> Literal["grpc", "http"]:
 
 
 def variable_for(signal: Signal, name: str, env: Mapping[str, str]) -> str:
-    """The variable that decides an OTLP setting: the signal's own, or else the shared one."""
+    """Name the variable that decides an OTLP setting: the signal's own, or else the shared one."""
     own = f"{PREFIX}{signal.upper()}_{name}"
     return own if env.get(own) else PREFIX + name
 
@@ -80,7 +91,7 @@ def compression(signal: Signal, env: Mapping[str, str]) -> str:
 
 
 def headers(signal: Signal, env: Mapping[str, str]) -> Mapping[str, str]:
-    """Without the malformed ones, as in the SDK. Raises `ValueError` if one cannot be sent."""
+    """Return the well-formed headers. Raises `ValueError` if one cannot be sent."""
     found = _parse_headers(setting(signal, "HEADERS", env))
     chosen = protocol(signal, env)
     if not all(_SENDABLE[chosen].fullmatch(f"{name}:{value}") for name, value in found.items()):
@@ -110,7 +121,7 @@ def malformed_headers_unlogged() -> Iterator[None]:
 
 
 def metric_interval(env: Mapping[str, str]) -> float | None:
-    """The seconds between metric exports, if the variable gives any. Infinite is only at exit."""
+    """Return the seconds between metric exports, if they are set. Infinite is only at exit."""
     with suppress(ValueError):
         if (milliseconds := float(env.get(INTERVAL, ""))) > 0:
             return milliseconds / 1000
@@ -118,7 +129,7 @@ def metric_interval(env: Mapping[str, str]) -> float | None:
 
 
 def ignored(signal: Signal, env: Mapping[str, str]) -> Iterator[Ignored]:
-    """The settings for this signal that are not followed."""
+    """Yield the settings for this signal that are not followed."""
     if env.get("OTEL_CONFIG_FILE"):
         yield Ignored(
             "OTEL_CONFIG_FILE is not read by agent-spend, which follows the other OTEL_* variables",
@@ -131,6 +142,11 @@ def ignored(signal: Signal, env: Mapping[str, str]) -> Iterator[Ignored]:
         variable = variable_for(signal, "COMPRESSION", env)
         text = f"{variable} is {chosen!r}, which is not supported, so exports are not compressed"
         yield Ignored(text, "Use gzip, deflate or none.")
+    if setting(signal, "TIMEOUT", env) and not _timeout(signal, env):
+        variable = variable_for(signal, "TIMEOUT", env)
+        yield Ignored(
+            f"{variable} is {env[variable]!r}, and is ignored", "Give a number of seconds."
+        )
     entries = filter(str.strip, setting(signal, "HEADERS", env).split(","))
     if not all(map(_parse_headers, entries)):
         text = f"a malformed header in {variable_for(signal, 'HEADERS', env)} is left out"
@@ -140,3 +156,88 @@ def ignored(signal: Signal, env: Mapping[str, str]) -> Iterator[Ignored]:
 def warn_of_ignored(signal: Signal, env: Mapping[str, str]) -> None:
     for text, remedy, _ in ignored(signal, env):
         warn_once(text, "%s. %s", text, remedy)
+
+
+class Endpoint(NamedTuple):
+    """Where one signal goes and how, by the `OTEL_EXPORTER_OTLP_*` variables."""
+
+    signal: Signal
+    protocol: str
+    url: str
+    headers: Mapping[str, str]
+    timeout: float
+    compression: str
+    insecure: bool
+    certificate: str | None
+    client_certificate: str | None
+    client_key: str | None
+
+    @classmethod
+    def of(cls, signal: Signal, env: Mapping[str, str]) -> Self:
+        """Raises `ValueError`, naming the variable. Units and defaults are the Python SDK's."""
+        read = partial(setting, signal, env=env)
+        chosen = protocol(signal, env)
+        endpoint = read("ENDPOINT") or f"http://localhost:{4317 if chosen == 'grpc' else 4318}"
+        variable = variable_for(signal, "ENDPOINT", env)
+        scheme = _scheme(endpoint, variable)
+        if chosen == "http" and scheme not in ("http", "https"):
+            raise ValueError(f"{variable} must begin with http:// or https://")
+        if chosen == "http" and variable == f"{PREFIX}ENDPOINT":
+            endpoint = f"{endpoint.removesuffix('/')}/v1/{signal}"
+        insecure = read("INSECURE").lower() or str(scheme == "http").lower()
+        return cls(
+            signal,
+            chosen,
+            endpoint,
+            headers(signal, env),
+            _timeout(signal, env) or 10.0,
+            compression(signal, env),
+            insecure == "true" and scheme != "https",
+            read("CERTIFICATE") or None,
+            read("CLIENT_CERTIFICATE") or None,
+            read("CLIENT_KEY") or None,
+        )
+
+    @property
+    def uses_tls(self) -> bool:
+        if self.protocol == "grpc":
+            return not self.insecure
+        return urlsplit(self.url).scheme == "https"
+
+    @property
+    def address(self) -> str:
+        return address_of(self.url)
+
+    def read(self, file: PemFile) -> bytes | None:
+        """Raises `ValueError` without the path, where users sometimes put the key itself."""
+        path: str | None = getattr(self, file)
+        try:
+            return Path(path).read_bytes() if path else None
+        except OSError as error:
+            variable = f"{PREFIX}{file.upper()}"
+            raise ValueError(f"the file in {variable} cannot be read ({error.strerror})") from None
+
+
+def _scheme(endpoint: str, variable: str) -> str:
+    try:
+        parts = urlsplit(endpoint)
+        _ = parts.port  # no number, if a password holds a bare / ? or #
+    except ValueError:  # the parser's message quotes the password
+        raise ValueError(f"{variable} is not a URL") from None
+    return parts.scheme
+
+
+def _timeout(signal: Signal, env: Mapping[str, str]) -> float | None:
+    with suppress(ValueError):
+        if (seconds := float(setting(signal, "TIMEOUT", env))) > 0:
+            return min(seconds, 3600)
+    return None
+
+
+def address_of(url: str) -> str:
+    """Return an endpoint for a message, without the parts that can hold a secret."""
+    if url.startswith("unix:"):
+        return url
+    authority, *rest = re.split("[/?#]", re.sub(r"^\w+://+", "", url), maxsplit=1)
+    # A later @ may end a password that holds a bare slash, or be part of a key in the query.
+    return UNNAMED if "@" in "".join(rest) else authority.rpartition("@")[2]

@@ -1,4 +1,4 @@
-"""The open sends, and the one way in which a send ends, whatever ended it.
+"""Holds the open sends, and ends each in the same way, whatever made it end.
 
 Sends that have ended are written in a batch before any caller is released. Open ones are written
 on the worker's tick.
@@ -6,6 +6,7 @@ on the worker's tick.
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import takewhile
 
 from opentelemetry import trace
@@ -14,8 +15,9 @@ from opentelemetry.context import Context
 from agent_spend._base.guard import guarded
 from agent_spend._base.recent import Recent
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.counters import Counters
 from agent_spend._engine.journal import Journal
+from agent_spend._engine.outbox import Outbox
+from agent_spend._engine.outlet import Outlet
 from agent_spend._engine.scope import with_scope
 from agent_spend._engine.send import Send, new_id
 from agent_spend._ledger.entries import Recovered, is_watched
@@ -30,9 +32,10 @@ _MAX_LATE = 10_000
 class Books:
     """Only the worker calls it."""
 
-    def __init__(self) -> None:
+    def __init__(self, outlet: Callable[[], Outlet]) -> None:
+        self._outlet = outlet
         self.journal = Journal()
-        self.counters = Counters(self.journal, self._open_cost)
+        self.outbox = Outbox(self.journal, self._open_cost)
         self.open: dict[str, Send] = {}
         """By id, until they are closed in the ledger."""
         self._changed: dict[Send, None] = {}
@@ -59,7 +62,7 @@ class Books:
 
     def write_ended(self) -> None:
         while self._ended:
-            # A send with others inside it needs to know what they were booked at.
+            # A send with others inside it needs to know what they have cost.
             first, *rest = self._ended
             batch = [first, *takewhile(lambda s: not (s.enclosure and s.enclosure.open), rest)]
             del self._ended[: len(batch)]
@@ -101,6 +104,7 @@ class Books:
             self._close(rest, record)
 
     def _write(self, sends: list[Send]) -> None:
+        self.journal.destination = self._outlet().destination
         for send in sends:
             self._note_nested(send)
             if send.detail is not None:
@@ -119,14 +123,13 @@ class Books:
     def _hold(self, send: Send, record: Record) -> None:
         send.record = record
         if send.detail is not None:
-            guarded(send.detail.show)(send.own_charge, record, ended=False)
+            guarded(send.detail.update)(send, record, ended=False)
         if record.cost:
             self._spending[record.runtime, record.session_id].add(send)
         send.spent = send.with_all_requests(record)
         for allowance in send.scope.allowances:
             allowance.cost += allowance.held(send.spent)
-        if record.cost or record.tokens or send.counted != Amounts():
-            self.counters.note(send)
+        self.outbox.written(send)
 
     def _forget_cost(self, send: Send) -> None:
         """Take back what `_hold` added."""
@@ -144,7 +147,7 @@ class Books:
         scope, send_id = send.scope, send.started.id
         send.record, send.closed = record, True
         self.open.pop(send_id, None)
-        _end_spans(send, record)
+        is_confirmed = _end_spans(send, record)
         spent = send.with_all_requests(record)
         send.evidence = Evidence()
         for phase in scope.phases:
@@ -166,13 +169,16 @@ class Books:
         for other in self._spending.get(send.session, ()):  # its baseline has moved
             if not other.ended:
                 self._changed[other] = None
-        self.counters.note(send)
+        self.outbox.written(send)
+        if not is_confirmed:
+            self.outbox.expect_no_answer(send)
 
     def _start_over(self, send: Send) -> None:
-        """This process was paused, and another closed the send. The rest is booked anew.
+        """This process was paused, and another closed the send. The rest is recorded as a new send.
 
         Not so for one that was never its own, but adopted or watched.
         """
+        self.outbox.forget(send.ledger_id)
         if send.inherited is not None or is_watched(send.ledger_id):
             self.open.pop(send.started.id, None)
             return
@@ -204,11 +210,10 @@ class Books:
         return sum(other.record.cost or 0 for other in spending if other.record)
 
 
-def _end_spans(send: Send, record: Record) -> None:
-    """The send's own is the last, since a full queue drops the oldest."""
-    if (detail := send.detail) is not None:
-        guarded(detail.show)(send.own_charge, record, ended=True)
-        guarded(detail.end)(send.own_charges(), record)
-    guarded(send.outlet.add_usage)(send.span, send.started, record, send.own_charges())
-    guarded(send.outlet.end_span)(send.span, record)
-    send.span, send.detail = trace.NonRecordingSpan(send.span.get_span_context()), None
+def _end_spans(send: Send, record: Record) -> bool:
+    """Return True if an exporter will report their delivery."""
+    if send.detail is not None:
+        guarded(send.detail.update)(send, record, ended=True)
+    span, end = send.span, guarded(send.outlet.end_span)
+    send.span, send.detail = trace.NonRecordingSpan(span.get_span_context()), None
+    return bool(end(send.ledger_id, span, send.started, record, send.own_charges()))

@@ -1,6 +1,5 @@
-"""Ties the worker to the books, and does what time calls for: following files, stopping, exit."""
+"""Connects the worker to the sends, and does the timed work: following, stopping and exit."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -24,6 +23,7 @@ _ATTEMPTS = 3
 _UPKEEP_SECONDS = 0.2
 _IDLE_SECONDS = 3600.0
 _COLLECTION_SECONDS = 2.0
+_CONFIRM_SECONDS = 5.0
 _WAVE = 200
 
 
@@ -51,7 +51,7 @@ class Engine:
     def __init__(self, outlet: Callable[[], Outlet]) -> None:
         self.outlet = outlet
         """Gives what new sends export to."""
-        self.books = Books()
+        self.books = Books(outlet)
         self.limits = Limits(self.books)
         self.followed: dict[Followed, None] = {}
         self.stoppable: dict[Send, Followed] = {}
@@ -61,21 +61,31 @@ class Engine:
         """The open phases, each with what ends it when the process exits."""
         self.chore: tuple[float, Callable[[], object]] | None = None
         """A job to be done once, and when."""
+        self.at_exit: Callable[[], object] | None = None
+        """A job to be done before a normal exit."""
         self._stopping: dict[Send, _Stop] = {}
         self._closing: list[Followed] = []
         self.worker = Worker(self.books.write_ended, self._tick)
 
     # For any thread
 
-    def collect(self, shares: list[Share] | None = None) -> list[shared_budgets.Use]:
-        """Metrics are being collected: bring the counters up to date, and read these budgets."""
-        uses: list[shared_budgets.Use] = []
+    def collect(self) -> int:
+        """Bring the counters up to date. Return the number of the latest complete collection."""
 
         def job() -> None:
             self.books.write_all()
-            self.books.counters.show()
-            # The last collection comes after the ledger has closed, and must not open it again.
-            if shares and self.books.journal.is_open:
+            self.books.outbox.count()
+
+        self.worker.post(lane := Lane(), job)
+        self.worker.wait_fully(lane, _COLLECTION_SECONDS)
+        return self.books.outbox.collection
+
+    def read_budgets(self, shares: list[Share]) -> list[shared_budgets.Use]:
+        uses: list[shared_budgets.Use] = []
+
+        def job() -> None:
+            # The last collection can come after the ledger has closed, and must not open it again.
+            if self.books.journal.is_open:
                 uses.extend(shared_budgets.read(self.books.journal.ledger, shares))
 
         self.worker.post(lane := Lane(), job)
@@ -87,15 +97,34 @@ class Engine:
         self.worker.post(lane := Lane(), lambda: self.worker.behind(self.worker.paused))
         self.worker.wait_fully(lane)
 
-    def flush_exports(self) -> None:
-        """For whoever ends many sends at once, and could overfill the SDK's queue of spans."""
-        for provider in self.outlet().providers():
-            getattr(provider, "force_flush", bool)()
+    def flush_exports(self, deadline: float | None = None, *, last: bool = False) -> int:
+        """Export everything now. Return the number of sends that have not arrived.
+
+        After the `last` flush they are left to the next process, and the ledger is closed.
+        """
+        outbox, recovered, left = self.books.outbox, [], []
+
+        def before() -> None:
+            recovered.extend(self._recovered_outlets())
+
+        def after() -> None:
+            left.append(outbox.undelivered())
+            if last:
+                outbox.close()
+
+        deadline = deadline or time.monotonic() + _COLLECTION_SECONDS
+        self.worker.post(lane := Lane(), before)
+        self.worker.wait_fully(lane, max(0, deadline - time.monotonic()))
+        self.outlet().flush(recovered, deadline, last=last)
+        self.worker.post(lane, after)
+        self.worker.wait_fully(lane, _CONFIRM_SECONDS)
+        return left[0] if left else outbox.undelivered()
 
     def end_open(self, hurry_at: float, deadline: float) -> None:
-        """End every send and phase, and close the ledger. The times are on the monotonic clock.
+        """End every send and phase. The times are on the monotonic clock.
 
-        From `hurry_at` on, sends end without what session files and servers could have added.
+        The ledger closes once the exporters have answered. From `hurry_at` on, sends end without
+        what session files and servers could have added.
         """
         self.worker.post(lane := Lane(), self._end_open, deadline)
         if not self.worker.wait_fully(lane, max(0, hurry_at - time.monotonic())):
@@ -111,7 +140,7 @@ class Engine:
         await self.worker.behind({lane for lane in lanes if lane.paused})
 
     def enforce(self) -> None:
-        """Stop the sends that have reached a limit, and press those that were slow to stop."""
+        """Stop the sends that have reached a limit, and try harder with those that go on."""
         self.books.write_all()
         self.stoppable = {send: by for send, by in self.stoppable.items() if not send.ended}
         self._stopping = {send: due for send, due in self._stopping.items() if not send.ended}
@@ -137,7 +166,9 @@ class Engine:
             elif not self._closing:
                 channel.follow(now)
         self.enforce()
-        books.counters.upkeep()
+        books.outbox.upkeep()
+        if books.outbox.is_busy:
+            self.outlet().retry(self._recovered_outlets())
         if books.journal.is_open:
             books.take_late(books.journal.ledger.upkeep())
             if self.notices and not books.journal.ledger.is_behind:
@@ -148,7 +179,7 @@ class Engine:
         if self.followed or books.open:
             return None
         if (
-            books.counters.busy
+            books.outbox.is_busy
             or self.notices
             or (books.journal.is_open and books.journal.ledger.busy)
         ):
@@ -161,8 +192,8 @@ class Engine:
                 notice.withdraw()
         self.notices = {send: notice for send, notice in self.notices.items() if notice.is_posted}
 
-    async def _close_channels(self) -> None:
-        """In waves, so that when time runs out some sends have ended, instead of all being half
+    async def _close_channels(self, deadline: float) -> None:
+        """Close them in waves, so that when time runs out some sends have ended and none is half
         done. The newest go first, since a send is newer than the one that it is inside."""
         self._closing = list(self.followed)
         while wave := self._closing[-_WAVE:]:
@@ -171,19 +202,22 @@ class Engine:
                 channel.close(_EXIT)
             await self.worker.behind([channel for channel in wave if isinstance(channel, Lane)])
             self.books.write_ended()
+            if time.monotonic() > deadline:  # the rest stay open in the ledger, as after a kill
+                return
         await self.worker.behind(self.worker.paused)
 
     async def _end_open(self, deadline: float) -> None:
         self.chore, books = None, self.books
-        await self._close_channels()
-        books.write_ended()
+        await self._close_channels(deadline)
+        books.write_all()
         for phase in sorted(self.phases, key=lambda phase: -phase.depth):
             guarded(self.phases[phase])()
-        books.counters.show()
-        books.counters.release(math.inf)
-        if late := books.journal.close(deadline):
-            books.take_late(late)
-            books.counters.show()
-            books.counters.release(math.inf)
-            books.journal.close(deadline)
+        if books.journal.is_open:
+            books.take_late(books.journal.drain(deadline))
         self._withdraw_notices()
+        is_stuck = books.journal.is_open and books.journal.ledger.is_behind
+        books.outbox.finish(0 if is_stuck else deadline)
+        self.outlet().retry(self._recovered_outlets())
+
+    def _recovered_outlets(self) -> list[Outlet]:
+        return [it for it in self.books.outbox.unconfirmed_outlets() if it.is_recovered]

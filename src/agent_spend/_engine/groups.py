@@ -44,6 +44,7 @@ class PhaseSums:
         self.cost: int | None = None
         self.tokens = Tokens()
         self.last_send_died = False
+        self.outcome: str | None = None
         self.count_late: Callable[[int], None] | None = None
         """Set once it has ended: takes the cost of a send that outlived it."""
 

@@ -1,4 +1,4 @@
-"""This process's engine: made at first use, left behind by a fork, and wound up at exit."""
+"""Makes this process's engine at first use, replaces it after a fork, and ends it at exit."""
 
 import atexit
 import os
@@ -42,7 +42,7 @@ def engine(outlet: Callable[[], Outlet]) -> Engine:
             if _process.engine is None:
                 _process.engine = Engine(outlet)
                 _process.engine.worker.start()  # second: under gevent, this lets other callers in
-                _arm()
+                _register_exit_hooks()
     assert _process.engine is not None
     return _process.engine
 
@@ -52,10 +52,15 @@ def running() -> Engine | None:
 
 
 def end_open(hurry_after: float = _EXIT_HURRY_AT, seconds: float = _EXIT_END_BY) -> None:
-    """End every open send and phase, and put the ledger in order."""
+    """End every open send and phase. The ledger closes once the exporters have answered."""
     if _process.engine is not None:
         now = time.monotonic()
         _process.engine.end_open(now + hurry_after, now + seconds)
+
+
+def deliver(deadline: float) -> int:
+    """After `end_open`, export everything and close the ledger. Return how many sends are left."""
+    return _process.engine.flush_exports(deadline, last=True) if _process.engine else 0
 
 
 @guarded
@@ -64,9 +69,11 @@ def watch_sigterm() -> None:
 
 
 @guarded
-def _arm() -> None:
+def _register_exit_hooks() -> None:
     watch_sigterm()
     _end_first_at_exit()
+    if celery := sys.modules.get("celery.signals"):  # its prefork children leave by `os._exit`
+        celery.worker_process_shutdown.connect(_on_celery_shutdown)
     # This private hook runs just before the exit handlers, when the providers have added theirs.
     with suppress(AttributeError, RuntimeError):
         threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
@@ -82,8 +89,20 @@ def _before_exit() -> None:
 
 def _end_first_at_exit() -> None:
     """Exit handlers run last one first, and the providers' handlers shut export down."""
-    atexit.unregister(end_open)
-    atexit.register(end_open)
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+
+
+def _at_exit() -> None:
+    if (found := _process.engine) is not None and not _process.flushed:
+        if found.at_exit is not None:
+            found.worker.post(lane := Lane(), found.at_exit)
+            found.worker.wait_fully(lane)
+        end_open()
+
+
+def _on_celery_shutdown(**_: object) -> None:
+    _end_and_flush()
 
 
 def _on_sigterm(die: sigterm.Die) -> None:
@@ -95,24 +114,19 @@ def _on_sigterm(die: sigterm.Die) -> None:
 
 @guarded
 def _end_and_flush() -> None:
-    """A child that has sent nothing has no engine, and what its providers hold is its parent's."""
+    """End the open sends and export them, in the few seconds that a dying process has."""
+    # A child that has sent nothing has no engine, and what its providers hold is its parent's.
     if _process.engine is None or _process.flushed:
         return
     deadline = time.monotonic() + _FLUSH_BY
     end_open(_HURRY_AT, _END_BY)
-    # On threads, so that the time limit holds against a dead collector.
-    flushes = [getattr(p, "force_flush", None) for p in _process.engine.outlet().providers()]
-    threads = [threading.Thread(target=guarded(job), daemon=True) for job in flushes if job]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    deliver(max(deadline, time.monotonic() + _FLUSH_BY - _END_BY))
     _process.flushed = True  # a pool may yet terminate its child, which has nothing more to flush
 
 
 @guarded
 def _park_worker() -> None:
-    """A child must not inherit a SQLite connection, or an import half done."""
+    """Pause the worker, so that a child inherits no SQLite connection and no half-done import."""
     if (found := _process.engine) is None:
         return
     parked, released = threading.Event(), threading.Event()

@@ -1,49 +1,75 @@
-"""What the engine needs of the layer that exports. The sources hand it one with each send."""
+"""Declares what the engine needs of the layer that exports. Each send has one outlet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanContext
 
 from agent_spend._engine.shared_budgets import Use
+from agent_spend._ledger.entries import Destination, Pending
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Labels, Record
 
 
 class RequestSpans(Protocol):
-    """The spans of one send's requests, and of the subagents that made them."""
+    """Makes the spans of one send's requests, and of the subagents that made them."""
 
-    def resume(self, charges: Iterable[Charge]) -> None:
-        """A dead process had these, and has left their subagents' spans open."""
+    def note(self, keys: Iterable[str]) -> None:
+        """Note the requests that are about to be offered to the ledger."""
 
-    def add(self, charge: Charge, record: Record) -> None: ...
+    def resume(self, charges: list[Charge], *, ended: bool) -> None:
+        """Go on from the requests that a dead process had."""
 
-    def end(self, charges: Iterable[Charge], record: Record) -> None: ...
+    def update(self, send: "HasRequests", record: Record, *, ended: bool) -> None:
+        """Make the spans that are due. Call it once the ledger has answered."""
+
+
+class HasRequests(Protocol):
+    def own_charge(self, key: str) -> Charge | None: ...
+
+    def own_charges(self) -> Iterable[Charge]: ...
 
 
 class Outlet(Protocol):
-    """A send's span and `RequestSpans` start on the caller's thread. The worker does the rest."""
+    """Exports sends. A send's spans start on the caller's thread, and the worker does the rest."""
 
     @property
-    def is_connected(self) -> bool:
-        """False if what is exported goes nowhere, as without an OpenTelemetry SDK."""
+    def destination(self) -> Destination:
+        """Where it exports to. The endpoint is empty if that is nowhere."""
+
+    @property
+    def counters(self) -> object:
+        """Identifies its counters, which several outlets can share."""
+
+    @property
+    def confirms_counters(self) -> bool:
+        """True if it reports the exports that arrive. If not, collected counts as delivered."""
+
+    @property
+    def can_confirm(self) -> bool:
+        """True while an exporter that reports its success is running."""
+
+    @property
+    def is_recovered(self) -> bool:
+        """True if it exports in a dead process's name."""
+
+    def for_orphans(self, sends: Sequence[Pending]) -> "Outlet":
+        """Return the outlet for these sends of one dead process."""
 
     def start_span(self, started: Started, parent: Context) -> Span: ...
 
     def revive_span(self, started: Started) -> Span:
-        """A dead process's span, with the ids that it had there."""
+        """Start a dead process's span again, with the ids that it had there."""
 
     def request_spans(self, span: Span, started: Started) -> RequestSpans | None:
-        """None if they are not wanted."""
+        """Return None if they are not wanted."""
 
-    def add_usage(
-        self, span: Span, started: Started, record: Record, charges: Iterable[Charge]
-    ) -> None:
-        """Repeat a send's figures where a backend looks for them, before its span ends."""
-
-    def end_span(self, span: Span, record: Record) -> None: ...
+    def end_span(
+        self, send_id: str, span: Span, started: Started, record: Record, charges: Iterable[Charge]
+    ) -> bool:
+        """End a send's span. Return True if its delivery will be reported."""
 
     def count(self, record: Record, more: Amounts, span: SpanContext) -> None: ...
 
@@ -55,16 +81,28 @@ class Outlet(Protocol):
 
     def watch_budgets(self, uses: Iterable[Use]) -> None: ...
 
-    def providers(self) -> list[object]:
-        """What is to be flushed before the process dies."""
+    def export_counters(self) -> None:
+        """Collect and export the metrics now. It blocks."""
+
+    def retry(self, recovered: Sequence["Outlet"]) -> None:
+        """In the background, send lost spans again and export these outlets' counters."""
+
+    def flush(self, recovered: Sequence["Outlet"], deadline: float, *, last: bool) -> None:
+        """Export everything now, and wait until the monotonic deadline at most.
+
+        After the `last` flush, what has not arrived is left to another process.
+        """
 
 
 class Nowhere(Outlet):
-    """For history, which would look like a spike on a counter."""
+    """Exports nothing. It is for history, which would look like a spike on a counter."""
 
-    @property
-    def is_connected(self) -> bool:
-        return False
+    destination = Destination()
+    counters = None
+    confirms_counters = can_confirm = is_recovered = False
+
+    def for_orphans(self, sends: Sequence[Pending]) -> Outlet:
+        return self
 
     def start_span(self, started: Started, parent: Context) -> Span:
         return INVALID_SPAN
@@ -72,11 +110,11 @@ class Nowhere(Outlet):
     def revive_span(self, started: Started) -> Span:
         return INVALID_SPAN
 
-    def providers(self) -> list[object]:
-        return []
+    def end_span(self, *_: object, **__: object) -> bool:
+        return False
 
     def _drop(self, *_: object, **__: object) -> None:
         pass
 
-    request_spans = add_usage = end_span = _drop
-    count = count_session = count_phase = watch_budgets = _drop
+    request_spans = count = count_session = count_phase = watch_budgets = _drop
+    export_counters = retry = flush = _drop

@@ -1,64 +1,90 @@
 """Finishes the work of dead processes: closes their sends, and exports what they had not."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from opentelemetry.context import Context
 
-from agent_spend._base.guard import warn_once
+from agent_spend._base.guard import guarded, warn_once
 from agent_spend._engine.engine import Engine
+from agent_spend._engine.outlet import Outlet
 from agent_spend._engine.scope import Scope, with_scope
 from agent_spend._engine.send import Keeper, Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Exported, Pending
+from agent_spend._model.counting import Progress
 from agent_spend._model.events import Charge, Ended, Event, SendInfo, Unmetered
-from agent_spend._model.notes import read_mark, read_notes
+from agent_spend._model.notes import read_notes
 from agent_spend._model.usage import Report
 
 Recover = Callable[[str, SendInfo], Iterable[Report | Event]]
 """Reads a send's session files, by its runtime and its location."""
 
 _EVERY_SECONDS = 30.0
+_AT_FIRST = 20
+"""Few are taken until an export has arrived, so that a short run in an outage stays quick."""
 _AT_ONCE = 500
 """Well below the 2,048 spans that a batch span processor holds."""
 
 
 class Recovery:
+    """Only the worker calls it."""
+
     def __init__(self, engine: Engine, recover: Recover) -> None:
         self._engine, self._recover = engine, recover
+        self._limit = _AT_FIRST
         self.adopted: list[Send] = []
         self.failure: Exception | None = None
         """Both are of the last round."""
 
-    def keep_up(self, seconds: float) -> None:
-        """Call `in_background` after so long. For the worker."""
+    def start_after(self, seconds: float) -> None:
         self._engine.chore = time.monotonic() + seconds, self.in_background
+        self._engine.at_exit = self._before_early_exit
+
+    async def _before_early_exit(self) -> None:
+        """Do the first round now, or a program that always ends quickly would never do one."""
+        if self._engine.books.journal.is_open and self._engine.outlet().can_confirm:
+            await self.in_background()
 
     async def in_background(self) -> None:
         """Do a round, and then one now and then: a lease can run out at any time."""
-        self.keep_up(_EVERY_SECONDS)
-        if self._engine.outlet().is_connected:  # or what it adopted would be exported nowhere
-            journal = self._engine.books.journal
-            was_open = journal.is_open
-            await self.round()
-            if len(self.adopted) >= _AT_ONCE and self._engine.chore is not None:
-                self.keep_up(1)
-            elif not (was_open or self.adopted):
-                journal.close(time.monotonic())
+        engine, journal = self._engine, self._engine.books.journal
+        is_delivering, was_open = engine.books.outbox.has_recovered_sends(), journal.is_open
+        self._again_in(1 if is_delivering else _EVERY_SECONDS)
+        engine.at_exit = None
+        if is_delivering or not (was_open or engine.outlet().destination.endpoint):
+            return
+        limit = self._limit
+        await self.round()
+        if len(self.adopted) >= limit and engine.chore is not None:
+            self._again_in(1)
+        elif not (was_open or self.adopted):
+            journal.close(time.monotonic())
+
+    def _again_in(self, seconds: float) -> None:
+        self._engine.chore = time.monotonic() + seconds, self.in_background
 
     async def round(self) -> None:
-        books = self._engine.books
-        self.adopted = []
-        found = books.journal.ledger.adopt(_AT_ONCE)
+        books, own = self._engine.books, self._engine.outlet()
+        books.journal.destination, self.adopted = own.destination, []
+        by_process = defaultdict(list)
+        for pending in books.journal.ledger.adopt(self._limit):
+            by_process[pending.destination].append(pending)
         self.failure = books.journal.ledger.failure
-        for pending in found:
-            if (send := revive(self._engine, pending, _Unheard(), Scope())) is not None:
-                send.inherited = pending.accounts
-                if not send.ended:
-                    await self._complete(send, pending.row.ended_ns)
-                self.adopted.append(send)
-                books.changed(send)
+        self._limit = _AT_ONCE if by_process else _AT_FIRST
+        for orphans in by_process.values():
+            outlet = guarded(own.for_orphans)(orphans) or own
+            for pending in orphans:
+                if send := revive(self._engine, pending, _Detached(), Scope(), outlet):
+                    send.inherited = pending.accounts
+                    if not send.ended:
+                        await self._complete(send, pending.row.ended_ns)
+                    self.adopted.append(send)
+                    books.changed(send)
         books.write_ended()
+        if self.adopted:
+            books.outbox.count()
 
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
         if send.about.location or send.about.trail:
@@ -70,24 +96,28 @@ class Recovery:
         send.report(Unmetered("no_result"), Ended("died", "process_killed", ended_ns))
 
 
-def revive(engine: Engine, pending: Pending, keeper: Keeper, scope: Scope) -> Send | None:
-    """An adopted send, as its process left it."""
+def revive(
+    engine: Engine, pending: Pending, keeper: Keeper, scope: Scope, outlet: Outlet | None = None
+) -> Send | None:
+    """Rebuild an adopted send as its process left it."""
     try:
-        (started, events), counted = read_notes(pending.notes), read_mark(pending.mark)
+        (started, events), progress = read_notes(pending.notes), Progress.loads(pending.mark)
     except (ValueError, TypeError, LookupError):
         warn_once("notes", "a dead process's send is damaged in the ledger, and is left out")
         engine.books.journal.ledger.post([Exported(pending.send_id)])
         return None
     parent = with_scope(Context(), scope._replace(labels=started.labels, origin=started.origin))
-    send = Send(started, parent, engine.outlet(), keeper, Lane())
-    send.ledger_id, send.counted = pending.send_id, counted
+    send = Send(started, parent, outlet or engine.outlet(), keeper, Lane())
+    send.ledger_id = pending.send_id
+    engine.books.outbox.adopt(send, progress)
     send.take_over([*events, *pending.charges])
-    send.revive_span()
+    if not progress.span:
+        send.revive_span()
     return send
 
 
-class _Unheard:
-    """An adopted send goes into the books only once it is complete."""
+class _Detached:
+    """Keeps an adopted send out of the ledger until it is complete."""
 
     def changed(self, send: Send) -> None:
         pass

@@ -12,9 +12,8 @@ from opentelemetry.context import Context, attach
 from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.wire import text
-from agent_spend._engine.detail import Detail
 from agent_spend._engine.groups import Enclosure
-from agent_spend._engine.outlet import Nowhere, Outlet
+from agent_spend._engine.outlet import Nowhere, Outlet, RequestSpans
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Account, is_watched
@@ -59,7 +58,7 @@ class Send:
         self.scope = scope_of(parent)
         self.outlet = Nowhere() if self.scope.origin == "history" else outlet
         self.span: trace.Span = trace.INVALID_SPAN
-        self.detail: Detail | None = None
+        self.detail: RequestSpans | None = None
         self.enclosure: Enclosure | None = None
         """For an adapter's send whose reports may include the sends inside it."""
         self.refusal: BudgetExceeded | None = None
@@ -110,11 +109,10 @@ class Send:
         self.span = guarded(self.outlet.revive_span)(self.started) or self.span
         self._start_detail()
         if self.detail is not None:
-            guarded(self.detail.inherit)(list(self.own_charges()), ended=self.ended)
+            guarded(self.detail.resume)(list(self.own_charges()), ended=self.ended)
 
     def _start_detail(self) -> None:
-        spans = guarded(self.outlet.request_spans)(self.span, self.started)
-        self.detail = None if spans is None else Detail(spans)
+        self.detail = guarded(self.outlet.request_spans)(self.span, self.started)
 
     def own_charge(self, key: str) -> Charge | None:
         """None if the ledger has given the key to another send."""

@@ -1,4 +1,4 @@
-"""Where each backend looks for cost, tokens and the session.
+"""Says where each backend looks for cost, tokens and the session.
 
 The table maps a backend's attributes to the fields that `attributes` fills in.
 """
@@ -17,7 +17,7 @@ class Backend(NamedTuple):
     on_send: Mapping[str, str] = {}
     on_usage: Mapping[str, str] = {}
     longest: int | None = None
-    """It prices tokens itself, and may take more input than this for one long, dearer request."""
+    """It prices tokens itself, and may take more input than this for a long-context request."""
 
     @property
     def needs_usage_spans(self) -> bool:

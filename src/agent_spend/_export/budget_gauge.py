@@ -1,4 +1,4 @@
-"""The gauge of each shared budget's use."""
+"""Exports each shared budget's use as a gauge."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from agent_spend._base.guard import warn_once
 from agent_spend._engine import lifecycle
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._export import names, sdk_state
-from agent_spend._export.metric_labels import for_metrics
+from agent_spend._export.settings import for_metrics
 from agent_spend._model.budgets import Share
 
 MAX_BUDGETS = 200
@@ -72,7 +72,7 @@ class BudgetGauge:
             self._trim()
             shares = [share for share in self._watched if share.rule.kind != "session"]
         engine = lifecycle.running()
-        fresh = engine.collect(shares) if engine and shares else []
+        fresh = engine.read_budgets(shares) if engine and shares else []
         with self._lock:
             for use in fresh:
                 before = self._watched.get(use.share)

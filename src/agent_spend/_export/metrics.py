@@ -1,7 +1,6 @@
 """Declares every metric, and records sends and phases in them.
 
-The engine hands its sends over when the metrics are collected, which nobody can tell from their
-having been recorded earlier.
+The engine adds its sends' spend when the metrics are collected, so it knows what each export holds.
 """
 
 from collections import Counter
@@ -12,10 +11,10 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_conte
 
 from agent_spend._base.wire import NANOS_PER_USD, dollars
 from agent_spend._engine import lifecycle
-from agent_spend._export import names, sdk_state
+from agent_spend._export import names, sdk_state, tracking
 from agent_spend._export.budget_gauge import BudgetGauge
-from agent_spend._export.metric_labels import for_metrics
 from agent_spend._export.session_gauge import SessionGauge
+from agent_spend._export.settings import for_metrics
 from agent_spend._export.sums import Series, Sum, ValueCap
 from agent_spend._model.billing import UNKNOWN
 from agent_spend._model.counting import Amounts
@@ -87,7 +86,7 @@ class Metrics:
         self._phase_cost.add((*series, *for_metrics(labels)), cost)
 
     def start_afresh(self) -> None:
-        """In a forked child: what was recorded so far is the parent's to export."""
+        """Forget, in a forked child, what the parent has recorded and will export."""
         sdk_state.unlock(self._open)
         sums = self._cost, self._confirmed, self._sends, self._tokens
         for kept in (*sums, self._phases, self._phase_cost, self.sessions, self.budgets):
@@ -108,8 +107,10 @@ class Metrics:
     def _collect(self, _: CallbackOptions) -> Iterable[Observation]:
         if (engine := lifecycle.running()) is None:
             return
-        engine.collect()
-        sends = [send.started for send in engine.books.open.copy().values()]
+        tracking.collected.set((self, engine.collect()))
+        sends = [
+            it.started for it in engine.books.open.copy().values() if it.outlet.counters is self
+        ]
         found = Counter(
             self._cap.value(names.RUNTIME, s.runtime) for s in sends if not s.unprompted
         )

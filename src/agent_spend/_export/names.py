@@ -1,4 +1,7 @@
-"""Attribute names. The `gen_ai` ones are spelled out here because upstream's constants lag."""
+"""Names the attributes. The `gen_ai` ones are spelled out here because upstream's constants lag."""
+
+SCOPE = "agent_spend"
+INSTANCE = "service.instance.id"
 
 OPERATION = "gen_ai.operation.name"
 AGENT_NAME = "gen_ai.agent.name"

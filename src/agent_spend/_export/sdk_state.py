@@ -1,15 +1,52 @@
-"""The one place that reaches into the metrics SDK's private state."""
+"""Holds every use of the OpenTelemetry SDK's private state. None of it has a public equivalent.
+
+If a release moves one of these names, the function does nothing or finds nothing.
+"""
 
 import threading
 from contextlib import suppress
 from typing import Any
 
+_OTLP = "opentelemetry.exporter.otlp.proto."
+
+
+def otlp_span_processor(provider: Any) -> Any:
+    """Return the first stock processor with an OTLP exporter. A subclass might filter spans."""
+    for found in getattr(getattr(provider, "_active_span_processor", None), "_span_processors", ()):
+        is_stock = type(found).__module__ == "opentelemetry.sdk.trace.export"
+        if is_stock and _is_otlp(getattr(found, "span_exporter", None)):
+            return found
+    return None
+
+
+def otlp_metric_exporter(provider: Any) -> Any:
+    readers = getattr(getattr(provider, "_measurement_consumer", None), "_reader_storages", ())
+    return next(filter(_is_otlp, (getattr(it, "_exporter", None) for it in list(readers))), None)
+
+
+def _is_otlp(exporter: object) -> bool:
+    return type(exporter).__module__.startswith(_OTLP)
+
+
+def endpoint_of(exporter: object) -> str:
+    return str(getattr(exporter, "_endpoint", "an OTLP endpoint"))
+
+
+def session_of(exporter: Any) -> Any:
+    """Return an HTTP exporter's `requests` session, in the releases that follow no redirect."""
+    with suppress(AttributeError):
+        return exporter._client._transport._session
+    return None
+
+
+def resource_of(provider: Any) -> Any:
+    return getattr(getattr(provider, "_sdk_config", provider), "resource", None)
+
 
 def forget(instrument: object) -> bool:
-    """Drop all that the SDK has stored for an instrument of ours; False if that cannot be done.
+    """Drop all that the SDK has stored for an instrument of ours. Return False if it cannot.
 
-    The SDK keeps every attribute set for the life of the process and across a fork, and has no
-    public way to release one.
+    The SDK keeps every attribute set for the life of the process, and across a fork.
     """
     real = _unwrapped(instrument)
     try:

@@ -1,4 +1,4 @@
-"""The spans of sends and of phases."""
+"""Makes the spans of sends and of phases."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -40,16 +40,16 @@ def start(tracer: Tracer, started: Started, parent: Context) -> Span:
 
 
 def revive(tracer: Tracer, started: Started) -> Span:
-    """With the ids that it had in its dead process, so that a second copy can be told for one."""
+    """Start a dead process's span with the ids that it had, so that a copy can be recognised."""
     parent = Context()
-    if (place := started.trace) is None:
+    if (ids := started.trace) is None:
         return start(tracer, started, parent)
-    if not place.sampled:
+    if not ids.sampled:
         return INVALID_SPAN
-    if place.parent_id is not None:
-        above = SpanContext(place.trace_id, place.parent_id, True, TraceFlags(TraceFlags.SAMPLED))
+    if ids.parent_id is not None:
+        above = SpanContext(ids.trace_id, ids.parent_id, True, TraceFlags(TraceFlags.SAMPLED))
         parent = set_span_in_context(NonRecordingSpan(above), parent)
-    return start(with_ids(tracer, place.trace_id, place.span_id), started, parent)
+    return start(with_ids(tracer, ids.trace_id, ids.span_id), started, parent)
 
 
 def with_ids(tracer: Tracer, trace_id: int, span_id: int) -> Tracer:

@@ -1,11 +1,11 @@
-"""Counters whose sums we keep: exact, cheap to add to, bounded, and empty again after a fork."""
+"""Keeps the counters' sums, so that they are exact, bounded, and empty again after a fork."""
 
 from collections.abc import Iterable
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from agent_spend._base.guard import warn_once
-from agent_spend._export import metric_labels, names
+from agent_spend._export import names, settings
 
 Series = tuple[tuple[str, str | bool | None], ...]
 """A series' attributes. Those that are None are left out."""
@@ -16,7 +16,7 @@ MAX_SERIES = 1500  # below the SDK's 2,000, past which it drops every label
 _ALWAYS_KEPT = {names.OUTCOME, names.UNMETERED, names.COST_SOURCE, names.BILLING, names.TOKEN_TYPE}
 _OURS = {names.RUNTIME, names.MODEL, names.PHASE, names.PHASE_OUTCOME}
 _WAY_OUT = (
-    f". To keep a label off the metrics, name it in {metric_labels.SETTING};"
+    f". To keep a label off the metrics, name it in {settings.OFF_METRICS};"
     " `agent-spend report` still has all of its values"
 )
 
@@ -50,7 +50,7 @@ class ValueCap:
 class Sum:
     """A sum of integers, exported in units of `scale`. Only the worker adds to it.
 
-    It may be given back an amount that it has exported. It then stands still until it is made good.
+    If an amount is taken back after its export, the counter stands still until it is reached again.
     """
 
     def __init__(

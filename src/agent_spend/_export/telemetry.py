@@ -1,31 +1,56 @@
-"""The providers in use, as the engine's outlet."""
+"""Connects the engine to the OpenTelemetry providers in use."""
 
+import hashlib
+import json
 import os
+import re
 import threading
-from collections.abc import Iterable
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.metrics import MeterProvider, NoOpMeter, get_meter_provider
+from opentelemetry.metrics import MeterProvider, NoOpMeter, NoOpMeterProvider, get_meter_provider
 from opentelemetry.trace import NoOpTracer, ProxyTracer, Span, SpanContext, Tracer, TracerProvider
 
 from agent_spend._base.forks import between_forks
+from agent_spend._base.guard import guarded
+from agent_spend._base.otlp_settings import address_of
+from agent_spend._engine.outlet import Nowhere, Outlet
 from agent_spend._engine.shared_budgets import Use
-from agent_spend._export import settings, spans, usage_spans
-from agent_spend._export.children import Children, Pace
+from agent_spend._export import child_spans, names, sdk_state, settings, spans
+from agent_spend._export.child_spans import Children, RateLimit, RequestSpans
 from agent_spend._export.metrics import Metrics
-from agent_spend._export.request_spans import RequestSpans
-from agent_spend._model.counting import Amounts
+from agent_spend._export.tracking import MetricTracker, SpanTracker, Tracker
+from agent_spend._ledger.entries import Destination, Pending
+from agent_spend._model.counting import Amounts, Progress
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Labels, Record
 from agent_spend._version import __version__
 
-_SCOPE = "agent_spend"
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 16.0
+
+
+class _Route(NamedTuple):
+    """Describes where a pair of providers exports to."""
+
+    spans: SpanTracker | None = None
+    metrics: MetricTracker | None = None
+    destination: Destination = Destination()
+
+    @property
+    def trackers(self) -> list[Tracker]:
+        return [it for it in (self.spans, self.metrics) if it is not None]
 
 
 class Telemetry:
-    """None stands for a global provider, which the program may set later."""
+    """The engine's `Outlet`. None stands for a global provider, which the program may set later."""
+
+    is_recovered = False
 
     def __init__(
         self,
@@ -34,25 +59,92 @@ class Telemetry:
         metrics: Metrics,
     ) -> None:
         self.tracer_provider, self.meter_provider = tracer_provider, meter_provider
-        self.tracer = trace.get_tracer(_SCOPE, __version__, tracer_provider)
-        self._metrics = metrics
-        self._pace = Pace(lambda: getattr(self.providers()[0], "force_flush", bool)())
+        self.tracer = trace.get_tracer(names.SCOPE, __version__, tracer_provider)
+        self.counters = metrics
+        self._limit = RateLimit(lambda: _flush(self._providers()[0]))
+        self._command: dict[str, Any] = {}
+        self._known_route: tuple[list[object], _Route] = [], _Route()
+        self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+
+    def set_command(self, span_attributes: Mapping[str, str]) -> None:
+        """Say that these are a command's providers, whose exporters must log nothing."""
+        self._command, self._known_route = {"command": dict(span_attributes)}, ([], _Route())
+        for tracker in self._route().trackers:
+            tracker.is_quiet = True
+
+    # Where it goes
 
     @property
-    def is_connected(self) -> bool:
-        """A backend adds up spans, and some take no metrics."""
-        return self._has_meter or (bool(settings.backends()) and self._has_tracer)
+    def destination(self) -> Destination:
+        return self._route().destination
 
     @property
+    def confirms_counters(self) -> bool:
+        return self._route().metrics is not None
+
+    @property
+    def can_confirm(self) -> bool:
+        return any(tracker.is_running for tracker in self._route().trackers)
+
+    @property
+    def failure(self) -> str | None:
+        return next((it.failure for it in self._route().trackers if it.failure), None)
+
+    def _providers(self) -> tuple[TracerProvider, MeterProvider]:
+        return (
+            self.tracer_provider or trace.get_tracer_provider(),
+            self.meter_provider or get_meter_provider(),
+        )
+
+    def _route(self) -> _Route:
+        """Look at the providers each time, since a program can add an exporter at any moment."""
+        providers = self._providers()
+        processor = sdk_state.otlp_span_processor(providers[0])
+        exporter = sdk_state.otlp_metric_exporter(providers[1])
+        key = [*providers, processor, exporter, os.getpid()]  # a fork changes the resource
+        if key != self._known_route[0]:
+            with _choice.lock:
+                of_spans = processor and SpanTracker.of(processor.span_exporter)
+                if of_spans is not None:
+                    of_spans.processor = processor
+                route = _Route(of_spans, exporter and MetricTracker.of(exporter))
+                self._known_route = key, route._replace(destination=self._describe(route))
+        return self._known_route[1]
+
+    def _describe(self, route: _Route) -> Destination:
+        resources = [sdk_state.resource_of(provider) for provider in self._providers()]
+        if route.trackers:
+            from agent_spend._export.providers import without_command_line
+
+            # A password is left out, like a header, so that a renewed one works.
+            urls = [it and re.sub(r"//[^/]*@", "//", it.endpoint) for it in route[:2]]
+            name = " and ".join(dict.fromkeys(address_of(it.endpoint) for it in route.trackers))
+            of_spans, of_metrics = (it and without_command_line(it) for it in resources)
+            both = {"traces": of_spans, "metrics": of_metrics}
+            stored = json.dumps(both | self._command, default=str)
+            return Destination(hashlib.sha256(repr(urls).encode()).hexdigest()[:16], name, stored)
+        if self._has_meter() or (settings.backends() and self._has_tracer()):
+            # Where another exporter sends to is unknown, so only the same service may take over.
+            service = next((it.attributes.get("service.name") for it in resources if it), None)
+            return Destination(f"service {service}", f"the exporter of {service}")
+        return Destination()
+
     def _has_tracer(self) -> bool:
         return _is_sent("TRACES") and not isinstance(self._real_tracer(), NoOpTracer | ProxyTracer)
 
-    @property
     def _has_meter(self) -> bool:
-        if not _is_sent("METRICS"):
+        if self._command or not _is_sent("METRICS"):
             return False
-        meter = (self.meter_provider or get_meter_provider()).get_meter(_SCOPE, __version__)
+        meter = self._providers()[1].get_meter(names.SCOPE, __version__)
         return not isinstance(meter, NoOpMeter) and type(meter).__name__ != "_ProxyMeter"
+
+    def for_orphans(self, sends: Sequence[Pending]) -> Outlet:
+        route, theirs = self._route(), sends[0].destination
+        if theirs is not None and not theirs.endpoint:
+            return Nowhere()
+        return _Recovered(route, theirs, sends) if theirs and route.trackers else self
+
+    # Spans
 
     def start_span(self, started: Started, parent: Context) -> Span:
         return spans.start(self.tracer, started, parent)
@@ -63,40 +155,138 @@ class Telemetry:
     def request_spans(self, span: Span, started: Started) -> RequestSpans | None:
         if not (settings.wants_requests() and span.is_recording()):
             return None
-        return RequestSpans(Children(self._real_tracer(), span, started), self._pace)
+        return RequestSpans(Children(self._real_tracer(), span, started), self._limit)
 
-    def add_usage(
-        self, span: Span, started: Started, record: Record, charges: Iterable[Charge]
-    ) -> None:
+    def end_span(
+        self, send_id: str, span: Span, started: Started, record: Record, charges: Iterable[Charge]
+    ) -> bool:
+        is_exported = span.is_recording() and span.get_span_context().trace_flags.sampled
+        tracker = self._route().spans if is_exported else None
+
+        def expect(ending: Span) -> None:
+            if tracker is not None and ending.is_recording():
+                tracker.expect(ending, send_id)
+
+        expect(span)
         chosen = settings.backends() if settings.shows_usage(record) else []
         if any(backend.needs_usage_spans for backend in chosen) and span.is_recording():
             children = Children(self._real_tracer(), span, started)
-            usage_spans.add(children, self._pace, chosen, record, charges)
-
-    def end_span(self, span: Span, record: Record) -> None:
-        spans.end(span, record)
-
-    def count(self, record: Record, more: Amounts, span: SpanContext) -> None:
-        self._metrics.count(record, more, span)
-
-    def count_session(self, record: Record, cost: int) -> None:
-        self._metrics.sessions.update(record, cost)
-
-    def count_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
-        self._metrics.count_phase(name, outcome, labels, cost, count)
-
-    def watch_budgets(self, uses: Iterable[Use]) -> None:
-        self._metrics.budgets.watch(uses)
-
-    def providers(self) -> list[object]:
-        return [
-            self.tracer_provider or trace.get_tracer_provider(),
-            self.meter_provider or get_meter_provider(),
-        ]
+            guarded(child_spans.add_usage)(children, self._limit, record, charges, expect)
+        spans.end(span, record)  # last, since a full queue drops the oldest
+        return tracker is not None
 
     def _real_tracer(self) -> Tracer:
         """`tracer` may be a proxy from before the provider was set, which cannot be given ids."""
-        return trace.get_tracer(_SCOPE, __version__, self.tracer_provider)
+        return trace.get_tracer(names.SCOPE, __version__, self.tracer_provider)
+
+    # Metrics
+
+    def count(self, record: Record, more: Amounts, span: SpanContext) -> None:
+        self.counters.count(record, more, span)
+
+    def count_session(self, record: Record, cost: int) -> None:
+        self.counters.sessions.update(record, cost)
+
+    def count_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
+        self.counters.count_phase(name, outcome, labels, cost, count)
+
+    def watch_budgets(self, uses: Iterable[Use]) -> None:
+        self.counters.budgets.watch(uses)
+
+    # Delivery
+
+    def export_counters(self) -> None:
+        _flush(self._providers()[1])
+
+    def retry(self, recovered: Sequence[Outlet]) -> None:
+        route, now = self._route(), time.monotonic()
+        if not self.failure:
+            self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+        if now < self._retry_at:
+            return
+        self._retry_at = now + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+        if route.spans and route.spans.has_lost_spans():
+            _start_retry(route.spans, route.spans.send_all)
+        if route.metrics and recovered:
+            _start_retry(route.metrics, lambda: self._export_recovered(recovered))
+
+    def _export_recovered(self, recovered: Sequence[Outlet]) -> None:
+        for outlet in recovered:
+            outlet.export_counters()
+            if (tracker := self._route().metrics) and (tracker.failure or not tracker.is_running):
+                return
+
+    def flush(self, recovered: Sequence[Outlet], deadline: float, *, last: bool) -> None:
+        route = self._route()
+
+        def flush_spans() -> None:
+            if route.spans is not None:
+                if route.spans.retrying is not None:
+                    route.spans.retrying.join()
+                route.spans.send_all()
+            _flush(self._providers()[0])
+
+        def flush_metrics() -> None:
+            self.export_counters()
+            self._export_recovered(recovered)
+
+        # On threads, so that the time limit holds against a collector that hangs.
+        threads = [_start(flush_spans), _start(flush_metrics)]
+        for thread in filter(None, threads):
+            thread.join(max(0, deadline - time.monotonic()))
+        if last and (tracker := route.metrics) is not None:
+            if tracker.failure or any(it and it.is_alive() for it in threads):
+                tracker.is_running = False
+            while tracker.is_awaiting_answer():
+                time.sleep(0.01)
+
+
+class _Recovered(Telemetry):
+    """Exports a dead process's sends under its resource, through this process's exporters."""
+
+    is_recovered = True
+
+    def __init__(self, route: _Route, theirs: Destination, sends: Sequence[Pending]) -> None:
+        from agent_spend._export import providers
+
+        stored = json.loads(theirs.resource)
+        tracers: TracerProvider = trace.NoOpTracerProvider()
+        meters: MeterProvider = NoOpMeterProvider()
+        if route.spans is not None:
+            attributes = stored.get("command", {})
+            tracers = providers.sharing_processor(
+                stored["traces"], attributes, route.spans.processor
+            )
+        if route.metrics is not None:
+            resource = stored["metrics"]
+            if not ("command" in stored and any(Progress.loads(it.mark).first for it in sends)):
+                # The same sends give the same id, so an export that is repeated counts once.
+                state = sorted((it.send_id, Progress.loads(it.mark).counted) for it in sends)
+                resource[names.INSTANCE] = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(state)))
+            meters = providers.sharing_exporter(resource, route.metrics.exporter)
+        super().__init__(tracers, meters, Metrics(meters.get_meter(names.SCOPE, __version__)))
+        self._lent = route
+
+    def _route(self) -> _Route:
+        return self._lent
+
+
+def _flush(provider: object) -> None:
+    getattr(provider, "force_flush", bool)()
+
+
+def _start(job: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=guarded(job), name="agent-spend-export", daemon=True)
+    with suppress(RuntimeError):  # from Python 3.12 on, no thread starts during exit
+        thread.start()
+        return thread
+    return None
+
+
+def _start_retry(tracker: Tracker, job: Callable[[], None]) -> None:
+    if tracker.is_running and not (tracker.retrying and tracker.retrying.is_alive()):
+        tracker.retrying = _start(job)
 
 
 def _is_sent(signal: str) -> bool:
@@ -117,7 +307,9 @@ class _Choice:
         if provider not in self.metrics:
             # The global provider starts as a proxy, whose instruments carry over to the real one.
             carried = self._global if is_global else None
-            self.metrics[provider] = carried or Metrics(provider.get_meter(_SCOPE, __version__))
+            self.metrics[provider] = carried or Metrics(
+                provider.get_meter(names.SCOPE, __version__)
+            )
         if is_global:
             self._global = self.metrics[provider]
         return self.metrics[provider]
@@ -134,7 +326,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def current() -> Telemetry:
-    """What new sends export to: the providers given to `use`, else the global ones."""
+    """Return what new sends export to: the providers given to `use`, else the global ones."""
     return _choice.current or use(None, None)
 
 

@@ -1,11 +1,12 @@
 """Puts a send on counters that cannot fall, while its cost is still changing.
 
 Each export adds what the send has spent since the last. When the runtime's own figure arrives,
-only the rest is added, and the estimated dollars that it bears out are counted as confirmed.
+only the rest is added, and the estimated dollars that it agrees with are counted as confirmed.
 """
 
+import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from agent_spend._model.record import Record, split
 
@@ -37,8 +38,33 @@ class Amounts(NamedTuple):
         )
 
 
+class Progress(NamedTuple):
+    """How much of a pending send has been delivered. The ledger stores it as JSON."""
+
+    counted: Amounts = Amounts()
+    span: bool = False
+    first: bool = False
+    """It is the first send on its process's counters, and no export of those is known to have
+    arrived. Recovery can then repeat that export as the same instance, which counts once."""
+    phase_outcome: str | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.span and self.counted.whole
+
+    def dumps(self) -> str:
+        fields = self._asdict() | self.counted._asdict() | {"counted": None}
+        return json.dumps({name: value for name, value in fields.items() if value})
+
+    @classmethod
+    def loads(cls, text: str | None) -> Self:
+        found = json.loads(text or "{}")
+        counted = Amounts(**{name: found[name] for name in Amounts._fields if name in found})
+        return cls(counted, **{name: found[name] for name in cls._fields if name in found})
+
+
 def increase(counted: Amounts, record: Record, *, ended: bool) -> Amounts:
-    """What is still to be added. A negative amount is an excess, which a later one makes good."""
+    """Return what is still to be added. A negative amount comes off a later increase."""
     if counted.whole:
         return Amounts()
     rest = _rest(_added(counted.reported, counted.estimated), record.cost_by_model)
@@ -46,8 +72,8 @@ def increase(counted: Amounts, record: Record, *, ended: bool) -> Amounts:
     as_estimate = bool(counted.estimated) if excess else record.estimated
     confirmed = _NONE
     if ended and counted.estimated and not record.estimated:
-        borne_out = max(0, (record.cost or 0) - sum(counted.reported.values()))
-        confirmed = split(min(borne_out, sum(counted.estimated.values())), counted.estimated)
+        agreed = max(0, (record.cost or 0) - sum(counted.reported.values()))
+        confirmed = split(min(agreed, sum(counted.estimated.values())), counted.estimated)
     tokens = {
         kind: _rest(counted.tokens.get(kind, {}), _tokens(record, kind)) for kind in TOKEN_TYPES
     }
@@ -57,7 +83,7 @@ def increase(counted: Amounts, record: Record, *, ended: bool) -> Amounts:
 
 
 def _rest(before: ByModel, now: ByModel) -> ByModel:
-    """It goes by the sums, since a request and a total can spell one model in two ways."""
+    """Subtract by the sums, since a request and a total can spell one model in two ways."""
     if not before:
         return now
     rest = sum(now.values()) - sum(before.values())

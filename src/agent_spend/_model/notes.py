@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterable
 from typing import Any, get_args
 
-from agent_spend._model.counting import Amounts
 from agent_spend._model.events import Charge, Event, Numbered, SendTotal, Started, Trace
 from agent_spend._model.record import Tokens
 
@@ -30,16 +29,7 @@ def read_notes(notes: str) -> tuple[Started, list[Numbered]]:
     return started, [Numbered(place, _make(_KINDS[kind], fields)) for place, kind, fields in known]
 
 
-def write_mark(counted: Amounts) -> str:
-    return json.dumps(_fields(counted), separators=(",", ":"))
-
-
-def read_mark(mark: str | None) -> Amounts:
-    counted: Amounts = _make(Amounts, json.loads(mark or "{}"))
-    return counted
-
-
-def _fields(value: Event | Started | Amounts) -> dict[str, Any]:
+def _fields(value: Event | Started) -> dict[str, Any]:
     if isinstance(value, SendTotal):
         return {"parts": [_fields(part) for part in value.parts]}
     defaults = value._field_defaults

@@ -35,6 +35,20 @@ tests:
               summary: *session
               description: Session loop of bot has cost $27.00.
 
+  - name: a send with no session is held to the same limit
+    interval: 5s
+    input_series:
+      - {series: 'agent_spend_session_cost{job="bot", instance="a", team="search"}', values: 24 26}
+    alert_rule_test:
+      - {alertname: AgentSpendSessionOverLimit, eval_time: 0s}
+      - alertname: AgentSpendSessionOverLimit
+        eval_time: 5s
+        exp_alerts:
+          - exp_labels: {check: session_usd, severity: critical, job: bot, team: search}
+            exp_annotations:
+              summary: *session
+              description: A send with no session of bot has cost $26.00.
+
   - name: open sends add up over processes, and those of a killed one leave after 90 s
     interval: 5s
     input_series:

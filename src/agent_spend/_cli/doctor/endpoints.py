@@ -1,21 +1,20 @@
-"""Whether the OTLP endpoints take an export, and if not, which of the usual mistakes it is."""
+"""Checks that the OTLP endpoints take an export, and names the usual mistakes."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
-from agent_spend._base.otlp_settings import variable_for
+from agent_spend._base.otlp_settings import Endpoint, variable_for
 from agent_spend._cli.doctor.finding import Finding, ok, problem
 from agent_spend._cli.doctor.probe import Fault, host_and_port, other_ways, probe, scheme_of
-from agent_spend._export.delivery.destination import Destination
 
 _PROTOCOLS = {"grpc": "grpc", "http": "http/protobuf"}
 _USUAL_PORTS = {"grpc": 4317, "http": 4318}
 
 
-def check(destinations: Sequence[Destination]) -> Iterator[Finding]:
-    outcomes = list(zip(destinations, probe(destinations), strict=True))
+def check(endpoints: Sequence[Endpoint]) -> Iterator[Finding]:
+    outcomes = list(zip(endpoints, probe(endpoints), strict=True))
     ways = [way for to, fault in outcomes if _in_doubt(to, fault) for way in other_ways(to)]
     answering = {
         way.signal: way
@@ -34,32 +33,32 @@ def check(destinations: Sequence[Destination]) -> Iterator[Finding]:
             yield problem(to.signal, f"{where} {what}", remedy)
 
 
-def _in_doubt(to: Destination, fault: Fault | None) -> bool:
+def _in_doubt(to: Endpoint, fault: Fault | None) -> bool:
     """Whether the port may speak something else. An HTTP 404 reaches gRPC as UNIMPLEMENTED."""
     kind = fault and fault.kind
     return kind in ("other", "silent") or (kind == "path" and to.protocol == "grpc")
 
 
-def _spoken(to: Destination) -> str:
+def _spoken(to: Endpoint) -> str:
     return _PROTOCOLS[to.protocol] + (" with TLS" if scheme_of(to) == "https" else "")
 
 
-def _variable(to: Destination, name: str) -> str:
+def _variable(to: Endpoint, name: str) -> str:
     return variable_for(to.signal, name, os.environ)
 
 
-def _switch(to: Destination, way: Destination) -> str:
+def _switch(to: Endpoint, way: Endpoint) -> str:
     steps = []
     if way.protocol != to.protocol:
         steps.append(f"Set {_variable(to, 'PROTOCOL')}={_PROTOCOLS[way.protocol]}.")
-    if scheme_of(way) != urlsplit(to.endpoint).scheme:
+    if scheme_of(way) != urlsplit(to.url).scheme:
         steps.append(f"Begin {_variable(to, 'ENDPOINT')} with {scheme_of(way)}://.")
     elif scheme_of(way) != scheme_of(to):
         steps.append(f"Unset {_variable(to, 'INSECURE')}.")
     return " ".join(steps)
 
 
-def _explain(to: Destination, fault: Fault) -> tuple[str, str]:
+def _explain(to: Endpoint, fault: Fault) -> tuple[str, str]:
     endpoint = _variable(to, "ENDPOINT")
     match fault.kind:
         case "refused":
@@ -103,7 +102,7 @@ def _explain(to: Destination, fault: Fault) -> tuple[str, str]:
     )
 
 
-def _nobody_there(to: Destination, endpoint: str) -> str:
+def _nobody_there(to: Endpoint, endpoint: str) -> str:
     if not os.environ.get(endpoint):
         return f"Set {endpoint} to your collector's address, or start one on this machine."
     usual = _USUAL_PORTS[to.protocol]
@@ -115,8 +114,8 @@ def _nobody_there(to: Destination, endpoint: str) -> str:
     return f"Start the collector, or correct {endpoint}. Check any firewall or proxy on the way."
 
 
-def _wrong_path(to: Destination, endpoint: str) -> str:
-    path = urlsplit(to.endpoint).path
+def _wrong_path(to: Endpoint, endpoint: str) -> str:
+    path = urlsplit(to.url).path
     if to.protocol == "http" and not path.endswith(f"/v1/{to.signal}"):
         return f"{endpoint} is used as it stands: end it with /v1/{to.signal}."
     if to.protocol == "http" and re.search("/v1/(traces|metrics|logs)/v1/", path):

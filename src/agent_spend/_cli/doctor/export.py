@@ -1,35 +1,71 @@
-"""Whether the `OTEL_*` variables export anything, and what is still waiting to be delivered."""
+"""Checks that the `OTEL_*` variables export something, and what waits to be delivered."""
 
+import math
 import os
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from importlib.metadata import entry_points
 from typing import get_args
 
-from agent_spend._base.otlp_settings import PREFIX, Signal, exporter_names, ignored
-from agent_spend._cli.doctor import alert_delay, endpoints, spool
-from agent_spend._cli.doctor.finding import Finding, problem, warning
-from agent_spend._export.delivery.destination import Destination, PemFile
+from agent_spend._base.otlp_settings import (
+    INTERVAL,
+    OWN_INTERVAL_SECONDS,
+    PREFIX,
+    Endpoint,
+    PemFile,
+    Signal,
+    exporter_names,
+    ignored,
+    is_wanted,
+    metric_interval,
+)
+from agent_spend._cli.doctor import endpoints
+from agent_spend._cli.doctor.finding import Finding, counted, ok, problem, warning
+from agent_spend._ledger import open_store
+from agent_spend._ledger.entries import Waiting
+from agent_spend._ledger.store import StoreError
+from agent_spend._model.budgets import money
 
 _DELTAS = {"delta": "the cost and the histograms", "lowmemory": "the histograms"}
+_SDK_INTERVAL_SECONDS = 60
+# As collector-config/ has them for this alert. Metrics are pushed, so no scrape adds to these.
+_RULES_SECONDS = 5
+_GROUP_WAIT_SECONDS = 2
 
 
 def check() -> Iterator[Finding]:
-    destinations = []
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    signals: tuple[Signal, ...] = get_args(Signal)
+    if not any(is_wanted(signal, os.environ) for signal in signals):
+        text = f"none: spend stays in the ledger until {PREFIX}ENDPOINT is set"
+        yield Finding("absent", "export", text)
+    elif os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         yield problem("export", "OTEL_SDK_DISABLED turns all export off", "Unset it.")
     else:
-        for signal in get_args(Signal):
-            found = _not_otlp(signal) or _destination(signal)
-            if isinstance(found, Finding):
-                yield found
-            else:
-                destinations.append(found)
-    yield from endpoints.check(destinations)
-    yield from dict.fromkeys(_ignored())
-    yield from _distortions()
-    if any(to.signal == "metrics" for to in destinations):
-        yield alert_delay.check()
-    yield from spool.check(destinations)
+        found = [_not_otlp(signal) or _endpoint(signal) for signal in signals]
+        usable = [it for it in found if isinstance(it, Endpoint)]
+        yield from (it for it in found if isinstance(it, Finding))
+        yield from endpoints.check(usable)
+        yield from dict.fromkeys(_ignored())
+        yield from _distortions()
+        if any(to.signal == "metrics" for to in usable):
+            yield _alert_delay()
+    with closing(open_store()) as store, suppress(StoreError):  # the ledger's check reports it
+        for waiting in store.outbox():
+            yield from _undelivered(waiting)
+
+
+def _undelivered(it: Waiting) -> Iterator[Finding]:
+    if it.orphaned_sends:
+        sends = f"{counted(it.orphaned_sends, 'send')} of {money(it.orphaned_cost)}"
+        remedy = "Run `agent-spend flush` with the OTEL_* variables of that endpoint."
+        yield warning("outbox", f"ended processes left {sends} undelivered to {it.name}", remedy)
+    elif it.sends:
+        sends = f"{counted(it.sends, 'send')} of {money(it.cost)}"
+        yield ok("outbox", f"running processes have yet to deliver {sends} to {it.name}")
+    if it.given_up_sends:
+        sends = f"{counted(it.given_up_sends, 'send')} of {money(it.given_up_cost)}"
+        remedy = "Its charts are low by up to that much. `agent-spend report` has it all."
+        yield warning("outbox", f"the delivery of {sends} to {it.name} was given up", remedy)
 
 
 def _not_otlp(signal: Signal) -> Finding | None:
@@ -49,9 +85,12 @@ def _not_otlp(signal: Signal) -> Finding | None:
     return (problem if signal == "metrics" else warning)(signal, text, remedy)
 
 
-def _destination(signal: Signal) -> Destination | Finding:
+def _endpoint(signal: Signal) -> Endpoint | Finding:
+    if not is_wanted(signal, os.environ):
+        level = problem if signal == "metrics" else warning
+        return level(signal, f"no endpoint is set for {signal}", f"Set {PREFIX}ENDPOINT.")
     try:
-        to = Destination.of(signal, os.environ)
+        to = Endpoint.of(signal, os.environ)
         for name in get_args(PemFile):
             to.read(name)
     except ValueError as error:
@@ -66,7 +105,7 @@ def _ignored() -> Iterator[Finding]:
 
 
 def _distortions() -> Iterator[Finding]:
-    """Settings with which data arrives, but the chart is empty or wrong."""
+    """Find the settings with which data arrives, but the chart is empty or wrong."""
     variable = f"{PREFIX}METRICS_TEMPORALITY_PREFERENCE"
     preference = os.environ.get(variable, "").strip().lower()
     if lost := _DELTAS.get(preference):
@@ -88,3 +127,30 @@ def _distortions() -> Iterator[Finding]:
             f"the sampler {sampler} can drop sends' spans, so their sum is less than the bill",
             "Unset OTEL_TRACES_SAMPLER, or add up the agent_spend.cost metric, which is whole.",
         )
+
+
+def _alert_delay() -> Finding:
+    """Say how late a session's alert can be, which the export interval mostly decides."""
+    seconds = metric_interval(os.environ)
+    if seconds == math.inf:
+        text = f"{INTERVAL} is infinite, so none comes before the program exits"
+        return warning("alerts", text, f"Set {INTERVAL}=5000.")
+    if seconds:
+        return ok("alerts", _delay(seconds))
+    return ok(
+        "alerts",
+        f"{_delay(_SDK_INTERVAL_SECONDS)}; up to {_in_all(OWN_INTERVAL_SECONDS)} with"
+        f" `agent-spend run`, configure() or {INTERVAL}={OWN_INTERVAL_SECONDS * 1000:.0f}",
+    )
+
+
+def _delay(interval: float) -> str:
+    return (
+        f"up to {_in_all(interval)} late for a session over its limit ({interval:g} s between"
+        f" exports, {_RULES_SECONDS} s for the shipped rule, {_GROUP_WAIT_SECONDS} s in"
+        " Alertmanager)"
+    )
+
+
+def _in_all(interval: float) -> str:
+    return f"{math.ceil(interval) + _RULES_SECONDS + _GROUP_WAIT_SECONDS:,} s"

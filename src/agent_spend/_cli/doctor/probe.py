@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from agent_spend._export.delivery.destination import UNNAMED, Destination
-from agent_spend._export.delivery.transport import Page, Redirected, Undelivered, connect
+from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics
+from opentelemetry.sdk.resources import Resource
+
+from agent_spend._base.otlp_settings import UNNAMED, Endpoint
+from agent_spend._export import otlp
 
 PATIENCE_SECONDS = 4.0
-
-# One resource with nothing in it. Some servers refuse a body of no bytes at all.
-_NO_DATA = b"\x0a\x00"
 
 Kind = Literal[
     "refused",
@@ -50,18 +50,18 @@ class Fault(NamedTuple):
     status: str | None = None
 
 
-def probe(destinations: Sequence[Destination]) -> list[Fault | None]:
-    """All at once. Threads bound the wait, since a library's timeout leaves out name look-ups."""
-    faults: list[Fault | None] = [Fault("silent")] * len(destinations)
+def probe(endpoints: Sequence[Endpoint]) -> list[Fault | None]:
+    """Ask them all at once. Threads bound the wait: a library's timeout leaves out DNS."""
+    faults: list[Fault | None] = [Fault("silent")] * len(endpoints)
 
-    def ask(index: int, to: Destination) -> None:
+    def ask(index: int, to: Endpoint) -> None:
         quick = to._replace(timeout=min(to.timeout, PATIENCE_SECONDS))
         try:
             faults[index] = _ask(quick)
         except (OSError, ValueError) as error:
             faults[index] = Fault(_kind(str(error)), type(error).__name__)
 
-    threads = [threading.Thread(target=ask, args=it, daemon=True) for it in enumerate(destinations)]
+    threads = [threading.Thread(target=ask, args=it, daemon=True) for it in enumerate(endpoints)]
     for thread in threads:
         thread.start()
     deadline = time.monotonic() + PATIENCE_SECONDS + 1
@@ -70,44 +70,45 @@ def probe(destinations: Sequence[Destination]) -> list[Fault | None]:
     return list(faults)
 
 
-def other_ways(to: Destination) -> list[Destination]:
-    """The same port with the other protocol, or TLS the other way. No credentials go along."""
-    ways: list[Destination] = []
+def other_ways(to: Endpoint) -> list[Endpoint]:
+    """Return the same port with the other protocol or TLS setting, and without credentials."""
+    ways: list[Endpoint] = []
     if to.address == UNNAMED:
         return ways
     for protocol in ("grpc", "http"):
         for scheme in ("http", "https"):
             if (protocol, scheme) != (to.protocol, scheme_of(to)):
-                path = urlsplit(to.endpoint).path if protocol == to.protocol == "http" else None
-                endpoint = f"{scheme}://{host_and_port(to)}{path or f'/v1/{to.signal}'}"
-                ways.append(
-                    to._replace(
-                        protocol=protocol, endpoint=endpoint, insecure=scheme == "http", headers={}
-                    )
-                )
+                path = urlsplit(to.url).path if protocol == to.protocol == "http" else None
+                url = f"{scheme}://{host_and_port(to)}{path or f'/v1/{to.signal}'}"
+                way = to._replace(protocol=protocol, url=url, insecure=scheme == "http")
+                # The exporters would read a header that is left out from the variable.
+                ways.append(way._replace(headers=dict.fromkeys(to.headers, "")))
     return ways
 
 
-def scheme_of(to: Destination) -> str:
+def scheme_of(to: Endpoint) -> str:
     return "https" if to.uses_tls else "http"
 
 
-def host_and_port(to: Destination) -> str:
+def host_and_port(to: Endpoint) -> str:
     if to.address == UNNAMED or ":" in to.address.rpartition("]")[2]:
         return to.address
     return f"{to.address}:{80 if to.protocol == scheme_of(to) == 'http' else 443}"
 
 
-def _ask(to: Destination) -> Fault | None:
-    try:
-        connect(to)(_NO_DATA)
-    except Page:
+def _ask(to: Endpoint) -> Fault | None:
+    exporter = otlp.exporter(to, retry=False)
+    no_metrics = MetricsData([ResourceMetrics(Resource({}), [], "")])
+    with otlp.failures(quiet=True) as failure:
+        result = exporter.export([] if to.signal == "traces" else no_metrics)
+        exporter.shutdown()
+    if result.name == "SUCCESS":
+        return None
+    if failure.status == otlp.WEB_PAGE:
         return Fault("page")
-    except Redirected as redirect:
-        return Fault("redirect", redirect.status)
-    except Undelivered as error:
-        return Fault(_STATUSES.get(str(error)) or _kind(str(error.__cause__)), str(error))
-    return None
+    if "redirect" in failure.status:
+        return Fault("redirect", failure.status.partition(",")[0])
+    return Fault(_STATUSES.get(failure.status) or _kind(failure.detail), failure.status)
 
 
 def _kind(message: str) -> Kind:

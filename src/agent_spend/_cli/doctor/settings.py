@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent_spend._base.labels import read_labels, unquoted
 from agent_spend._cli.doctor.finding import Finding, counted, ok, problem, warning
-from agent_spend._export import metric_labels
+from agent_spend._export.settings import labels_off_metrics
 from agent_spend._ledger import retention
 from agent_spend._model import billing
 from agent_spend._model.budget_misses import misses
@@ -122,7 +122,7 @@ def _others() -> Iterator[Finding]:
                 yield ok("settings", f"{setting} is {unquoted(typed)}")
         except ValueError as error:
             yield problem("settings", str(error), "Mend it. Until then, it is ignored.")
-    if names := metric_labels.kept_off():
+    if names := labels_off_metrics():
         yield ok("labels", f"kept off the metrics: {', '.join(sorted(names))}")
 
 

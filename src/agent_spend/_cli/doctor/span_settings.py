@@ -1,4 +1,4 @@
-"""Whether AGENT_SPEND_DETAIL and AGENT_SPEND_BACKEND say something that is understood."""
+"""Checks that AGENT_SPEND_DETAIL and AGENT_SPEND_BACKEND have known values."""
 
 import os
 from collections.abc import Iterator
@@ -13,6 +13,6 @@ def check() -> Iterator[Finding]:
         if mistake:
             # Without its row, a backend's cost views stay empty or wrong.
             level = problem if variable == settings.BACKEND else warning
-            yield level("spans", mistake, "Mend it. Until then, that word is left out.")
+            yield level("spans", mistake, "Correct it. Until then, that word is left out.")
         elif known:
             yield ok("spans", f"{variable}={','.join(known)}")

@@ -5,11 +5,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 
-from opentelemetry.context import Context, attach
+from opentelemetry.context import attach
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from agent_spend._api.phase import Phase, PhaseOutcome
@@ -20,20 +20,20 @@ from agent_spend._cli.run.summary import Summary
 from agent_spend._cli.run.supervisor import Job
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import scope_of, with_scope
-from agent_spend._export.delivery import Export
+from agent_spend._export.commands import Export
 from agent_spend._pricing import price_file
-from agent_spend._sources.healing import heal
 from agent_spend._sources.launch import MAX_LINE
 from agent_spend._sources.lines import Feed, Splitter, give_hint
+from agent_spend._sources.orphans import recover_in_background
 
 _CHECKS_TO_FIND_A_TURN = 8  # session files are read once a second
 
 
 def meter(job: Job) -> None:
     with _warnings(held=job.quiet):
-        export = guarded(Export)()
+        export = guarded(Export)(_span_attributes(job.options.ci))
         price_file.configured()  # says now if the file is broken
-        heal()
+        recover_in_background()
         summary = Summary() if job.options.summary else None
         phase = _enter_scope(job, summary)
         _read(job)
@@ -68,8 +68,6 @@ def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
         scope = scope._replace(rules=(*scope.rules, job.options.limit))
     if summary is not None:
         scope = scope._replace(allowances=(summary,))
-    if job.options.ci is not None:
-        context = _in_ci(job.options.ci, context)
     attach(with_scope(context, scope))
     if job.options.phase is None:
         return None
@@ -78,12 +76,10 @@ def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
     return phase
 
 
-def _in_ci(ci: CiJob, context: Context) -> Context:
-    from agent_spend._export.delivery.providers import with_span_attributes  # loads the SDK
-
-    if not any(ci):
+def _span_attributes(ci: CiJob | None) -> Mapping[str, str]:
+    if ci is not None and not any(ci):
         warn_once("ci", "--ci adds nothing: neither GITHUB_ACTIONS nor GITLAB_CI is true")
-    return with_span_attributes(context, ci.run)
+    return {} if ci is None else ci.run
 
 
 def _read(job: Job) -> None:

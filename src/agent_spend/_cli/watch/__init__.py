@@ -17,13 +17,13 @@ from agent_spend._cli.terminal import printable
 from agent_spend._cli.watch import labels, progress
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import root_scope
-from agent_spend._export.delivery import Export
+from agent_spend._export.commands import Export
 from agent_spend._ledger import open_store
 from agent_spend._ledger.store import StoreError
 from agent_spend._pricing import price_file
 from agent_spend._sources import registry
 from agent_spend._sources.channels import engine
-from agent_spend._sources.healing import heal, heal_now
+from agent_spend._sources.orphans import recover_in_background, recover_now
 from agent_spend._sources.watch.clerk import Clerk
 from agent_spend._sources.watch.watcher import Watcher
 
@@ -63,15 +63,14 @@ def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once:
     # A person's session is never stopped, but counts towards the budgets that stop others.
     scope = scope._replace(rules=tuple(rule._replace(stop=False) for rule in scope.rules))
     clerk = Clerk(engine(), lambda turn: scope.with_labels(labels.filled_in(asked, turn)))
-    if engine().outlet().is_connected:
-        heal_now()  # first, since a turn waits for as long as a hook's send is open
+    recover_now(seconds=2, tries=1)  # first, since a turn waits while a hook's send is open
     watcher = Watcher(list(registry.session_files(os.environ)), clerk, since_ns, stop)
     with progress.shown(watcher, clerk) as show:
         watcher.catch_up(show)
         if once:
             watcher.finish()
     if not once:
-        heal()
+        recover_in_background()
         watcher.follow()
     return [
         f"the {it.runtime} session {name} could not be read, so its spend is missing;"

@@ -1,0 +1,72 @@
+"""Sets up export for `run`, `watch` and `flush`, which never wait long for a collector."""
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from agent_spend._base import otlp_settings as settings
+from agent_spend._base.guard import warn_once
+from agent_spend._base.otlp_settings import Endpoint, Signal
+from agent_spend._engine import lifecycle
+from agent_spend._export import names, otlp, telemetry
+
+_AFTER_CHILD_SECONDS = 1.5
+_LEAST_SECONDS = 1.0  # the collector's share, however long a busy machine took to meter
+
+
+class Export:
+    """Exports by the `OTEL_*` variables, and nowhere if they name no endpoint."""
+
+    def __init__(self, span_attributes: Mapping[str, str] | None = None) -> None:
+        """`span_attributes` go on this process's spans, and on no metric."""
+        spans, metrics = _exporters("traces"), _exporters("metrics")
+        if not (spans or metrics):
+            return
+        from opentelemetry.sdk.resources import Resource
+
+        from agent_spend._export import providers
+
+        resource = Resource.create()
+        # An instance id from the caller's variables would make all its runs one counter.
+        own = {names.INSTANCE: str(uuid.uuid4())}
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            own["service.name"] = "agent-spend-run"
+        resource = Resource(providers.without_command_line(resource) | own, resource.schema_url)
+        chosen = telemetry.use(
+            providers.for_spans(resource, spans, span_attributes or {}, shut_down=False),
+            providers.for_metrics(resource, metrics, shut_down=False),
+        )
+        chosen.set_command(span_attributes or {})
+
+    def finish(self, child_exited_at: float) -> None:
+        """Try once more, briefly, and leave the rest in the ledger."""
+        deadline = max(child_exited_at + _AFTER_CHILD_SECONDS, time.monotonic() + _LEAST_SECONDS)
+        if lifecycle.deliver(deadline):
+            is_kept = os.environ.get("AGENT_SPEND_LEDGER", "").strip() != "memory"
+            fate = "it is kept for a later run to deliver" if is_kept else "it is lost"
+            warn_once("export", "%s; %s", self.problem(), fate)
+
+    def problem(self) -> str:
+        """Say why something has not arrived."""
+        outlet = telemetry.current()
+        reason = outlet.failure or "no answer in time"
+        return f"cannot export to {outlet.destination.name} ({reason})"
+
+
+def _exporters(signal: Signal) -> list[Any]:
+    found: list[Any] = []
+    try:
+        chosen = settings.exporter_names(signal, os.environ)
+        if "console" in chosen:
+            from agent_spend._export import providers
+
+            found.append(providers.console(signal, sys.stderr))  # stdout is the agent's
+        if "otlp" in chosen and settings.is_wanted(signal, os.environ):
+            settings.warn_of_ignored(signal, os.environ)
+            found.append(otlp.exporter(Endpoint.of(signal, os.environ), retry=False))
+    except ValueError as error:
+        warn_once(str(error), "cannot export as the OTEL_* variables say: %s", error)
+    return found

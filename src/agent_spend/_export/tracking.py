@@ -1,0 +1,212 @@
+"""Learns which exports arrive, by wrapping `export` on the stock OTLP exporters in use.
+
+It also keeps our spans until they have arrived, so that lost ones can be sent again.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary, WeakSet
+
+from agent_spend._base.guard import guarded, warn_once
+from agent_spend._base.otlp_settings import address_of
+from agent_spend._engine import lifecycle
+from agent_spend._engine.outbox import Outbox, span_delay
+from agent_spend._engine.worker import Lane
+from agent_spend._export import names, otlp, sdk_state
+
+MAX_SPANS = 10_000
+"""Older undelivered spans stay in the ledger, for the next process."""
+_SPANS_AT_ONCE = 256
+_LOST_AFTER_SECONDS = 10.0
+_WARN_AFTER_SECONDS = 300.0
+_SHUTDOWN_SECONDS = 3.0
+# An answer that comes after the exit makes its dollars count twice, so it is waited for: briefly
+# from a collector that may hang, and longer from one that has answered before.
+_FIRST_ANSWER_SECONDS, _LATER_ANSWER_SECONDS = 1.0, 5.0
+
+collected: ContextVar[tuple[object, int] | None] = ContextVar("agent_spend.collected", default=None)
+"""The counters that this thread has just collected, and the collection's number."""
+
+_trackers: WeakSet["Tracker"] = WeakSet()
+
+
+class Tracker:
+    """Wraps one exporter, for as long as that lives."""
+
+    def __init__(self, exporter: Any) -> None:
+        self.exporter, self.endpoint = exporter, sdk_state.endpoint_of(exporter)
+        self.is_quiet = False
+        """If set, the exporter's own log is replaced by `failure`."""
+        self.is_running = True
+        self.start_afresh()
+        self._send, self._shut_down = exporter.export, exporter.shutdown
+        exporter.export, exporter.shutdown = self._export, self._shutdown
+        exporter.agent_spend_tracker = self
+        if (session := sdk_state.session_of(exporter)) is not None:
+            otlp.check_answers(session)
+        _trackers.add(self)
+
+    @classmethod
+    def of(cls, exporter: Any) -> Self:
+        return getattr(exporter, "agent_spend_tracker", None) or cls(exporter)
+
+    def start_afresh(self) -> None:
+        self.failure: str | None = None
+        """Why the latest export failed."""
+        self.retrying: threading.Thread | None = None
+        self._answer_due: dict[object, float] = {}
+        self._has_worked, self._worked_at = False, time.monotonic()
+
+    def is_awaiting_answer(self) -> bool:
+        return any(time.monotonic() < due for due in list(self._answer_due.values()))
+
+    def _export(self, data: Any, /, *args: Any, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def _attempt(self, send: Callable[[], Any], on_success: Callable[[], object]) -> Any:
+        patience = _LATER_ANSWER_SECONDS if self._has_worked else _FIRST_ANSWER_SECONDS
+        self._answer_due[send] = time.monotonic() + patience
+        try:
+            with otlp.failures(quiet=self.is_quiet) as failure:
+                result = send()
+            if result.name == "SUCCESS":
+                self.failure, self._has_worked, self._worked_at = None, True, time.monotonic()
+                guarded(on_success)()
+            else:
+                self.failure = failure.status
+                if time.monotonic() > self._worked_at + _WARN_AFTER_SECONDS and self.is_quiet:
+                    message = "cannot export to %s (%s); the spend waits in the ledger"
+                    warn_once("export", message, address_of(self.endpoint), self.failure)
+            return result
+        finally:
+            self._answer_due.pop(send, None)
+
+    def _shutdown(self, *args: Any, **options: Any) -> Any:
+        if self.retrying is not None and self.failure is None:
+            self.retrying.join(_SHUTDOWN_SECONDS)
+        try:
+            return self._shut_down(*args, **options)
+        finally:
+            self.is_running = False
+            _report(Outbox.close_if_done)
+
+
+def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
+    """Run a job on the worker. During exit it is always waited for."""
+    if (engine := lifecycle.running()) is not None:
+        outbox = engine.books.outbox
+        engine.worker.post(lane := Lane(), job, outbox)
+        if wait or outbox.is_closing:
+            engine.worker.wait_fully(lane)
+
+
+class _Span(NamedTuple):
+    span: Any
+    send_id: str | None
+    lost_at: float
+    """When it is taken for dropped by the SDK's queue."""
+
+
+class SpanTracker(Tracker):
+    """Keeps our spans until they have arrived."""
+
+    processor: Any
+
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self._lock = threading.RLock()
+        self._waiting: dict[int, _Span] = {}
+        self._left_by_send: Counter[str] = Counter()
+
+    def expect(self, span: Any, send_id: str | None) -> None:
+        """Call it before the span ends. A send's spans are reported once all have arrived."""
+        with self._lock:
+            if (span_id := span.context.span_id) in self._waiting:
+                return
+            lost_at = time.monotonic() + span_delay() + _LOST_AFTER_SECONDS
+            self._waiting[span_id] = _Span(span, send_id, lost_at)
+            if send_id is not None:
+                self._left_by_send[send_id] += 1
+            if len(self._waiting) > MAX_SPANS:
+                oldest = self._waiting.pop(next(iter(self._waiting)))
+                self._left_by_send.pop(oldest.send_id or "", None)
+
+    def has_lost_spans(self) -> bool:
+        with self._lock:
+            oldest = next(iter(self._waiting.values()), None)
+        return oldest is not None and (bool(self.failure) or time.monotonic() > oldest.lost_at)
+
+    def send_all(self) -> None:
+        """Empty the SDK's queue, and then send again what it had dropped or failed to export."""
+        with self._lock:
+            ended = [key for key, it in self._waiting.items() if it.span.end_time is not None]
+        self.processor.force_flush()
+        lost = [it.span for it in map(self._waiting.get, ended) if it is not None]
+        for at in range(0, len(lost), _SPANS_AT_ONCE):
+            for span in lost[at : at + _SPANS_AT_ONCE]:
+                if span.context.span_id in self._waiting:
+                    self.processor.on_end(span)
+            self.processor.force_flush()
+            if self.failure:
+                return
+
+    def _export(self, spans: Sequence[Any], *args: Any, **options: Any) -> Any:
+        ours = [it for it in spans if getattr(it.instrumentation_scope, "name", "") == names.SCOPE]
+        for span in ours:  # those of phases and requests are not known yet
+            self.expect(span, None)
+        return self._attempt(lambda: self._send(spans, *args, **options), lambda: self._done(ours))
+
+    def _done(self, spans: Sequence[Any]) -> None:
+        complete = []
+        with self._lock:
+            for span in spans:
+                found = self._waiting.pop(span.context.span_id, None)
+                if found and found.send_id is not None and found.send_id in self._left_by_send:
+                    self._left_by_send[found.send_id] -= 1
+                    if not self._left_by_send[found.send_id]:
+                        del self._left_by_send[found.send_id]
+                        complete.append(found.send_id)
+        if complete:
+            _report(lambda outbox: outbox.spans_arrived(complete))
+
+
+class MetricTracker(Tracker):
+    """Reports each collection that arrives."""
+
+    def start_afresh(self) -> None:
+        from agent_spend._export.corrections import Corrections  # loads the SDK
+
+        super().start_afresh()
+        self._new_corrections = Corrections
+        self._corrections: WeakKeyDictionary[object, Corrections] = WeakKeyDictionary()
+
+    def _export(self, metrics_data: Any, *args: Any, **options: Any) -> Any:
+        if not self.is_running:  # what it holds has been left to another process
+            return sys.modules["opentelemetry.sdk.metrics.export"].MetricExportResult.FAILURE
+        if (found := collected.get()) is None:
+            return self._send(metrics_data, *args, **options)
+        collected.set(None)
+        counters, number = found
+        corrections = self._corrections.setdefault(counters, self._new_corrections())
+        data = guarded(corrections.apply)(metrics_data) or metrics_data
+
+        def arrived() -> None:
+            corrections.arrived(metrics_data)
+            _report(lambda outbox: outbox.counters_arrived(counters, number), wait=True)
+
+        return self._attempt(lambda: self._send(data, *args, **options), arrived)
+
+
+def _after_fork() -> None:
+    for tracker in list(_trackers):
+        tracker.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
