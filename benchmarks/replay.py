@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from claude_agent_sdk import ClaudeSDKClient, Transport
@@ -11,16 +14,19 @@ from claude_agent_sdk import ClaudeSDKClient, Transport
 Json = dict[str, Any]
 
 MODEL = "claude-sonnet-4-5"
-TOKENS_PER_USD = 100_000
+VERSION = "2.1.358"
 USAGE = {"input_tokens": 12, "output_tokens": 1, "cache_read_input_tokens": 9000}
 
 
 class Replay(Transport):
-    """Answers each prompt with `messages` messages, whose result has the next running total."""
+    """Answers each prompt with `messages` messages, whose result has the next running total.
+
+    Like the CLI, it gives each request a new id, and writes a transcript in CLAUDE_CONFIG_DIR.
+    """
 
     def __init__(self, messages: int, totals: Iterable[float]) -> None:
         self._session = str(uuid.uuid4())
-        self._steps = [self._step(number) for number in range(messages - 2)]
+        self._steps, self._requests = messages - 2, 0
         self._totals, self._total = iter(totals), 0.0
         self._inbox: asyncio.Queue[Json | None] = asyncio.Queue()
 
@@ -48,10 +54,15 @@ class Replay(Transport):
                     yield message
 
     def _turn(self) -> Iterator[Json]:
-        session = {"session_id": self._session}
-        init = {"model": MODEL, "claude_code_version": "2.1.358"}
-        yield {"type": "system", "subtype": "init", **init, **session}
-        yield from self._steps
+        now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
+        common = {"session_id": self._session, "timestamp": now}
+        steps = [self._step(number) | common for number in range(self._steps)]
+        self._save(steps, now)
+        init = {"model": MODEL, "claude_code_version": VERSION}
+        yield {"type": "system", "subtype": "init", **init, **common}
+        yield from steps
+        requests = (self._steps + 1) // 2
+        self._requests += requests
         before, self._total = self._total, next(self._totals)
         yield {
             "type": "result",
@@ -62,34 +73,54 @@ class Replay(Transport):
             "num_turns": 1,
             "result": "Done.",
             "total_cost_usd": self._total,
-            "usage": USAGE,
-            "modelUsage": _by_model(self._total),
-            "model_usage_since_last_result": _by_model(self._total - before),
-            **session,
+            "usage": {name: requests * tokens for name, tokens in USAGE.items()},
+            "modelUsage": _by_model(self._total, self._requests),
+            "model_usage_since_last_result": _by_model(self._total - before, requests),
+            **common,
         }
 
     def _step(self, number: int) -> Json:
         """Replies that call a tool take turns with the tool's results."""
-        call = f"toolu_{number // 2}"
-        line = {"session_id": self._session, "parent_tool_use_id": None}
+        call, unique = f"toolu_{number // 2}", os.urandom(11).hex()
+        line = {"parent_tool_use_id": None, "uuid": unique}
         if number % 2:
             content = [{"type": "tool_result", "tool_use_id": call, "content": "ok"}]
             return line | {"type": "user", "message": {"role": "user", "content": content}}
         content = [{"type": "tool_use", "id": call, "name": "Bash", "input": {"command": "ls"}}]
-        message = {"id": f"msg_{number}", "model": MODEL, "content": content, "usage": USAGE}
-        return line | {"type": "assistant", "message": message}
+        message = {"id": f"msg_01{unique}", "model": MODEL, "content": content, "usage": USAGE}
+        return line | {"type": "assistant", "message": message, "request_id": f"req_{unique}"}
+
+    def _save(self, steps: list[Json], now: str) -> None:
+        """Add a turn to the transcript, where each reply also says why it stopped."""
+        prompt = {"type": "user", "message": {"content": "Go on."}, "promptSource": "sdk"}
+        common = {"sessionId": self._session, "version": VERSION, "timestamp": now}
+        lines = [{"type": "queue-operation", "operation": "enqueue", **common}]
+        for step in prompt, *steps:
+            line = {"parentUuid": None, "type": step["type"], **common, "entrypoint": "sdk-py"}
+            if step["type"] == "assistant":
+                stop = "end_turn" if step is steps[-1] else "tool_use"
+                message = step["message"] | {"stop_reason": stop}
+                lines.append(line | {"message": message, "requestId": step["request_id"]})
+            else:
+                lines.append(line | step)
+        folder = Path(os.environ["CLAUDE_CONFIG_DIR"], "projects", "-app")
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / f"{self._session}.jsonl").open("a") as file:
+            file.writelines(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
 
 
 class _Unfinished(Replay):
     def _turn(self) -> Iterator[Json]:
         return (message for message in super()._turn() if message["type"] != "result")
 
+    def _save(self, steps: list[Json], now: str) -> None:
+        """It has no transcript."""
 
-def _by_model(usd: float) -> Json:
-    tokens = round(usd * TOKENS_PER_USD)
-    counts = {"inputTokens": tokens, "outputTokens": tokens, "cacheReadInputTokens": tokens}
-    cost = {"costUSD": usd, "costBasis": "list"}
-    return {MODEL: {**counts, "cacheCreationInputTokens": tokens, **cost}}
+
+def _by_model(usd: float, requests: int) -> Json:
+    names = "inputTokens", "outputTokens", "cacheReadInputTokens"
+    counts = {name: requests * tokens for name, tokens in zip(names, USAGE.values(), strict=True)}
+    return {MODEL: {**counts, "cacheCreationInputTokens": 0, "costUSD": usd, "costBasis": "list"}}
 
 
 async def send(client: ClaudeSDKClient) -> None:

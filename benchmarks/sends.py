@@ -28,6 +28,7 @@ TOTALS = [0.5, 1.25, 1.5]
 class Process:
     def __init__(self, box: Sandbox, python: Path | str, contestant: str, ledger: str = "") -> None:
         env = {"PYTHONPATH": str(ROOT), "AGENT_SPEND_LEDGER": ledger}
+        env["CLAUDE_CONFIG_DIR"] = str(box.home / ".claude")
         env["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # or the SDK would load Logfire, untimed
         command = [python, "-m", "benchmarks.worker", contestant]
         self._process = box.popen(command, stdin=PIPE, stderr=None, **env)
