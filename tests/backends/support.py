@@ -22,7 +22,7 @@ def sending(session_id="s", started_ns=None):
 
     def tell(*facts):
         channel.post(send.report, *facts)
-        channel.post(channel.engine.books.write_all)
+        channel.post(channel.engine.recorder.write_all)
         channel.wait()
 
     yield tell

@@ -11,8 +11,8 @@ from contextlib import suppress
 import pytest
 from opentelemetry.context import Context
 
-from agent_spend._engine import journal
-from agent_spend._engine.books import Books
+from agent_spend._engine import writer
+from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.recovery import Recovery
 from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.worker import Lane
@@ -41,8 +41,8 @@ class Killed(Exception):
 
 class Process:
     def __init__(self, writes_left):
-        self.books, self.is_counting = Books(telemetry.current), False
-        ledger = self.books.journal.ledger
+        self.recorder, self.is_counting = Recorder(telemetry.current), False
+        ledger = self.recorder.writer.ledger
         post = ledger.post
 
         def post_or_die(entries):
@@ -56,18 +56,18 @@ class Process:
 
     def count(self):
         self.is_counting = True
-        self.books.outbox.count()
+        self.recorder.outbox.count()
         self.is_counting = False
 
     def begin(self):
         started = Started(new_id(), "acme", time.time_ns())
-        send = Send(started, Context(), telemetry.current(), self.books, Lane())
+        send = Send(started, Context(), telemetry.current(), self.recorder.changed, Lane())
         send.start_span()
-        self.books.enter(send)
+        self.recorder.enter(send)
         return send
 
     def vanish(self):
-        self.books.journal.close(0)
+        self.recorder.writer.close(0)
 
 
 class Session:
@@ -116,20 +116,20 @@ def placeholder(charge):
 def one_send(session, rng):
     """Its first write comes before its first request, which takes far longer than a tick."""
     process = Process(writes_left=rng.choice([999, rng.randint(1, 9)]))
-    books, send = process.books, process.begin()
+    recorder, send = process.recorder, process.begin()
     facts, about = session.facts()
     with suppress(Killed):
         send.report(about)
-        books.write_all()
+        recorder.write_all()
         for fact in [*facts, Ended("passed")]:
             send.report(fact)
             if rng.random() < 0.3:
-                books.write_all()
+                recorder.write_all()
             if rng.random() < 0.2:
                 process.count()
-        books.write_all()
+        recorder.write_all()
         process.count()
-        books.outbox.finish(0)
+        recorder.outbox.finish(0)
     process.vanish()
 
 
@@ -144,7 +144,7 @@ def recover(session):
 def test_the_bill_is_booked_once(exported, any_ledger, monkeypatch, seed):
     store = open_store()
     if any_ledger == "memory":  # so that it outlives its processes
-        monkeypatch.setattr(journal, "open_store", lambda: store)
+        monkeypatch.setattr(writer, "open_store", lambda: store)
     rng = random.Random(seed)
     session, bills = Session(rng), []
     for _ in range(5):

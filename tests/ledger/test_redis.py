@@ -25,9 +25,9 @@ PASSWORD = "hunter/2@#?'x y"
 def caught_up():
     """The ledger answers again, and nothing waits for it."""
     engine, found = lifecycle.running(), []
-    ledger = engine.books.journal.ledger
+    ledger = engine.writer.ledger
     engine.worker.post(lane := Lane(), lambda: found.append(spent(ledger, prove=True)[1]))
-    engine.worker.post(lane, lambda: engine.books.take_late(ledger.upkeep()))
+    engine.worker.post(lane, lambda: engine.recorder.take_late(ledger.upkeep()))
     engine.worker.wait_fully(lane)
     return found[0]
 

@@ -113,7 +113,8 @@ def test_netrc_does_not_replace_the_key(service):
     env = {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Bearer%20k"}
     assert run(service, 1, **env).stderr == ""
     service.run_quietly("agent_spend.configure(); spend(2)", **env)
-    assert service.sink.total(COST) == 3
+    service.run_quietly("spend(4)", launcher=INSTRUMENT, **env)
+    assert service.sink.total(COST) == 7
 
 
 def test_a_login_in_the_url_is_used(service):

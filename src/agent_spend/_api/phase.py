@@ -84,8 +84,8 @@ class Phase(Activity):
         self._engine.phases[self._sums] = lambda: self._export("died", None, time.time_ns())
 
     async def _end(self, error: BaseException | None, at_ns: int) -> None:
-        await self._engine.behind(self._sums.open)
-        self._engine.books.write_ended()
+        await self._engine.after_sends(self._sums.open)
+        self._engine.recorder.write_ended()
         error_type = None if error is None else type(error).__qualname__
         self._export(self._outcome_of(error), error_type, at_ns)
 
@@ -93,7 +93,8 @@ class Phase(Activity):
         if self._engine.phases.pop(self._sums, None) is None:
             return
         self._outcome = outcome = self._outcome or outcome
-        self._final, sums, count = self._summarise(), self._sums, self._telemetry.count_phase
+        self._final, sums = self._summarise(), self._sums
+        count = self._telemetry.counters.count_phase
         sums.outcome = outcome
         count(self.name, outcome, sums.labels, sums.own_cost, 1)
         sums.count_late = lambda cost: count(self.name, outcome, sums.labels, cost, 0)

@@ -38,15 +38,20 @@ def log_fault(function: object, error: BaseException) -> None:
         logger.error("agent-spend: internal error; the agent is not affected", exc_info=error)
 
 
+def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+    """Call a function. If it raises an exception, log that and return None."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        log_fault(function, error)
+        return None
+
+
 def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     """Make a function log its exception and return None. Cancellation and exits pass through."""
 
     @wraps(function)
     def guard(*args: P.args, **kwargs: P.kwargs) -> T | None:
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            log_fault(function, error)
-            return None
+        return attempt(function, *args, **kwargs)
 
     return guard

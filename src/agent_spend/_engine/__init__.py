@@ -1,1 +1,1 @@
-"""The worker that owns the books: open sends, phases, budgets, exit and recovery."""
+"""Runs sends: collects their reports, writes them to the ledger and applies the budgets."""

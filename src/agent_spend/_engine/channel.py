@@ -1,5 +1,8 @@
-"""The way from a runtime's hooks to its decoder, and what is the same for every runtime:
-admitting a send, following its files, stopping it, and ending it if the decoder does not."""
+"""Carries a runtime's messages from its hooks to its decoder.
+
+It also does what is the same for every runtime: it checks the budgets before a send, polls the
+decoder, stops a send, and ends one that the decoder has left open.
+"""
 
 import inspect
 import time
@@ -15,7 +18,7 @@ from agent_spend._contract.decoder import Decoder, Done, Exit
 from agent_spend._engine import lifecycle
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.limits import Admission
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.worker import Lane
@@ -36,13 +39,13 @@ _CLOSE_POLL_SECONDS = 0.15
 class Channel(Lane, Generic[D]):
     """Implements `decoding.Channel` for hooks, and `decoding.Host` for the decoder."""
 
-    def __init__(self, make: Callable[[decoding.Host], D], outlet: Callable[[], Outlet]) -> None:
-        self._make, self._outlet = make, outlet
+    def __init__(self, make: Callable[[decoding.Host], D], output: Callable[[], Output]) -> None:
+        self._make, self._output = make, output
         self._start()
 
     def _start(self) -> None:
         Lane.__init__(self)
-        self.engine = lifecycle.engine(self._outlet)
+        self.engine = lifecycle.engine(self._output)
         self._sends: dict[Send, None] = {}
         self._poll_at = time.monotonic() + _CLOSE_POLL_SECONDS
         self._dropping = False
@@ -80,7 +83,7 @@ class Channel(Lane, Generic[D]):
     def admit(
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
     ) -> None:
-        """Raises `BudgetExceeded`. With no `sends` it only asks."""
+        """Count a send against its budgets, or raise `BudgetExceeded`. Zero `sends` only checks."""
         if (
             asked := self._ask(runtime, session_id, refusable=refusable, sends=sends)
         ) and refusable:
@@ -109,19 +112,19 @@ class Channel(Lane, Generic[D]):
 
     @property
     def session_id(self) -> str | None:
-        """That of the latest send, as far as the worker has got."""
+        """The session of the latest send that the worker has seen."""
         return self._latest.about.session_id if self._latest else None
 
     def _ask(
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
     ) -> Admission | None:
-        """The check comes after what is queued, but not after this channel's look-ups."""
+        """Post a check of the budgets. It does not wait for this channel's reads of files."""
         if self.engine.worker.retired:  # a forked child goes on with a connection of its parent's
             self._start()
         if not (scope := scope_of(get_current())).has_budgets:
             return None
         asked = Admission(scope, runtime, session_id, refusable=refusable, sends=sends)
-        self.engine.worker.post(Lane(), self.engine.limits.admit, asked, self._outlet())
+        self.engine.worker.post(Lane(), self.engine.limits.admit, asked, self._output())
         return asked
 
     def _open(
@@ -133,7 +136,7 @@ class Channel(Lane, Generic[D]):
         enclosure: Enclosure | None,
     ) -> Send:
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
-        send = Send(started, get_current(), self._outlet(), self.engine.books, self)
+        send = Send(started, get_current(), self._output(), self.engine.recorder.changed, self)
         send.enclosure = enclosure
         send.start_span()
         if (notice := Notice(runtime, session_id, started.started_ns)).is_posted:
@@ -158,15 +161,19 @@ class Channel(Lane, Generic[D]):
             parent = after.context if as_child else after.parent
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
         send = Send(
-            started._replace(unprompted=True), parent, self._outlet(), self.engine.books, self
+            started._replace(unprompted=True),
+            parent,
+            self._output(),
+            self.engine.recorder.changed,
+            self,
         )
         send.start_span()
         self._enter(send, session_id)
         return send
 
     def stored_session(self, runtime: str, session_id: str | None) -> Session | None:
-        self.engine.books.write_ended()
-        return self.engine.books.journal.session(runtime, session_id)
+        self.engine.recorder.write_ended()
+        return self.engine.writer.session(runtime, session_id)
 
     def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Awaitable[T | None]:
         return self.engine.worker.in_thread(read, *args)
@@ -174,25 +181,25 @@ class Channel(Lane, Generic[D]):
     # For the engine
 
     async def end(self, send: Send, *events: Event) -> None:
-        """A send that has others inside it ends after those that are ending too."""
+        """Give a send its last reports, after those of the sends inside it."""
         if send.enclosure is not None and send.enclosure.open:
-            inside = filter(None, map(self.engine.books.open.get, send.enclosure.open))
-            await self.engine.worker.behind({inner.lane for inner in inside} - {self})
+            inside = filter(None, map(self.engine.recorder.open.get, send.enclosure.open))
+            await self.engine.worker.after({inner.lane for inner in inside} - {self})
         send.report(*events)
 
     @property
-    def at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         self._sends = {send: None for send in self._sends if not send.ended}
         return not (self._sends or self.paused or self.decoder.spending)
 
-    def follow(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         if now >= self._poll_at and not self.paused:
             closely = any(send.can_be_stopped for send in self._sends)
             self._poll_at = now + (_CLOSE_POLL_SECONDS if closely else _POLL_SECONDS)
             self.post(self.decoder.poll)
 
     def stop(self, send: Send, refusal: BudgetExceeded, attempt: int) -> bool:
-        """False if it is a CLI's send, and the process is out of reach."""
+        """Stop a send. Return False if it is a CLI's, and there is no process to signal."""
         force = max(attempt, self.decoder.ignores_sigint)
         if send.scope.interrupt is not None and not send.scope.interrupt(refusal, force):
             return False
@@ -203,12 +210,12 @@ class Channel(Lane, Generic[D]):
         self._flag("invalid")
 
     def _run(self, job: Callable[..., Done], args: tuple[object, ...]) -> Done:
-        self.engine.followed[self] = None
+        self.engine.channels[self] = None
         return job(*args)
 
     def _enter(self, send: Send, session_id: str | None) -> None:
         self._sends[send], self._latest = None, send
-        self.engine.books.enter(send)
+        self.engine.recorder.enter(send)
         if send.can_be_stopped:
             self.engine.stoppable[send] = self
         send.report(SendInfo(session_id=session_id))

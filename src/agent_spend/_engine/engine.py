@@ -1,21 +1,21 @@
-"""Connects the worker to the sends, and does the timed work: following, stopping and exit."""
+"""Connects the worker to the sends, and does the timed work: polling, stopping and exit."""
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from agent_spend._base.guard import guarded
 from agent_spend._base.notices import Notice
 from agent_spend._contract.decoder import Exit
-from agent_spend._engine import shared_budgets
-from agent_spend._engine.books import Books
 from agent_spend._engine.groups import PhaseSums
 from agent_spend._engine.limits import Limits
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
+from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane, Worker
-from agent_spend._model.budgets import Share
 from agent_spend._model.refusal import BudgetExceeded
+
+T = TypeVar("T")
 
 _EXIT = Exit("died", "process_exit")
 _ESCALATE_SECONDS = 5.0
@@ -24,16 +24,16 @@ _UPKEEP_SECONDS = 0.2
 _IDLE_SECONDS = 3600.0
 _COLLECTION_SECONDS = 2.0
 _CONFIRM_SECONDS = 5.0
-_WAVE = 200
+_CHANNELS_AT_ONCE = 200
 
 
-class Followed(Protocol):
+class ActiveChannel(Protocol):
     """A channel that has sends open, or that may be spending without one."""
 
     @property
-    def at_rest(self) -> bool: ...
+    def is_idle(self) -> bool: ...
 
-    def follow(self, now: float) -> None: ...
+    def poll(self, now: float) -> None: ...
 
     def stop(self, send: Send, refusal: BudgetExceeded, attempt: int) -> bool: ...
 
@@ -48,53 +48,40 @@ class _Stop(NamedTuple):
 
 
 class Engine:
-    def __init__(self, outlet: Callable[[], Outlet]) -> None:
-        self.outlet = outlet
+    """Holds all that one process meters, and the worker that changes it."""
+
+    def __init__(self, output: Callable[[], Output]) -> None:
+        self.output = output
         """Gives what new sends export to."""
-        self.books = Books(outlet)
-        self.limits = Limits(self.books)
-        self.followed: dict[Followed, None] = {}
-        self.stoppable: dict[Send, Followed] = {}
+        self.recorder = Recorder(output)
+        self.writer, self.outbox = self.recorder.writer, self.recorder.outbox
+        self.limits = Limits(self.recorder)
+        self.channels: dict[ActiveChannel, None] = {}
+        self.stoppable: dict[Send, ActiveChannel] = {}
         self.notices: dict[Send, Notice] = {}
         """Each keeps watchers away from a send until the ledger shows it with its session."""
         self.phases: dict[PhaseSums, Callable[[], None]] = {}
         """The open phases, each with what ends it when the process exits."""
-        self.chore: tuple[float, Callable[[], object]] | None = None
+        self.scheduled: tuple[float, Callable[[], object]] | None = None
         """A job to be done once, and when."""
         self.at_exit: Callable[[], object] | None = None
         """A job to be done before a normal exit."""
         self._stopping: dict[Send, _Stop] = {}
-        self._closing: list[Followed] = []
-        self.worker = Worker(self.books.write_ended, self._tick)
+        self._closing: list[ActiveChannel] = []
+        self.worker = Worker(self.recorder.write_ended, self._tick)
 
     # For any thread
 
-    def collect(self) -> int:
-        """Bring the counters up to date. Return the number of the latest complete collection."""
-
-        def job() -> None:
-            self.books.write_all()
-            self.books.outbox.count()
-
-        self.worker.post(lane := Lane(), job)
-        self.worker.wait_fully(lane, _COLLECTION_SECONDS)
-        return self.books.outbox.collection
-
-    def read_budgets(self, shares: list[Share]) -> list[shared_budgets.Use]:
-        uses: list[shared_budgets.Use] = []
-
-        def job() -> None:
-            # The last collection can come after the ledger has closed, and must not open it again.
-            if self.books.journal.is_open:
-                uses.extend(shared_budgets.read(self.books.journal.ledger, shares))
-
-        self.worker.post(lane := Lane(), job)
-        self.worker.wait_fully(lane, _COLLECTION_SECONDS)
-        return list(uses)
+    def call(self, job: Callable[[], T], seconds: float = _COLLECTION_SECONDS) -> T | None:
+        """Run a job on the worker, and return its result. Return None if the time runs out."""
+        results: list[T] = []
+        self.worker.post(lane := Lane(), lambda: results.append(job()))
+        self.worker.wait_fully(lane, seconds)
+        return results[0] if results else None
 
     def catch_up(self) -> None:
-        """Wait for all that has been posted, also in lanes that are looking something up."""
-        self.worker.post(lane := Lane(), lambda: self.worker.behind(self.worker.paused))
+        """Wait for all that has been posted, also in lanes that are reading files."""
+        self.worker.post(lane := Lane(), lambda: self.worker.after(self.worker.paused))
         self.worker.wait_fully(lane)
 
     def flush_exports(self, deadline: float | None = None, *, last: bool = False) -> int:
@@ -102,23 +89,18 @@ class Engine:
 
         After the `last` flush they are left to the next process, and the ledger is closed.
         """
-        outbox, recovered, left = self.books.outbox, [], []
 
-        def before() -> None:
-            recovered.extend(self._recovered_outlets())
-
-        def after() -> None:
-            left.append(outbox.undelivered())
+        def count_left() -> int:
+            left = self.outbox.undelivered()
             if last:
-                outbox.close()
+                self.outbox.close()
+            return left
 
         deadline = deadline or time.monotonic() + _COLLECTION_SECONDS
-        self.worker.post(lane := Lane(), before)
-        self.worker.wait_fully(lane, max(0, deadline - time.monotonic()))
-        self.outlet().flush(recovered, deadline, last=last)
-        self.worker.post(lane, after)
-        self.worker.wait_fully(lane, _CONFIRM_SECONDS)
-        return left[0] if left else outbox.undelivered()
+        recovered = self.call(self._recovered_outputs, max(0, deadline - time.monotonic()))
+        self.output().flush(recovered or (), deadline, last=last)
+        left = self.call(count_left, _CONFIRM_SECONDS)
+        return self.outbox.undelivered() if left is None else left
 
     def end_open(self, hurry_at: float, deadline: float) -> None:
         """End every send and phase. The times are on the monotonic clock.
@@ -134,14 +116,16 @@ class Engine:
 
     # For the worker
 
-    async def behind(self, send_ids: set[str]) -> None:
-        """Until those of these sends that are ending have ended."""
-        lanes = {send.lane for send in map(self.books.open.get, send_ids) if send}
-        await self.worker.behind({lane for lane in lanes if lane.paused})
+    async def after_sends(self, send_ids: set[str]) -> None:
+        """Wait until those of these sends that are ending have ended."""
+        lanes = {send.lane for send in map(self.recorder.open.get, send_ids) if send}
+        await self.worker.after({lane for lane in lanes if lane.paused})
 
     def enforce(self) -> None:
         """Stop the sends that have reached a limit, and try harder with those that go on."""
-        self.books.write_all()
+        self.recorder.write_all()
+        if not self.stoppable:
+            return
         self.stoppable = {send: by for send, by in self.stoppable.items() if not send.ended}
         self._stopping = {send: due for send, due in self._stopping.items() if not send.ended}
         running = [send for send in self.stoppable if send not in self._stopping]
@@ -159,32 +143,29 @@ class Engine:
                 self._stopping[send] = _Stop(budget, refusal, attempt + 1, now + _ESCALATE_SECONDS)
 
     def _tick(self) -> float | None:
-        now, books = time.monotonic(), self.books
-        for channel in list(self.followed):
-            if channel.at_rest:
-                del self.followed[channel]
+        """Do the timed work. Return how long the worker may sleep, or None for the usual time."""
+        now, recorder = time.monotonic(), self.recorder
+        for channel in list(self.channels):
+            if channel.is_idle:
+                del self.channels[channel]
             elif not self._closing:
-                channel.follow(now)
+                channel.poll(now)
         self.enforce()
-        books.outbox.upkeep()
-        if books.outbox.is_busy:
-            self.outlet().retry(self._recovered_outlets())
-        if books.journal.is_open:
-            books.take_late(books.journal.ledger.upkeep())
-            if self.notices and not books.journal.ledger.is_behind:
+        self.outbox.upkeep()
+        if self.outbox.is_busy:
+            self.output().retry(self._recovered_outputs())
+        if self.writer.is_open:
+            recorder.take_late(self.writer.ledger.upkeep())
+            if self.notices and not self.writer.ledger.is_behind:
                 self._withdraw_notices()
-        if self.chore is not None and now >= self.chore[0]:
-            job, self.chore = self.chore[1], None
+        if self.scheduled is not None and now >= self.scheduled[0]:
+            job, self.scheduled = self.scheduled[1], None
             self.worker.post(Lane(), job)
-        if self.followed or books.open:
+        if self.channels or recorder.open:
             return None
-        if (
-            books.outbox.is_busy
-            or self.notices
-            or (books.journal.is_open and books.journal.ledger.busy)
-        ):
+        if self.outbox.is_busy or self.notices or (self.writer.is_open and self.writer.ledger.busy):
             return _UPKEEP_SECONDS
-        return max(_UPKEEP_SECONDS, self.chore[0] - now) if self.chore else _IDLE_SECONDS
+        return max(_UPKEEP_SECONDS, self.scheduled[0] - now) if self.scheduled else _IDLE_SECONDS
 
     def _withdraw_notices(self) -> None:
         for send, notice in self.notices.items():
@@ -193,31 +174,33 @@ class Engine:
         self.notices = {send: notice for send, notice in self.notices.items() if notice.is_posted}
 
     async def _close_channels(self, deadline: float) -> None:
-        """Close them in waves, so that when time runs out some sends have ended and none is half
-        done. The newest go first, since a send is newer than the one that it is inside."""
-        self._closing = list(self.followed)
-        while wave := self._closing[-_WAVE:]:
-            del self._closing[-_WAVE:]
-            for channel in wave:
+        """Close the channels in batches, so that no send is half done when the time runs out.
+
+        The newest go first, since a send is newer than the one that it is inside.
+        """
+        self._closing = list(self.channels)
+        while batch := self._closing[-_CHANNELS_AT_ONCE:]:
+            del self._closing[-_CHANNELS_AT_ONCE:]
+            for channel in batch:
                 channel.close(_EXIT)
-            await self.worker.behind([channel for channel in wave if isinstance(channel, Lane)])
-            self.books.write_ended()
+            await self.worker.after([channel for channel in batch if isinstance(channel, Lane)])
+            self.recorder.write_ended()
             if time.monotonic() > deadline:  # the rest stay open in the ledger, as after a kill
                 return
-        await self.worker.behind(self.worker.paused)
+        await self.worker.after(self.worker.paused)
 
     async def _end_open(self, deadline: float) -> None:
-        self.chore, books = None, self.books
+        self.scheduled, recorder = None, self.recorder
         await self._close_channels(deadline)
-        books.write_all()
+        recorder.write_all()
         for phase in sorted(self.phases, key=lambda phase: -phase.depth):
             guarded(self.phases[phase])()
-        if books.journal.is_open:
-            books.take_late(books.journal.drain(deadline))
+        if self.writer.is_open:
+            recorder.take_late(self.writer.drain(deadline))
         self._withdraw_notices()
-        is_stuck = books.journal.is_open and books.journal.ledger.is_behind
-        books.outbox.finish(0 if is_stuck else deadline)
-        self.outlet().retry(self._recovered_outlets())
+        is_stuck = self.writer.is_open and self.writer.ledger.is_behind
+        self.outbox.finish(0 if is_stuck else deadline)
+        self.output().retry(self._recovered_outputs())
 
-    def _recovered_outlets(self) -> list[Outlet]:
-        return [it for it in self.books.outbox.unconfirmed_outlets() if it.is_recovered]
+    def _recovered_outputs(self) -> list[Output]:
+        return [it for it in self.outbox.unconfirmed_outputs() if it.is_recovered]

@@ -1,4 +1,4 @@
-"""The sums of a group of sends: a phase's, or those inside an adapter's send.
+"""Adds up groups of sends: those of a phase, and those inside an adapter's send.
 
 Only the worker changes them. They outlive their block, in contexts that were copied inside it.
 """
@@ -11,7 +11,7 @@ from agent_spend._model.record import Labels, Record, Tokens
 
 
 class Enclosure:
-    """What the sends inside an adapter's send have cost, at any depth."""
+    """Adds up the cost of the sends inside an adapter's send, at any depth."""
 
     def __init__(self, *, certain: bool) -> None:
         self.certain = certain
@@ -23,7 +23,7 @@ class Enclosure:
         """Of those that have ended, by runtime and session."""
 
     def close(self, record: Record) -> None:
-        """`record` is that of the adapter's own send."""
+        """Take the record of the adapter's own send, and warn if its cost is in doubt."""
         self.closed = True
         if record.reason == "nested":
             warn_once(
@@ -35,7 +35,7 @@ class Enclosure:
 
 
 class PhaseSums:
-    """They include the phases inside it."""
+    """Adds up a phase's sends, also those of the phases inside it."""
 
     def __init__(self, name: str, labels: Labels, depth: int) -> None:
         self.name, self.labels, self.depth = name, labels, depth
@@ -50,7 +50,7 @@ class PhaseSums:
 
     @property
     def known_cost(self) -> int | None:
-        """None if there were sends and no cost is known."""
+        """The cost, or None if there were sends and no cost is known."""
         return self.cost if self.sends else self.cost or 0
 
     def add(self, record: Record, *, innermost: bool) -> None:

@@ -12,7 +12,7 @@ from agent_spend._base import forks
 from agent_spend._base.guard import guarded
 from agent_spend._engine import sigterm
 from agent_spend._engine.engine import Engine
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
 from agent_spend._engine.worker import Lane
 
 # Seconds from SIGTERM.
@@ -36,11 +36,11 @@ class _Process:
 _process = _Process()
 
 
-def engine(outlet: Callable[[], Outlet]) -> Engine:
+def engine(output: Callable[[], Output]) -> Engine:
     if _process.engine is None:
         with forks.between_forks(), _process.making:
             if _process.engine is None:
-                _process.engine = Engine(outlet)
+                _process.engine = Engine(output)
                 _process.engine.worker.start()  # second: under gevent, this lets other callers in
                 _register_exit_hooks()
     assert _process.engine is not None
@@ -88,7 +88,7 @@ def _before_exit() -> None:
 
 
 def _end_first_at_exit() -> None:
-    """Exit handlers run last one first, and the providers' handlers shut export down."""
+    """Make our exit handler run first, since the providers' handlers shut export down."""
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
 
@@ -125,24 +125,24 @@ def _end_and_flush() -> None:
 
 
 @guarded
-def _park_worker() -> None:
+def _pause_worker() -> None:
     """Pause the worker, so that a child inherits no SQLite connection and no half-done import."""
     if (found := _process.engine) is None:
         return
-    parked, released = threading.Event(), threading.Event()
+    paused, released = threading.Event(), threading.Event()
     _process.forks[threading.get_ident()] = released
 
-    def park() -> None:
-        if found.books.journal.is_open:
-            found.books.journal.ledger.let_go()
-        parked.set()
+    def pause() -> None:
+        if found.writer.is_open:
+            found.writer.ledger.let_go()
+        paused.set()
         released.wait(forks.WAIT_SECONDS)
         if found.worker.retired:  # a greenlet, in the child: the parent does the rest of its jobs
             threading.Event().wait()
 
-    found.worker.post(lane := Lane(), park)
-    found.worker.ticket(lane)
-    parked.wait(forks.WAIT_SECONDS)
+    found.worker.post(Lane(), pause)
+    found.worker.wake()
+    paused.wait(forks.WAIT_SECONDS)
 
 
 def _after_fork_in_parent() -> None:
@@ -158,7 +158,7 @@ def _after_fork_in_child() -> None:
     sigterm.unblock()  # last, or the handler would export the parent's spend again
 
 
-forks.when_clear.append(_park_worker)
+forks.when_clear.append(_pause_worker)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=guarded(sigterm.block_for_fork),

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.books import Books
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
+from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.scope import Scope
 from agent_spend._engine.send import Send
 from agent_spend._engine.shared_budgets import Use
@@ -40,20 +40,20 @@ class Admission:
 
 
 class Limits:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._warned: shared_budgets.Warned = set()
         self._checked: dict[Send, Record | None] = {}
         """Each running send's record when its shared budgets were last read, oldest first."""
 
-    def admit(self, asked: Admission, outlet: Outlet) -> None:
+    def admit(self, asked: Admission, output: Output) -> None:
         """Counts a new send against every budget, or refuses it and counts it in none."""
-        self._books.write_all()
+        self._recorder.write_all()
         scope, refusal = asked.scope, None
         if wanted := list(shares(scope.rules, asked.runtime, asked.session_id, scope.labels)):
-            ledger = self._books.journal.ledger
+            ledger = self._recorder.writer.ledger
             uses = shared_budgets.read(ledger, wanted, admitting=asked.refusable)
-            outlet.watch_budgets(uses)
+            output.counters.watch_budgets(uses)
             refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
         for allowance in scope.allowances if asked.refusable else ():
             refusal = refusal or allowance.refusal(billing.configured())
@@ -64,8 +64,8 @@ class Limits:
 
     def next_request(self, send: Send) -> BudgetExceeded | None:
         """Returns why an open send must make no more requests, if a budget is used up."""
-        self._books.write_all()
-        uses = shared_budgets.read(self._books.journal.ledger, send.shares(), admitting=True)
+        self._recorder.write_all()
+        uses = shared_budgets.read(self._recorder.writer.ledger, send.shares(), admitting=True)
         refusal = shared_budgets.refusal(uses, self._warned)
         for allowance in send.scope.allowances:
             if not allowance.limits.warn_only:
@@ -81,7 +81,7 @@ class Limits:
         self._checked = {it: was for it, was in idle.items() if it not in under}
         self._checked |= {send: send.record for send in due}
         wanted = list({share: None for found in under.values() for share in found})
-        uses = shared_budgets.read(self._books.journal.ledger, wanted) if wanted else []
+        uses = shared_budgets.read(self._recorder.writer.ledger, wanted) if wanted else []
         used_up = {use.share: use for use in uses if use.is_used_up}
         for send in running:
             shared = (used_up[it].exceeded() for it in under.get(send, ()) if it in used_up)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from agent_spend._base import processes
 from agent_spend._base.notices import Posted, read_notices
 from agent_spend._contract.files import Turn
-from agent_spend._engine.journal import Journal
+from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.page import Wanted, hooked_key
@@ -43,8 +43,8 @@ class Round:
 class Others:
     """Serves one pass over the files, on the worker. Its methods raise `StoreError`."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, writer: LedgerWriter) -> None:
+        self._writer = writer
         self._notices = list(read_notices())
         self._open: list[Open] = []
         self._is_remote = False
@@ -64,7 +64,7 @@ class Others:
         after its send is in the ledger.
         """
         self._notices = list(read_notices())
-        self._journal.ledger.directly(self._read_open)
+        self._writer.ledger.directly(self._read_open)
         self._refreshed_ns = time.time_ns()
 
     def may_be_metering(self, runtime: str, turn: Turn, last_ns: int) -> bool:
@@ -100,7 +100,7 @@ class Others:
             turns.opened_ns <= self._pruned_ns
         ):  # the send that had it may be left only in the totals
             wanted = Wanted(keys=(hooked_key(session_id),))
-            if self._journal.ledger.directly(lambda store: store.read(wanted)).holders:
+            if self._writer.ledger.directly(lambda store: store.read(wanted)).holders:
                 return True
         is_old = turns.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
         is_stale = self._ends_until_ns < self._refreshed_ns and not is_old
@@ -119,7 +119,7 @@ class Others:
         self._pruned_ns = store.number(retention.PRUNED_UNTIL) or 0
         self.keys_lost_ns = store.number(retention.KEYS_LOST_UNTIL) or 0
         # A dead process's send for another endpoint may stay open for weeks. Do not wait for it.
-        may_adopt = self._journal.ledger.may_adopt
+        may_adopt = self._writer.ledger.may_adopt
         if any(it.destination and not may_adopt(it.destination.endpoint) for it in self._open):
             dead = store.orphans([OPEN]).items()
             left = {k for k, it in dead if not (may_adopt(it.endpoint) or is_watched(k))}
@@ -133,7 +133,7 @@ class Others:
                     self._ends[row.session_id].append((row.ended_ns, row.cost))
 
         self._ends_since_ns = math.inf
-        self._journal.ledger.directly(read)
+        self._writer.ledger.directly(read)
         self._ends_since_ns, self._ends_until_ns = since_ns, time.time_ns()
 
 

@@ -12,11 +12,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from agent_spend._base.guard import guarded, warn_once
+from agent_spend._base.guard import attempt, warn_once
 from agent_spend._engine.groups import PhaseSums
-from agent_spend._engine.journal import Journal
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
 from agent_spend._engine.send import Send
+from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import Counted, Exported
 from agent_spend._model.counting import Amounts, Progress, increase
 from agent_spend._model.record import Record
@@ -35,7 +35,7 @@ class _Pending:
     """Holds what is still to be delivered of one send. A long outage makes many, so it is small."""
 
     id: str
-    outlet: Outlet
+    output: Output
     phase: PhaseSums | None
     progress: Progress = field(default_factory=Progress)
     counted: Amounts = _NOTHING
@@ -55,18 +55,18 @@ class _Pending:
 
 
 class Outbox:
-    """Only the worker calls it."""
+    """Tracks what has been delivered of each send. Only the worker calls it."""
 
-    def __init__(self, journal: Journal, open_cost: Callable[[Send], int]) -> None:
+    def __init__(self, writer: LedgerWriter, open_cost: Callable[[Send], int]) -> None:
         """`open_cost` gives what the open sends of a send's session have cost so far."""
-        self._journal, self._open_cost = journal, open_cost
+        self._writer, self._open_cost = writer, open_cost
         self.collection = 0
         """The number of the latest collection whose spend is all on the counters."""
         self._pending: dict[str, _Pending] = {}
         self._uncounted: dict[Send, None] = {}
         self._uncounted_since = 0.0
         self._unconfirmed: defaultdict[object, dict[_Pending, None]] = defaultdict(dict)
-        """The sends with dollars that are counted and have not arrived, by `Outlet.counters`."""
+        """The sends with dollars that are counted and have not arrived, by `Output.counters`."""
         self._unsaved: dict[_Pending, None] = {}
         self._span_timers: deque[tuple[float, str]] = deque()
         self._ledger_answered_at = math.inf
@@ -81,11 +81,11 @@ class Outbox:
     def is_closing(self) -> bool:
         return self._close_by is not None
 
-    def unconfirmed_outlets(self) -> list[Outlet]:
-        return [next(iter(sends)).outlet for sends in self._unconfirmed.values() if sends]
+    def unconfirmed_outputs(self) -> list[Output]:
+        return [next(iter(sends)).output for sends in self._unconfirmed.values() if sends]
 
     def has_recovered_sends(self) -> bool:
-        return any(it.outlet.is_recovered for it in self._pending.values())
+        return any(it.output.is_recovered for it in self._pending.values())
 
     def undelivered(self) -> int:
         """Return the number of sends that this process has yet to deliver."""
@@ -95,18 +95,18 @@ class Outbox:
 
     def adopt(self, send: Send, progress: Progress) -> None:
         send.counted = progress.counted
-        self._pending[send.ledger_id] = _Pending(send.ledger_id, send.outlet, None, progress)
+        self._pending[send.ledger_id] = _Pending(send.ledger_id, send.output, None, progress)
 
     def written(self, send: Send) -> None:
         """Note that a send's record has changed."""
         if (pending := self._pending.get(send.ledger_id)) is None:
-            if send.outlet.destination.endpoint:
+            if send.output.destination.endpoint:
                 phase = send.scope.phases[-1] if send.scope.phases else None
-                pending = _Pending(send.ledger_id, send.outlet, phase)
+                pending = _Pending(send.ledger_id, send.output, phase)
                 self._add(pending)
-        elif send.closed and not send.outlet.destination.endpoint:
+        elif send.closed and not send.output.destination.endpoint:
             self.forget(send.ledger_id)
-        if pending and self._journal.is_open and not self._journal.ledger.is_behind:
+        if pending and self._writer.is_open and not self._writer.ledger.is_behind:
             pending.stored, pending.held = send.record, None
         record = send.record
         if send.closed or (record and (record.cost or record.tokens)) or send.counted != _NOTHING:
@@ -125,13 +125,13 @@ class Outbox:
 
     def forget(self, send_id: str) -> None:
         if (pending := self._pending.pop(send_id, None)) is not None:
-            self._unconfirmed.get(pending.outlet.counters, {}).pop(pending, None)
+            self._unconfirmed.get(pending.output.counters, {}).pop(pending, None)
             self._unsaved.pop(pending, None)
 
     def _add(self, pending: _Pending) -> None:
         if len(self._pending) >= MAX_PENDING:
             message = "%s sends wait for %s; the oldest are given up, but stay in the reports"
-            warn_once("outbox", message, f"{MAX_PENDING:,}", pending.outlet.destination.name)
+            warn_once("outbox", message, f"{MAX_PENDING:,}", pending.output.destination.name)
             oldest = list(self._pending.values())[: MAX_PENDING // 100]
             for given_up in oldest:
                 if given_up.counted.whole:  # the counters have it, so nobody else may add it
@@ -147,7 +147,7 @@ class Outbox:
         known = [it for send in sends if (it := self._pending.get(send.ledger_id))]
         if known and not self._has_counted:
             self._has_counted = True
-            if (first := known[0]).outlet.confirms_counters and not first.outlet.is_recovered:
+            if (first := known[0]).output.confirms_counters and not first.output.is_recovered:
                 first.progress = first.progress._replace(first=True)
         # Writing shows whether the ledger answers, and whether each send is still ours.
         lost = self._save(known) if known else set()
@@ -156,9 +156,9 @@ class Outbox:
             if send.record is not None and send.ledger_id not in lost:
                 self._count(send, send.record, hold=hold)
         self.collection += 1
-        for outlet in self.unconfirmed_outlets():
-            if not outlet.confirms_counters:
-                self.counters_arrived(outlet.counters, self.collection)
+        for output in self.unconfirmed_outputs():
+            if not output.confirms_counters:
+                self.counters_arrived(output.counters, self.collection)
 
     def _must_hold(self) -> bool:
         """Say whether to keep off the counters what the ledger has as undelivered.
@@ -166,14 +166,14 @@ class Outbox:
         If this process ends before the ledger answers again, another will deliver those dollars.
         """
         now = time.monotonic()
-        if not self._journal.ledger.is_behind:
+        if not self._writer.ledger.is_behind:
             self._ledger_answered_at = math.inf
             return False
         self._ledger_answered_at = min(self._ledger_answered_at, now)
         return now < self._ledger_answered_at + _HOLD_SECONDS
 
     def _count(self, send: Send, record: Record, *, hold: bool) -> None:
-        pending, outlet = self._pending.get(send.ledger_id), send.outlet
+        pending, output = self._pending.get(send.ledger_id), send.output
         if hold and pending is not None and pending.stored is not None:
             self._uncounted[send] = None
             pending.held = pending.held or increase(send.counted, pending.stored, ended=False)
@@ -184,18 +184,20 @@ class Outbox:
             more = increase(send.counted, record, ended=send.closed)
         if send.inherited is not None and record.phase and more.whole and record.cost:
             outcome = pending and pending.progress.phase_outcome
-            outlet.count_phase(record.phase, outcome or "died", record.labels, record.cost, 0)
+            output.counters.count_phase(
+                record.phase, outcome or "died", record.labels, record.cost, 0
+            )
         send.counted = send.counted.plus(more)
-        guarded(outlet.count)(record, more, send.span.get_span_context())
+        attempt(output.counters.count, record, more, send.span.get_span_context())
         if record.session_cost is not None:
-            outlet.count_session(record, record.session_cost + self._open_cost(send))
+            output.counters.count_session(record, record.session_cost + self._open_cost(send))
         elif record.session_id is None and record.cost:
-            outlet.count_session(record, record.cost)
+            output.counters.count_session(record, record.cost)
         if pending is not None:
             pending.counted, pending.collection = send.counted, self.collection + 1
             if send.counted.whole:
                 pending.counted, pending.stored = _WHOLE, None
-            self._unconfirmed[outlet.counters][pending] = None
+            self._unconfirmed[output.counters][pending] = None
 
     # What the exporters report
 
@@ -211,7 +213,7 @@ class Outbox:
         self.close_if_done()
 
     def spans_arrived(self, send_ids: Iterable[str]) -> None:
-        """Write at once only what completes a send: a span that goes twice does little harm."""
+        """Note spans as delivered. Only what completes a send is written at once."""
         is_urgent = self.is_closing
         for pending in filter(None, map(self._pending.get, send_ids)):
             pending.progress = pending.progress._replace(span=True)
@@ -224,7 +226,7 @@ class Outbox:
     def _save(self, also: Iterable[_Pending] = ()) -> set[str]:
         """Write the changed progress. Return the sends that another process has taken over."""
         changed, self._unsaved = [*{**self._unsaved, **dict.fromkeys(also)}], {}
-        receipts = self._journal.ledger.post([it.entry() for it in changed]) if changed else []
+        receipts = self._writer.ledger.post([it.entry() for it in changed]) if changed else []
         for pending, receipt in zip(changed, receipts, strict=True):
             if receipt.lost or pending.progress.is_complete:
                 self.forget(pending.id)
@@ -255,15 +257,15 @@ class Outbox:
         self.close_if_done()
 
     def close_if_done(self) -> None:
-        if self.is_closing and not any(it.outlet.can_confirm for it in self._pending.values()):
+        if self.is_closing and not any(it.output.can_confirm for it in self._pending.values()):
             self.close()
 
     def close(self) -> None:
         """Leave what has not arrived to the next process."""
         deadline, self._close_by = self._close_by or 0, None
-        if self._journal.is_open:
+        if self._writer.is_open:
             self._save(it for it in self._pending.values() if it.phase is not None)
-            self._journal.close(max(deadline, time.monotonic() + _CLOSE_SECONDS))
+            self._writer.close(max(deadline, time.monotonic() + _CLOSE_SECONDS))
         for kept in self._pending, self._uncounted, self._unconfirmed, self._unsaved:
             kept.clear()
         self._ledger_answered_at = math.inf

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 
 from opentelemetry.context import Context
 
-from agent_spend._base.guard import guarded, warn_once
+from agent_spend._base.guard import attempt, warn_once
 from agent_spend._engine.engine import Engine
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
 from agent_spend._engine.scope import Scope, with_scope
-from agent_spend._engine.send import Keeper, Send
+from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Exported, Pending
 from agent_spend._model.counting import Progress
@@ -29,7 +29,7 @@ _AT_ONCE = 500
 
 
 class Recovery:
-    """Only the worker calls it."""
+    """Adopts dead processes' sends, in rounds. Only the worker calls it."""
 
     def __init__(self, engine: Engine, recover: Recover) -> None:
         self._engine, self._recover = engine, recover
@@ -39,52 +39,53 @@ class Recovery:
         """Both are of the last round."""
 
     def start_after(self, seconds: float) -> None:
-        self._engine.chore = time.monotonic() + seconds, self.in_background
+        self._engine.scheduled = time.monotonic() + seconds, self.in_background
         self._engine.at_exit = self._before_early_exit
 
     async def _before_early_exit(self) -> None:
         """Do the first round now, or a program that always ends quickly would never do one."""
-        if self._engine.books.journal.is_open and self._engine.outlet().can_confirm:
+        if self._engine.writer.is_open and self._engine.output().can_confirm:
             await self.in_background()
 
     async def in_background(self) -> None:
         """Do a round, and then one now and then: a lease can run out at any time."""
-        engine, journal = self._engine, self._engine.books.journal
-        is_delivering, was_open = engine.books.outbox.has_recovered_sends(), journal.is_open
+        engine, writer = self._engine, self._engine.writer
+        is_delivering, was_open = engine.outbox.has_recovered_sends(), writer.is_open
         self._again_in(1 if is_delivering else _EVERY_SECONDS)
         engine.at_exit = None
-        if is_delivering or not (was_open or engine.outlet().destination.endpoint):
+        if is_delivering or not (was_open or engine.output().destination.endpoint):
             return
         limit = self._limit
         await self.round()
-        if len(self.adopted) >= limit and engine.chore is not None:
+        if len(self.adopted) >= limit and engine.scheduled is not None:
             self._again_in(1)
         elif not (was_open or self.adopted):
-            journal.close(time.monotonic())
+            writer.close(time.monotonic())
 
     def _again_in(self, seconds: float) -> None:
-        self._engine.chore = time.monotonic() + seconds, self.in_background
+        self._engine.scheduled = time.monotonic() + seconds, self.in_background
 
     async def round(self) -> None:
-        books, own = self._engine.books, self._engine.outlet()
-        books.journal.destination, self.adopted = own.destination, []
+        recorder, own = self._engine.recorder, self._engine.output()
+        recorder.writer.destination, self.adopted = own.destination, []
         by_process = defaultdict(list)
-        for pending in books.journal.ledger.adopt(self._limit):
+        for pending in recorder.writer.ledger.adopt(self._limit):
             by_process[pending.destination].append(pending)
-        self.failure = books.journal.ledger.failure
+        self.failure = recorder.writer.ledger.failure
         self._limit = _AT_ONCE if by_process else _AT_FIRST
         for orphans in by_process.values():
-            outlet = guarded(own.for_orphans)(orphans) or own
+            output = attempt(own.for_orphans, orphans) or own
             for pending in orphans:
-                if send := revive(self._engine, pending, _Detached(), Scope(), outlet):
+                # It is written only once it is complete, so its changes are not passed on.
+                if send := revive(self._engine, pending, lambda _: None, Scope(), output):
                     send.inherited = pending.accounts
                     if not send.ended:
                         await self._complete(send, pending.row.ended_ns)
                     self.adopted.append(send)
-                    books.changed(send)
-        books.write_ended()
+                    recorder.changed(send)
+        recorder.write_ended()
         if self.adopted:
-            books.outbox.count()
+            recorder.outbox.count()
 
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
         if send.about.location or send.about.trail:
@@ -97,27 +98,24 @@ class Recovery:
 
 
 def revive(
-    engine: Engine, pending: Pending, keeper: Keeper, scope: Scope, outlet: Outlet | None = None
+    engine: Engine,
+    pending: Pending,
+    on_change: Callable[[Send], None],
+    scope: Scope,
+    output: Output | None = None,
 ) -> Send | None:
     """Rebuild an adopted send as its process left it."""
     try:
         (started, events), progress = read_notes(pending.notes), Progress.loads(pending.mark)
     except (ValueError, TypeError, LookupError):
         warn_once("notes", "a dead process's send is damaged in the ledger, and is left out")
-        engine.books.journal.ledger.post([Exported(pending.send_id)])
+        engine.writer.ledger.post([Exported(pending.send_id)])
         return None
     parent = with_scope(Context(), scope._replace(labels=started.labels, origin=started.origin))
-    send = Send(started, parent, outlet or engine.outlet(), keeper, Lane())
+    send = Send(started, parent, output or engine.output(), on_change, Lane())
     send.ledger_id = pending.send_id
-    engine.books.outbox.adopt(send, progress)
+    engine.outbox.adopt(send, progress)
     send.take_over([*events, *pending.charges])
     if not progress.span:
         send.revive_span()
     return send
-
-
-class _Detached:
-    """Keeps an adopted send out of the ledger until it is complete."""
-
-    def changed(self, send: Send) -> None:
-        pass

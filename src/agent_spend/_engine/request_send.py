@@ -1,4 +1,4 @@
-"""A send whose model requests pass through this process, so that each can be refused."""
+"""Meters a send whose model requests pass through this process, so that each can be refused."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from agent_spend._base.finalisers import restore
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.channel import Channel
 from agent_spend._engine.limits import Admission
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.send import Send
 from agent_spend._model.events import Ended, SendInfo
@@ -27,13 +27,13 @@ class RequestSend(Channel[Decoder]):
 
     def __init__(
         self,
-        outlet: Callable[[], Outlet],
+        output: Callable[[], Output],
         context: Context,
         runtime: str,
         agent_name: str | None = None,
         session_id: str | None = None,
     ) -> None:
-        super().__init__(lambda _: Decoder(), outlet)
+        super().__init__(lambda _: Decoder(), output)
         self.scope = scope_of(context)
         self.names = runtime, agent_name, session_id
         self.refusal: BudgetExceeded | None = None
@@ -99,7 +99,7 @@ class RequestSend(Channel[Decoder]):
         if self.refusal is not None:
             asked.refusal = self.refusal
         elif not self._is_counted:
-            self.engine.limits.admit(asked, self._outlet())
+            self.engine.limits.admit(asked, self._output())
             self._is_counted = asked.refusal is None
         else:
             asked.refusal = self.engine.limits.next_request(self._send) if self._send else None

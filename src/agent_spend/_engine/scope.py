@@ -1,4 +1,4 @@
-"""The labels, phases and budgets in force. They travel in the OpenTelemetry context."""
+"""Keeps the labels, phases and budgets that apply, in the OpenTelemetry context."""
 
 import os
 import re

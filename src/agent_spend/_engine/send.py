@@ -1,19 +1,18 @@
-"""One send, from its start until it is exported: the facts so far, and where they must go."""
+"""Holds one send from its start until it is exported: its reports, its span and its cost."""
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 from opentelemetry import trace
 from opentelemetry.context import Context, attach
 
 from agent_spend._base.finalisers import restore
-from agent_spend._base.guard import guarded, warn_once
+from agent_spend._base.guard import attempt, warn_once
 from agent_spend._base.wire import text
 from agent_spend._engine.groups import Enclosure
-from agent_spend._engine.outlet import Nowhere, Outlet, RequestSpans
+from agent_spend._engine.output import NoOutput, Output, RequestSpans
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Account, is_watched
@@ -40,40 +39,43 @@ from agent_spend._model.usage import Report, Usage, charge_of, check, events_of,
 from agent_spend._pricing.charges import priced, priced_total
 
 
-class Keeper(Protocol):
-    def changed(self, send: "Send") -> None: ...
-
-
 def new_id() -> str:
     return os.urandom(12).hex()
 
 
 class Send:
-    """Made on the sender's thread. From then on only the worker changes it."""
+    """Collects a send's reports. It is made on the caller's thread, and then only the worker
+    changes it. It implements `OpenSend`."""
 
     def __init__(
-        self, started: Started, parent: Context, outlet: Outlet, keeper: Keeper, lane: Lane
+        self,
+        started: Started,
+        parent: Context,
+        output: Output,
+        on_change: Callable[["Send"], None],
+        lane: Lane,
     ) -> None:
         self.started, self.parent, self.lane = started, parent, lane
         self.scope = scope_of(parent)
-        self.outlet = Nowhere() if self.scope.origin == "history" else outlet
+        self.output = NoOutput() if self.scope.origin == "history" else output
         self.span: trace.Span = trace.INVALID_SPAN
-        self.detail: RequestSpans | None = None
+        self.request_spans: RequestSpans | None = None
         self.enclosure: Enclosure | None = None
         """For an adapter's send whose reports may include the sends inside it."""
         self.refusal: BudgetExceeded | None = None
         self.stopped_by: str | None = None
 
-        self.evidence = Evidence()
         self.about = SendInfo()
+        self.evidence = Evidence()
+        """All its reports but those in `about`."""
         self.has_evidence = self.ended = False
-        self._keeper = keeper
+        self._on_change = on_change
         self._places = self._ended_ns = 0
 
-        # Its standing in the ledger and on the counters
+        # What the ledger and the counters have of it
         self.ledger_id = started.id
         self.unwritten: dict[str, Numbered] = {}
-        """The charges that the ledger has yet to be offered, by key."""
+        """The requests that have not been written to the ledger yet, by key."""
         self.taken: set[str] = set()
         """The keys of those that it has given to other sends."""
         self.watched: set[str] = set()
@@ -87,7 +89,7 @@ class Send:
         """Set on a send that was adopted from a dead process: its budgets' accounts."""
 
     def start_span(self) -> None:
-        """Labels and phase come from the scope, and the span's ids go into `started`."""
+        """Start its span, and add the span's ids and the scope's labels and phase to `started`."""
         phases = self.scope.phases
         started = self.started._replace(
             phase=phases[-1].name if phases else None,
@@ -95,27 +97,24 @@ class Send:
             origin=self.scope.origin,
             billing=billing.configured(),
         )
-        self.span = guarded(self.outlet.start_span)(started, self.parent) or trace.INVALID_SPAN
+        self.span = attempt(self.output.start_span, started, self.parent) or trace.INVALID_SPAN
         own = self.span.get_span_context()
         above = trace.get_current_span(self.parent).get_span_context()
         if own.is_valid and own != above:
             place = Trace(own.trace_id, own.span_id, above.span_id or None, own.trace_flags.sampled)
             started = started._replace(trace=place)
         self.started = started
-        self._start_detail()
+        self.request_spans = attempt(self.output.request_spans, self.span, started)
 
     def revive_span(self) -> None:
-        """Call after `take_over`."""
-        self.span = guarded(self.outlet.revive_span)(self.started) or self.span
-        self._start_detail()
-        if self.detail is not None:
-            guarded(self.detail.resume)(list(self.own_charges()), ended=self.ended)
-
-    def _start_detail(self) -> None:
-        self.detail = guarded(self.outlet.request_spans)(self.span, self.started)
+        """Start the span of a dead process's send again. Call it after `take_over`."""
+        self.span = attempt(self.output.revive_span, self.started) or self.span
+        self.request_spans = attempt(self.output.request_spans, self.span, self.started)
+        if self.request_spans is not None:
+            attempt(self.request_spans.resume, list(self.own_charges()), ended=self.ended)
 
     def own_charge(self, key: str) -> Charge | None:
-        """None if the ledger has given the key to another send."""
+        """Return a request, or None if the ledger has given its key to another send."""
         event = self.evidence.charges[key].event
         return event if isinstance(event, Charge) and key not in self.taken else None
 
@@ -123,13 +122,13 @@ class Send:
         return filter(None, map(self.own_charge, self.evidence.charges))
 
     def cost_of(self, keys: Iterable[str]) -> int:
-        """Returns the cost of those of these requests that were made since the send began."""
+        """Return the cost of those of these requests that were made since the send began."""
         events = (self.evidence.charges[key].event for key in keys if key in self.evidence.charges)
         since_ns = self.started.started_ns
         return sum(it.cost or 0 for it in events if isinstance(it, Charge) and it.at_ns >= since_ns)
 
     def with_all_requests(self, record: Record) -> Record:
-        """Adds the cost of its requests that a watcher, or a recovery, recorded first."""
+        """Add the cost of its requests that a watcher, or a recovery, recorded first."""
         keys = self.watched if self.ledger_id == self.started.id else self.taken
         return record._replace(cost=(record.cost or 0) + self.cost_of(keys)) if keys else record
 
@@ -158,7 +157,9 @@ class Send:
         return self.started.runtime, self.about.session_id
 
     def shares(self) -> list[Share]:
-        """A watched send may have ended in an earlier period, whose budgets no longer matter."""
+        """Return its shared budgets, except those whose period began after it ended."""
+        if not self.scope.rules:
+            return []
         found = shares(self.scope.rules, *self.session, self.scope.labels)
         if not (self.ended and is_watched(self.ledger_id)):
             return list(found)
@@ -194,45 +195,44 @@ class Send:
     def _take(self, event: Event, provider: str | None = None) -> None:
         ready = self._priced(event, provider) if isinstance(event, Charge) else self._ready(event)
         if ready is not None and self.add(ready):
-            self._keeper.changed(self)
+            self._on_change(self)
 
     def add(self, event: Event) -> bool:
-        """Keep a fact that is ready for the books. False if it was known."""
-        self._places += 1
+        """Keep a report that is checked and priced. Return False if it changes nothing."""
+        if not isinstance(event, SendInfo):
+            self._places += 1
         if isinstance(event, Charge) and event.key is None and (event.cost or event.tokens):
             event = event._replace(key=f"{self.started.id}/{self._places}")
         return self._keep(Numbered(self._places, event))
 
     def take_over(self, events: Iterable[Numbered]) -> None:
-        """Go on from the facts that a dead process left in the ledger."""
-        for told in sorted(events, key=lambda told: told.place):
-            self._places = told.place
-            self._keep(told)
+        """Go on from the reports that a dead process left in the ledger."""
+        for numbered in sorted(events, key=lambda numbered: numbered.place):
+            self._places = numbered.place
+            self._keep(numbered)
         self.unwritten.clear()
 
-    def _keep(self, told: Numbered) -> bool:
-        if (kept := self.evidence.add(told)) is None:
+    def _keep(self, numbered: Numbered) -> bool:
+        if isinstance(numbered.event, SendInfo):
+            before, self.about = self.about, self.about.updated(numbered.event)
+            return self.about != before
+        if (kept := self.evidence.add(numbered)) is None:
             return False
         event = kept.event
         self.has_evidence = self.has_evidence or speaks_of_cost(event)
-        if isinstance(event, Charge):
-            if event.key is not None:
-                self.unwritten[event.key] = kept
-        elif isinstance(event, SendInfo):
-            self.about = self.about.updated(event)
+        if isinstance(event, Charge) and event.key is not None:
+            self.unwritten[event.key] = kept
         elif isinstance(event, Ended):
             self.ended, self._ended_ns = True, event.at_ns
         return True
 
-    def _ready(self, event: Event) -> Event | None:
-        """Check an event, and give it its price and its time. Return None if it is no news."""
+    def _ready(self, event: Event) -> Event:
+        """Check a report, and give it its price and its time."""
         check(event)
         if isinstance(event, SendTotal):
             return SendTotal(tuple(filter(None, map(self._priced, event.parts))))
         if isinstance(event, SessionTotal):
             return priced_total(event, self.about.model)
-        if isinstance(event, SendInfo):
-            return event if self.about.updated(event) != self.about else None
         if isinstance(event, Ended):
             if self.stopped_by is not None:
                 event = Ended("cancelled", None, event.at_ns, self.stopped_by)

@@ -1,4 +1,4 @@
-"""Books the turns that a watcher has found as sends, less whatever somebody else has booked.
+"""Records the turns that a watcher has found as sends, less whatever somebody else has booked.
 
 Keys settle who has a request. A turn's send has the same id for every watcher, so the ledger also
 settles who has the turn, and a watcher that starts again can go on with it.
@@ -30,7 +30,7 @@ _ALL_ORPHANS = 1_000_000
 
 @dataclass(eq=False)
 class Found:
-    """A turn, and how far it is in the books."""
+    """A turn, and how far it is recorded."""
 
     runtime: str
     turn: Turn
@@ -75,7 +75,7 @@ class Turns:
 
     def book(self, turns: Sequence[Found], others: Others) -> list[Send]:
         """Returns the sends that it began. After a `StoreError` the turns can be given again."""
-        books, self._begun = self._engine.books, []
+        recorder, self._begun = self._engine.recorder, []
         if unowned := [found for found in turns if found.send is None and found.has_news]:
             others.refresh()
         unowned = [
@@ -85,16 +85,16 @@ class Turns:
             keys = (key for found in unowned for key in _keys(found.turn.events))
             wanted = Wanted(keys=(*keys, *(found.id for found in unowned)))
             # What a read-only ledger cannot note would be exported again by every watcher.
-            books.journal.ledger.directly(lambda store: store.touch())
-            page = books.journal.ledger.directly(lambda store: store.read(wanted))
+            recorder.writer.ledger.directly(lambda store: store.touch())
+            page = recorder.writer.ledger.directly(lambda store: store.read(wanted))
             for found in unowned:
                 self._take(found, page, others)
         for found in turns:
             if found.send is not None:
                 self._tell(found, found.send, found.turn.events[found.told :])
-        books.write_all()
+        recorder.write_all()
         for found in turns:
-            if (send := found.send) is not None and send.started.id not in books.open:
+            if (send := found.send) is not None and send.started.id not in recorder.open:
                 found.send, found.settled = None, send.closed  # or else another watcher has it
                 found.told = None
         return self._begun
@@ -137,9 +137,9 @@ class Turns:
         started = Started(send_id, found.runtime, turn.started_ns, turn.agent_name)
         started = started._replace(unprompted=turn.unprompted or follows)
         parent = with_scope(Context(), self._scope_for(turn)._replace(origin=origin))
-        send = Send(started, parent, engine.outlet(), engine.books, Lane())
+        send = Send(started, parent, engine.output(), engine.recorder.changed, Lane())
         send.start_span()
-        engine.books.enter(send)
+        engine.recorder.enter(send)
         send.report(SendInfo(session_id=turn.session_id))
         self._begun.append(send)
         return send
@@ -147,9 +147,11 @@ class Turns:
     def _resume(self, found: Found, send_id: str) -> None:
         """Nothing happens while the watcher that has it lives."""
         engine = self._engine
-        for pending in engine.books.journal.ledger.adopt(_ALL_ORPHANS, send_id):
-            if send := revive(engine, pending, engine.books, self._scope_for(found.turn)):
-                engine.books.enter(send)
+        for pending in engine.writer.ledger.adopt(_ALL_ORPHANS, send_id):
+            if send := revive(
+                engine, pending, engine.recorder.changed, self._scope_for(found.turn)
+            ):
+                engine.recorder.enter(send)
                 found.send, found.told = send, None
 
     def _tell(self, found: Found, send: Send, events: list[Report | Event]) -> None:

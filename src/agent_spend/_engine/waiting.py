@@ -1,4 +1,4 @@
-"""How a caller waits for the worker: a thread blocks, and a task on asyncio or trio awaits."""
+"""Lets a caller wait for the worker: a thread blocks, and a task on asyncio or trio awaits."""
 
 import sys
 import threading
@@ -11,24 +11,22 @@ PATIENCE_SECONDS = 10.0
 
 
 class Ticket:
-    """Done once the worker has reached it, and has booked all that came before."""
+    """Tells one caller that the worker has done, and recorded, all the jobs ahead of it."""
 
     def __init__(self) -> None:
-        self._done = threading.Event()
+        self.done = False
         self._wake: Callable[[], object] | None = None
 
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
-
     def resolve(self) -> None:
-        self._done.set()
+        self.done = True
         if self._wake is not None:
             with suppress(RuntimeError):  # the loop has closed
                 self._wake()
 
     def block(self, seconds: float) -> bool:
-        return self._done.wait(seconds)
+        lock = held_lock()
+        self._wake = lock.release
+        return self.done or lock.acquire(timeout=seconds)
 
     async def sleep(self) -> None:
         if (loop := _asyncio_loop()) is not None:
@@ -57,9 +55,16 @@ class Ticket:
         event, token = trio.Event(), trio.lowlevel.current_trio_token()
         self._wake = lambda: token.run_sync_soon(event.set)
         with trio.move_on_after(PATIENCE_SECONDS) as scope:
-            scope.shield = True  # the caller's result is in hand, and is not ours to lose
+            scope.shield = True  # a cancellation here would lose the caller's result
             if not self.done:
                 await event.wait()
+
+
+def held_lock() -> threading.Lock:
+    """Return a new lock to sleep on. Any thread can wake the sleeper by releasing it."""
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
 
 
 def on_event_loop() -> bool:

@@ -17,15 +17,15 @@ from types import CoroutineType
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from agent_spend._base.finalisers import in_collection
-from agent_spend._base.guard import guarded, log_fault
-from agent_spend._engine.waiting import PATIENCE_SECONDS, Ticket, on_event_loop
+from agent_spend._base.guard import attempt, log_fault
+from agent_spend._engine.waiting import PATIENCE_SECONDS, Ticket, held_lock, on_event_loop
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 _Job = tuple[Callable[..., object], tuple[object, ...]]
 
 TICK_SECONDS = 0.1
-"""What nobody waits for is done this often, so that a stream's messages are taken in batches."""
+"""Jobs that nobody waits for are done this often, so that messages are read in batches."""
 MAX_WAITING = 50_000
 _BATCH = 1000
 _LOOP_SECONDS = 0.005
@@ -42,11 +42,11 @@ class Lane:
         self.paused: tuple[Coroutine[Any, Any, Any], Pause[Any]] | None = None
 
     def failed(self) -> None:
-        """Called when one of its jobs has raised."""
+        """Note that one of its jobs has raised an exception."""
 
 
 class Pause(Generic[T]):
-    """What a job awaits. `start` is given the function that resumes the job, from any thread."""
+    """Suspends the job that awaits it. `start` is given a function that resumes the job."""
 
     def __init__(self, start: Callable[[Callable[[T | None], None]], None], *, slow: bool) -> None:
         self.start, self.slow = start, slow
@@ -63,37 +63,53 @@ class _ReadThreads:
 
     def __init__(self) -> None:
         self._tasks: deque[Callable[[], None]] = deque()
-        self._waiting, self._free = threading.Semaphore(0), threading.Semaphore(0)
+        self._asleep: deque[threading.Lock] = deque()
         self._threads = 0
 
     def run(self, task: Callable[[], None]) -> None:
-        if not self._free.acquire(blocking=False) and self._threads < _MAX_READ_THREADS:
+        self._tasks.append(task)
+        try:
+            self._asleep.pop().release()
+        except IndexError:
+            self._add_thread()
+
+    def _add_thread(self) -> None:
+        if self._threads < _MAX_READ_THREADS:
             try:
                 threading.Thread(target=self._work, name="agent-spend-files", daemon=True).start()
+                self._threads += 1
             except RuntimeError:  # from Python 3.12 on, no thread starts during exit
-                task()
-                return
-            self._threads += 1
-        self._tasks.append(task)
-        self._waiting.release()
+                self._run_tasks()
+
+    def _run_tasks(self) -> None:
+        while self._tasks:
+            with suppress(IndexError):  # another thread was quicker
+                self._tasks.popleft()()
 
     def _work(self) -> None:
-        while self._waiting.acquire():
-            self._tasks.popleft()()
-            self._free.release()
+        while True:
+            self._run_tasks()
+            self._asleep.append(sleep := held_lock())
+            if self._tasks:
+                with suppress(ValueError):  # it has just been woken
+                    self._asleep.remove(sleep)
+            else:
+                sleep.acquire()
 
 
 class Worker:
+    """Runs posted jobs on one thread, and lets callers wait for them."""
+
     def __init__(self, commit: Callable[[], None], tick: Callable[[], float | None]) -> None:
         """`commit` follows each batch. `tick` says in how many seconds it is next wanted."""
-        self._commit, self._tick = guarded(commit), guarded(tick)
+        self._commit, self._tick = commit, tick
         self._queue: deque[tuple[Lane, _Job]] = deque()
         self._sleep = threading.Lock()
         self._read_threads = _ReadThreads()
         self._paused: set[Lane] = set()
         self._reached: list[Ticket] = []
         self._overdue: Ticket | None = None
-        self._resting = self._hurried = self._woken = self._has_no_thread = False
+        self._is_idle = self._hurried = self._woken = self._has_no_thread = False
         self.retired = False
         """Set in a forked child, which has a worker of its own."""
 
@@ -108,12 +124,12 @@ class Worker:
     def post(self, lane: Lane, job: Callable[[*Args], object], *args: *Args) -> None:
         if not self.retired:
             self._queue.append((lane, (job, args)))
-            if self._resting or len(self._queue) == _BATCH:
-                self._resting = False
-                self._wake()
+            if self._is_idle or len(self._queue) == _BATCH:
+                self._is_idle = False
+                self.wake()
 
     def has_room(self, lane: Lane) -> bool:
-        """A thread that runs ahead of the worker is slowed down before anything is dropped."""
+        """Say whether the queue can take a message. A caller that is too fast first waits."""
         if len(self._queue) + len(lane.held) > MAX_WAITING // 2 and not self._is_behind():
             self.wait(lane)
         return len(self._queue) + len(lane.held) < MAX_WAITING
@@ -121,11 +137,11 @@ class Worker:
     def ticket(self, lane: Lane) -> Ticket:
         ticket = Ticket()
         self.post(lane, self._reached.append, ticket)
-        self._wake()
+        self.wake()
         return ticket
 
     def wait(self, lane: Lane) -> None:
-        """An event loop waits only briefly, and not at all while the worker is known to be slow."""
+        """Wait for the lane. An event loop waits briefly, and not at all for a slow worker."""
         on_loop, ticket = on_event_loop(), self.ticket(lane)
         if on_loop and self._is_behind():
             return
@@ -143,9 +159,9 @@ class Worker:
     def hurry(self, hurried: bool = True) -> None:
         """Make every slow read return nothing, also those under way."""
         self._hurried = hurried
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         self._woken = True
         with suppress(RuntimeError):  # it is awake
             self._sleep.release()
@@ -167,11 +183,11 @@ class Worker:
 
     def in_thread(self, read: Callable[[*Args], T], *args: *Args) -> Pause[T]:
         def start(resume: Callable[[T | None], None]) -> None:
-            self._read_threads.run(lambda: resume(None if self._hurried else guarded(read)(*args)))
+            self._read_threads.run(lambda: resume(None if self._hurried else attempt(read, *args)))
 
         return Pause(start, slow=True)
 
-    async def behind(self, lanes: Collection[Lane]) -> None:
+    async def after(self, lanes: Collection[Lane]) -> None:
         """Wait until all that has been posted to these lanes is done."""
         left = set(lanes)
 
@@ -201,11 +217,9 @@ class Worker:
             self._run_batch()
             rest: float | None = None
             if time.monotonic() >= tick_at:
-                tick_at, rest = time.monotonic() + TICK_SECONDS, self._tick()
-            self._resting = rest is not None and rest > TICK_SECONDS
-            sleep = threading.Lock()
-            sleep.acquire()
-            self._sleep = sleep
+                tick_at, rest = time.monotonic() + TICK_SECONDS, attempt(self._tick)
+            self._is_idle = rest is not None and rest > TICK_SECONDS
+            self._sleep = sleep = held_lock()
             if not (self._queue or self._woken):
                 sleep.acquire(timeout=rest or max(0, tick_at - time.monotonic()))
 
@@ -217,7 +231,7 @@ class Worker:
         for lane in list(self._paused) if self._hurried else ():
             while lane.paused is not None and lane.paused[1].slow:
                 self._resume(lane, lane.paused[1], None)
-        self._commit()
+        attempt(self._commit)
         while self._reached:
             self._reached.pop().resolve()
 
@@ -235,7 +249,7 @@ class Worker:
     def _step(self, lane: Lane, job: Coroutine[Any, Any, Any], value: object) -> None:
         def resume(found: object) -> None:
             self.post(Lane(), self._resume, lane, pause, found)
-            self._wake()
+            self.wake()
 
         try:
             pause = job.send(value)
@@ -257,4 +271,4 @@ class Worker:
 
     def _fail(self, lane: Lane, job: object, fault: BaseException) -> None:
         log_fault(job, fault)
-        guarded(lane.failed)()
+        attempt(lane.failed)

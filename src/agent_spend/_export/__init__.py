@@ -1,1 +1,1 @@
-"""Turns records into spans and metrics, and delivers them. Knows nothing of any runtime."""
+"""Turns records into spans and metrics, and delivers them."""

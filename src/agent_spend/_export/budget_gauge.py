@@ -1,28 +1,22 @@
 """Exports each shared budget's use as a gauge."""
 
-import threading
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from agent_spend._base.guard import warn_once
-from agent_spend._engine import lifecycle
+from agent_spend._engine import shared_budgets
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._export import names, sdk_state
 from agent_spend._export.settings import for_metrics
+from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.budgets import Share
 
 MAX_BUDGETS = 200
 IDLE_SECONDS = 30 * 60
 
 _Series = tuple[tuple[str, str], ...]
-
-
-class _Watched(NamedTuple):
-    use: Use
-    seen_at: float
 
 
 class BudgetGauge:
@@ -33,68 +27,51 @@ class BudgetGauge:
 
     def __init__(self, meter: Meter) -> None:
         self.clear()
+        description = "A shared budget's spend, divided by its limit"
         self.instrument = meter.create_observable_gauge(
-            "agent_spend.budget.utilization",
-            [self._observe],
-            "{ratio}",
-            "A shared budget's spend, divided by its limit",
+            "agent_spend.budget.utilization", [self._observe], "{ratio}", description
         )
 
     def clear(self) -> None:
-        self._lock = threading.Lock()  # between the worker and a collecting thread
-        self._watched: dict[Share, _Watched] = {}
+        self._watched: dict[Share, tuple[Use, float]] = {}
+        """Each budget's use, and when this process last met it."""
+        self._ratios: dict[_Series, float] = {}
 
     def watch(self, uses: Iterable[Use]) -> None:
-        with self._lock:
-            for use in uses:
-                self._watched[use.share] = _Watched(use, time.monotonic())
-            if len(self._watched) > 2 * MAX_BUDGETS:
-                self._trim()
+        self._watched.update((use.share, (use, time.monotonic())) for use in uses)
+        if len(self._watched) > 2 * MAX_BUDGETS:
+            self._trim()
+
+    def refresh(self, ledger: Ledger | None) -> None:
+        """Read the budgets for the next collection."""
+        self._trim()
+        shares = [share for share in self._watched if share.rule.kind != "session"]
+        for use in shared_budgets.read(ledger, shares) if ledger else ():
+            before, seen_at = self._watched[use.share]
+            if use.certain or use.spent > _spent_now(before):  # else it may be too low
+                self._watched[use.share] = use, seen_at
+        uses = sorted((use for use, _ in self._watched.values()), key=_ratio)
+        self._ratios = {_series(use.share): _ratio(use) for use in uses}  # the fullest wins
 
     def _trim(self) -> None:
-        """A budget with no period never empties, so it leaves when it is idle."""
-        active_since = time.monotonic() - IDLE_SECONDS
-        kept = {
-            share: watched
-            for share, watched in self._watched.copy().items()
-            if share.rule.per or watched.seen_at > active_since
-        }
-        fullest = sorted(kept, key=lambda share: _ratio(kept[share].use), reverse=True)
+        """Keep the fullest budgets. One with no period never empties, so it leaves when idle."""
+        since = time.monotonic() - IDLE_SECONDS
+        kept = (use for use, at in self._watched.values() if use.share.rule.per or at > since)
+        fullest = [use.share for use in sorted(kept, key=_ratio, reverse=True)]
         sessions = [share for share in fullest if share.rule.kind == "session"]
         others = [share for share in fullest if share.rule.kind != "session"]
         if len(others) > MAX_BUDGETS:
             message = "more than %d budgets are in use; the gauge shows the fullest"
             warn_once("budget gauge", message, MAX_BUDGETS)
-        self._watched = {share: kept[share] for share in sessions[:1] + others[:MAX_BUDGETS]}
-
-    def _refresh(self) -> list[Use]:
-        with self._lock:
-            self._trim()
-            shares = [share for share in self._watched if share.rule.kind != "session"]
-        engine = lifecycle.running()
-        fresh = engine.read_budgets(shares) if engine and shares else []
-        with self._lock:
-            for use in fresh:
-                before = self._watched.get(use.share)
-                # A doubtful reading may be too low.
-                if before and (use.certain or use.spent > _spent_now(before.use)):
-                    self._watched[use.share] = before._replace(use=use)
-            return [watched.use for watched in self._watched.copy().values()]
+        self._watched = {it: self._watched[it] for it in sessions[:1] + others[:MAX_BUDGETS]}
 
     def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
-        if not self._watched:
-            return
         sdk_state.forget(self.instrument)
-        ratios: dict[_Series, float] = {}
-        for use in self._refresh():
-            series = _series(use.share)
-            ratios[series] = max(ratios.get(series, 0.0), _ratio(use))
-        for series, ratio in ratios.items():
-            yield Observation(ratio, dict(series))
+        return [Observation(ratio, dict(series)) for series, ratio in self._ratios.items()]
 
 
 def _spent_now(use: Use) -> int:
-    """Nothing, if the period has rolled over since the reading."""
+    """Return zero if a new period has begun since the reading."""
     return use.spent if use.account == use.share.account() else 0
 
 

@@ -9,7 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 
 from agent_spend._base.guard import warn_once
-from agent_spend._engine.outlet import HasRequests
+from agent_spend._engine.output import HasRequests
 from agent_spend._export import backends, names, settings, spans
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Record, Tokens, split

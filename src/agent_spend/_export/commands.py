@@ -51,9 +51,9 @@ class Export:
 
     def problem(self) -> str:
         """Say why something has not arrived."""
-        outlet = telemetry.current()
-        reason = outlet.failure or "no answer in time"
-        return f"cannot export to {outlet.destination.name} ({reason})"
+        output = telemetry.current()
+        reason = output.failure or "no answer in time"
+        return f"cannot export to {output.destination.name} ({reason})"
 
 
 def _exporters(signal: Signal) -> list[Any]:

@@ -11,6 +11,8 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_conte
 
 from agent_spend._base.wire import NANOS_PER_USD, dollars
 from agent_spend._engine import lifecycle
+from agent_spend._engine.engine import Engine
+from agent_spend._engine.shared_budgets import Use
 from agent_spend._export import names, sdk_state, tracking
 from agent_spend._export.budget_gauge import BudgetGauge
 from agent_spend._export.session_gauge import SessionGauge
@@ -25,9 +27,11 @@ _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
 
 class Metrics:
+    """Implements the engine's `Counters`. Only the worker changes it."""
+
     def __init__(self, meter: Meter) -> None:
         self._cap = cap = ValueCap()
-        self._runtimes_open: set[str] = set()
+        self._open_by_runtime: dict[str, int] = {}
         # First, since its callback brings all the others up to date.
         self._open = meter.create_observable_gauge(
             "agent_spend.sends.open", [self._collect], "{send}", "Sends under way"
@@ -57,8 +61,7 @@ class Metrics:
             "The duration of one send",
             explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
         )
-        self.sessions = SessionGauge(meter)
-        self.budgets = BudgetGauge(meter)
+        self._sessions, self._budgets = SessionGauge(meter), BudgetGauge(meter)
 
     def count(self, record: Record, more: Amounts, span: SpanContext) -> None:
         runtime = names.RUNTIME, record.runtime
@@ -80,6 +83,12 @@ class Metrics:
             self._sends.add((runtime, outcome, unmetered, reason, *scope), 1)
             self._record_histograms(record, span)
 
+    def count_session(self, record: Record, cost: int) -> None:
+        self._sessions.update(record, cost)
+
+    def watch_budgets(self, uses: Iterable[Use]) -> None:
+        self._budgets.watch(uses)
+
     def count_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
         series = (names.PHASE, name), (names.PHASE_OUTCOME, outcome)
         self._phases.add(series, count)
@@ -89,10 +98,10 @@ class Metrics:
         """Forget, in a forked child, what the parent has recorded and will export."""
         sdk_state.unlock(self._open)
         sums = self._cost, self._confirmed, self._sends, self._tokens
-        for kept in (*sums, self._phases, self._phase_cost, self.sessions, self.budgets):
+        for kept in (*sums, self._phases, self._phase_cost, self._sessions, self._budgets):
             kept.clear()
             sdk_state.forget(kept.instrument)
-        self._runtimes_open.clear()
+        self._open_by_runtime = {}
         for instrument in self._open, self._send_cost, self._send_duration:
             sdk_state.forget(instrument)
 
@@ -105,15 +114,20 @@ class Metrics:
             self._send_cost.record(dollars(record.cost), labels, exemplar)
 
     def _collect(self, _: CallbackOptions) -> Iterable[Observation]:
-        if (engine := lifecycle.running()) is None:
-            return
-        tracking.collected.set((self, engine.collect()))
-        sends = [
-            it.started for it in engine.books.open.copy().values() if it.outlet.counters is self
-        ]
+        if (engine := lifecycle.running()) is not None:
+            engine.call(lambda: self._update(engine))
+            tracking.collected.set((self, engine.outbox.collection))
+        return [Observation(n, {names.RUNTIME: it}) for it, n in self._open_by_runtime.items()]
+
+    def _update(self, engine: Engine) -> None:
+        engine.recorder.write_all()
+        engine.outbox.count()
+        self._sessions.select()
+        sends = (it.started for it in engine.recorder.open.values() if it.output.counters is self)
         found = Counter(
-            self._cap.value(names.RUNTIME, s.runtime) for s in sends if not s.unprompted
+            self._cap.value(names.RUNTIME, it.runtime) for it in sends if not it.unprompted
         )
-        self._runtimes_open.update(found)  # so that each falls to zero, and does not just stop
-        for runtime in list(self._runtimes_open):
-            yield Observation(found[runtime], {names.RUNTIME: runtime})
+        # A runtime with no open send falls to zero, and does not just disappear.
+        self._open_by_runtime = dict.fromkeys(self._open_by_runtime, 0) | found
+        # The last collection can come after the ledger has closed, and must not open it again.
+        self._budgets.refresh(engine.writer.ledger if engine.writer.is_open else None)

@@ -89,21 +89,28 @@ def _session(*, retry: bool) -> Any:
                     raise
                 raise requests.RequestException from None
 
-    def log_in(request: Any) -> Any:
-        """Use only the URL's own login. With no `auth`, ~/.netrc would replace our header."""
-        login = requests.utils.get_auth_from_url(request.url)
-        return requests.auth.HTTPBasicAuth(*login)(request) if any(login) else request
+    return secured(Session())
 
-    session = Session()
-    session.auth = log_in
-    check_answers(session)
+
+def secured(session: Any) -> Any:
+    """Make an exporter's session keep its key, and fail on a redirect or a web page.
+
+    The exporter would take both for success.
+    """
+    session.auth = session.auth or _log_in
+    if _check_answer not in session.hooks["response"]:
+        session.hooks["response"].append(_check_answer)
     return session
 
 
-def check_answers(session: Any) -> None:
-    """Make a redirect or a web page fail the export. The exporter would take both for success."""
-    if _check_answer not in session.hooks["response"]:
-        session.hooks["response"].append(_check_answer)
+def _log_in(request: Any) -> Any:
+    """Log in as `requests` does, except that ~/.netrc never replaces the header or the URL's."""
+    from requests import auth, utils
+
+    login = utils.get_auth_from_url(request.url)
+    if not any(login) and "Authorization" not in request.headers:
+        login = utils.get_netrc_auth(request.url) or login
+    return auth.HTTPBasicAuth(*login)(request) if any(login) else request
 
 
 def _check_answer(answer: Any, **_: Any) -> None:

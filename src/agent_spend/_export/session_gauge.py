@@ -1,6 +1,5 @@
 """Exports each session's cost as a gauge, in bounded memory however many sessions there are."""
 
-import threading
 import time
 from collections.abc import Iterable
 from operator import itemgetter
@@ -30,7 +29,7 @@ class _Reading(NamedTuple):
 
 
 class SessionGauge:
-    """Each collection has the sessions that changed, then the active ones, by cost."""
+    """Exports the sessions that changed, and then the active ones, the most expensive first."""
 
     def __init__(self, meter: Meter) -> None:
         self.clear()
@@ -40,46 +39,38 @@ class SessionGauge:
         )
 
     def clear(self) -> None:
-        self._lock = threading.Lock()  # between the worker and a collecting thread
         self._changed: dict[_Key, _Reading] = {}
         self._exported: dict[_Key, _Reading] = {}
 
     def update(self, record: Record, cost: int) -> None:
-        """Sends with no session share a series, which shows the most expensive recent one."""
+        """Note a session's cost. Sends with no session share a series, which has the highest."""
         labels = for_metrics(record.labels)
         key = record.runtime, record.session_id or labels
-        with self._lock:
-            highest = self._changed.get(key) or self._exported.get(key)
-            if not record.session_id and highest is not None and highest.cost > cost:
-                return
+        highest = self._changed.get(key) or self._exported.get(key)
+        if record.session_id or highest is None or highest.cost <= cost:
             self._changed[key] = _Reading(cost, time.monotonic(), labels)
-            if len(self._changed) > MAX_WAITING + MAX_NEW:
-                self._changed = _most_expensive(self._changed, MAX_WAITING)
+        if len(self._changed) > MAX_WAITING + MAX_NEW:
+            self._changed = _most_expensive(self._changed, MAX_WAITING)
 
-    def _select(self) -> dict[_Key, _Reading]:
-        with self._lock:
-            chosen = _most_expensive(self._changed, MAX_NEW)
-            for key in chosen:
-                del self._changed[key]
-            active_since = time.monotonic() - IDLE_SECONDS
-            active = {
-                key: reading
-                for key, reading in self._exported.items()
-                if key not in chosen and reading.changed_at > active_since
-            }
-            self._exported = chosen | _most_expensive(active, MAX_EXPORTED - len(chosen))
-            return self._exported
+    def select(self) -> None:
+        """Choose the sessions for the next collection."""
+        chosen = _most_expensive(self._changed, MAX_NEW)
+        self._changed = {key: it for key, it in self._changed.items() if key not in chosen}
+        since = time.monotonic() - IDLE_SECONDS
+        before = self._exported.items()
+        active = {key: it for key, it in before if key not in chosen and it.changed_at > since}
+        self._exported = chosen | _most_expensive(active, MAX_EXPORTED - len(chosen))
 
     def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
         released = sdk_state.forget(self.instrument)
-        for key, reading in self._select().items():
+        for key, reading in self._exported.items():
             if released or self._has_room(key):
                 session = {names.SESSION: key[1]} if isinstance(key[1], str) else {}
                 attributes = {names.RUNTIME: key[0], **session, **dict(reading.labels)}
                 yield Observation(dollars(reading.cost), attributes)
 
     def _has_room(self, key: _Key) -> bool:
-        """For a provider that never releases a session: stop before it leaks or overflows."""
+        """Say whether a provider that never releases a session can take this one."""
         if len(self._ever_exported) < MAX_EXPORTED:
             self._ever_exported.add(key)
         elif key not in self._ever_exported:
@@ -90,4 +81,4 @@ class SessionGauge:
 
 def _most_expensive(readings: dict[_Key, _Reading], limit: int) -> dict[_Key, _Reading]:
     """Return the sessions with the highest cost and, among equals, the newest."""
-    return dict(sorted(readings.copy().items(), key=itemgetter(1), reverse=True)[:limit])
+    return dict(sorted(readings.items(), key=itemgetter(1), reverse=True)[:limit])

@@ -15,21 +15,20 @@ from weakref import WeakKeyDictionary
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.metrics import MeterProvider, NoOpMeter, NoOpMeterProvider, get_meter_provider
-from opentelemetry.trace import NoOpTracer, ProxyTracer, Span, SpanContext, Tracer, TracerProvider
+from opentelemetry.trace import NoOpTracer, ProxyTracer, Span, Tracer, TracerProvider
 
 from agent_spend._base.forks import between_forks
-from agent_spend._base.guard import guarded
+from agent_spend._base.guard import attempt, guarded
 from agent_spend._base.otlp_settings import address_of
-from agent_spend._engine.outlet import Nowhere, Outlet
-from agent_spend._engine.shared_budgets import Use
+from agent_spend._engine.output import NoOutput, Output
 from agent_spend._export import child_spans, names, sdk_state, settings, spans
 from agent_spend._export.child_spans import Children, RateLimit, RequestSpans
 from agent_spend._export.metrics import Metrics
-from agent_spend._export.tracking import MetricTracker, SpanTracker, Tracker
+from agent_spend._export.tracking import Delivery, MetricTracker, SpanTracker, Tracker
 from agent_spend._ledger.entries import Destination, Pending
-from agent_spend._model.counting import Amounts, Progress
+from agent_spend._model.counting import Progress
 from agent_spend._model.events import Charge, Started
-from agent_spend._model.record import Labels, Record
+from agent_spend._model.record import Record
 from agent_spend._version import __version__
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 16.0
@@ -48,7 +47,7 @@ class _Route(NamedTuple):
 
 
 class Telemetry:
-    """The engine's `Outlet`. None stands for a global provider, which the program may set later."""
+    """Implements the engine's `Output`. None means a global provider, which may be set later."""
 
     is_recovered = False
 
@@ -97,7 +96,7 @@ class Telemetry:
         )
 
     def _route(self) -> _Route:
-        """Look at the providers each time, since a program can add an exporter at any moment."""
+        """Find the exporters. It looks each time, since a program can add one at any moment."""
         providers = self._providers()
         processor = sdk_state.otlp_span_processor(providers[0])
         exporter = sdk_state.otlp_metric_exporter(providers[1])
@@ -138,10 +137,10 @@ class Telemetry:
         meter = self._providers()[1].get_meter(names.SCOPE, __version__)
         return not isinstance(meter, NoOpMeter) and type(meter).__name__ != "_ProxyMeter"
 
-    def for_orphans(self, sends: Sequence[Pending]) -> Outlet:
+    def for_orphans(self, sends: Sequence[Pending]) -> Output:
         route, theirs = self._route(), sends[0].destination
         if theirs is not None and not theirs.endpoint:
-            return Nowhere()
+            return NoOutput()
         return _Recovered(route, theirs, sends) if theirs and route.trackers else self
 
     # Spans
@@ -162,43 +161,30 @@ class Telemetry:
     ) -> bool:
         is_exported = span.is_recording() and span.get_span_context().trace_flags.sampled
         tracker = self._route().spans if is_exported else None
+        delivery = Delivery(send_id, set())
 
         def expect(ending: Span) -> None:
             if tracker is not None and ending.is_recording():
-                tracker.expect(ending, send_id)
+                tracker.expect(ending, delivery)
 
         expect(span)
         chosen = settings.backends() if settings.shows_usage(record) else []
         if any(backend.needs_usage_spans for backend in chosen) and span.is_recording():
             children = Children(self._real_tracer(), span, started)
-            guarded(child_spans.add_usage)(children, self._limit, record, charges, expect)
+            attempt(child_spans.add_usage, children, self._limit, record, charges, expect)
         spans.end(span, record)  # last, since a full queue drops the oldest
         return tracker is not None
 
     def _real_tracer(self) -> Tracer:
-        """`tracer` may be a proxy from before the provider was set, which cannot be given ids."""
+        """Return a tracer that can be given ids. `tracer` may be a proxy, which cannot."""
         return trace.get_tracer(names.SCOPE, __version__, self.tracer_provider)
-
-    # Metrics
-
-    def count(self, record: Record, more: Amounts, span: SpanContext) -> None:
-        self.counters.count(record, more, span)
-
-    def count_session(self, record: Record, cost: int) -> None:
-        self.counters.sessions.update(record, cost)
-
-    def count_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
-        self.counters.count_phase(name, outcome, labels, cost, count)
-
-    def watch_budgets(self, uses: Iterable[Use]) -> None:
-        self.counters.budgets.watch(uses)
 
     # Delivery
 
     def export_counters(self) -> None:
         _flush(self._providers()[1])
 
-    def retry(self, recovered: Sequence[Outlet]) -> None:
+    def retry(self, recovered: Sequence[Output]) -> None:
         route, now = self._route(), time.monotonic()
         if not self.failure:
             self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
@@ -211,13 +197,13 @@ class Telemetry:
         if route.metrics and recovered:
             _start_retry(route.metrics, lambda: self._export_recovered(recovered))
 
-    def _export_recovered(self, recovered: Sequence[Outlet]) -> None:
-        for outlet in recovered:
-            outlet.export_counters()
+    def _export_recovered(self, recovered: Sequence[Output]) -> None:
+        for output in recovered:
+            output.export_counters()
             if (tracker := self._route().metrics) and (tracker.failure or not tracker.is_running):
                 return
 
-    def flush(self, recovered: Sequence[Outlet], deadline: float, *, last: bool) -> None:
+    def flush(self, recovered: Sequence[Output], deadline: float, *, last: bool) -> None:
         route = self._route()
 
         def flush_spans() -> None:
@@ -254,10 +240,8 @@ class _Recovered(Telemetry):
         tracers: TracerProvider = trace.NoOpTracerProvider()
         meters: MeterProvider = NoOpMeterProvider()
         if route.spans is not None:
-            attributes = stored.get("command", {})
-            tracers = providers.sharing_processor(
-                stored["traces"], attributes, route.spans.processor
-            )
+            extra = stored.get("command", {})
+            tracers = providers.sharing_processor(stored["traces"], extra, route.spans.processor)
         if route.metrics is not None:
             resource = stored["metrics"]
             if not ("command" in stored and any(Progress.loads(it.mark).first for it in sends)):
@@ -266,10 +250,10 @@ class _Recovered(Telemetry):
                 resource[names.INSTANCE] = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(state)))
             meters = providers.sharing_exporter(resource, route.metrics.exporter)
         super().__init__(tracers, meters, Metrics(meters.get_meter(names.SCOPE, __version__)))
-        self._lent = route
+        self._shared_route = route
 
     def _route(self) -> _Route:
-        return self._lent
+        return self._shared_route
 
 
 def _flush(provider: object) -> None:

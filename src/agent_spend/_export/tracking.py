@@ -4,16 +4,14 @@ It also keeps our spans until they have arrived, so that lost ones can be sent a
 """
 
 import os
-import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary, WeakSet
 
-from agent_spend._base.guard import guarded, warn_once
+from agent_spend._base.guard import attempt, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
 from agent_spend._engine.outbox import Outbox, span_delay
@@ -49,7 +47,7 @@ class Tracker:
         exporter.export, exporter.shutdown = self._export, self._shutdown
         exporter.agent_spend_tracker = self
         if (session := sdk_state.session_of(exporter)) is not None:
-            otlp.check_answers(session)
+            otlp.secured(session)
         _trackers.add(self)
 
     @classmethod
@@ -77,7 +75,7 @@ class Tracker:
                 result = send()
             if result.name == "SUCCESS":
                 self.failure, self._has_worked, self._worked_at = None, True, time.monotonic()
-                guarded(on_success)()
+                attempt(on_success)
             else:
                 self.failure = failure.status
                 if time.monotonic() > self._worked_at + _WARN_AFTER_SECONDS and self.is_quiet:
@@ -100,17 +98,24 @@ class Tracker:
 def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
     """Run a job on the worker. During exit it is always waited for."""
     if (engine := lifecycle.running()) is not None:
-        outbox = engine.books.outbox
+        outbox = engine.outbox
         engine.worker.post(lane := Lane(), job, outbox)
         if wait or outbox.is_closing:
             engine.worker.wait_fully(lane)
 
 
+class Delivery(NamedTuple):
+    """Names the spans that must all arrive before a send counts as delivered."""
+
+    send_id: str
+    span_ids: set[int]
+
+
 class _Span(NamedTuple):
     span: Any
-    send_id: str | None
+    delivery: Delivery | None
     lost_at: float
-    """When it is taken for dropped by the SDK's queue."""
+    """After this time, the SDK's queue must have dropped it."""
 
 
 class SpanTracker(Tracker):
@@ -122,20 +127,16 @@ class SpanTracker(Tracker):
         super().start_afresh()
         self._lock = threading.RLock()
         self._waiting: dict[int, _Span] = {}
-        self._left_by_send: Counter[str] = Counter()
 
-    def expect(self, span: Any, send_id: str | None) -> None:
-        """Call it before the span ends. A send's spans are reported once all have arrived."""
+    def expect(self, span: Any, delivery: Delivery | None) -> None:
+        """Keep a span until it has arrived. Call it before the span ends."""
+        lost_at = time.monotonic() + span_delay() + _LOST_AFTER_SECONDS
         with self._lock:
-            if (span_id := span.context.span_id) in self._waiting:
-                return
-            lost_at = time.monotonic() + span_delay() + _LOST_AFTER_SECONDS
-            self._waiting[span_id] = _Span(span, send_id, lost_at)
-            if send_id is not None:
-                self._left_by_send[send_id] += 1
+            self._waiting.setdefault(span.context.span_id, _Span(span, delivery, lost_at))
+            if delivery is not None:
+                delivery.span_ids.add(span.context.span_id)
             if len(self._waiting) > MAX_SPANS:
-                oldest = self._waiting.pop(next(iter(self._waiting)))
-                self._left_by_send.pop(oldest.send_id or "", None)
+                del self._waiting[next(iter(self._waiting))]
 
     def has_lost_spans(self) -> bool:
         with self._lock:
@@ -163,15 +164,13 @@ class SpanTracker(Tracker):
         return self._attempt(lambda: self._send(spans, *args, **options), lambda: self._done(ours))
 
     def _done(self, spans: Sequence[Any]) -> None:
-        complete = []
         with self._lock:
-            for span in spans:
-                found = self._waiting.pop(span.context.span_id, None)
-                if found and found.send_id is not None and found.send_id in self._left_by_send:
-                    self._left_by_send[found.send_id] -= 1
-                    if not self._left_by_send[found.send_id]:
-                        del self._left_by_send[found.send_id]
-                        complete.append(found.send_id)
+            found = [self._waiting.pop(span.context.span_id, None) for span in spans]
+        complete = []
+        for span, delivery, _ in filter(None, found):
+            if delivery is not None:
+                delivery.span_ids.discard(span.context.span_id)
+                complete += [] if delivery.span_ids else [delivery.send_id]
         if complete:
             _report(lambda outbox: outbox.spans_arrived(complete))
 
@@ -180,21 +179,22 @@ class MetricTracker(Tracker):
     """Reports each collection that arrives."""
 
     def start_afresh(self) -> None:
-        from agent_spend._export.corrections import Corrections  # loads the SDK
-
         super().start_afresh()
-        self._new_corrections = Corrections
-        self._corrections: WeakKeyDictionary[object, Corrections] = WeakKeyDictionary()
+        self._corrections: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
     def _export(self, metrics_data: Any, *args: Any, **options: Any) -> Any:
+        from opentelemetry.sdk.metrics.export import MetricExportResult
+
+        from agent_spend._export.corrections import Corrections
+
         if not self.is_running:  # what it holds has been left to another process
-            return sys.modules["opentelemetry.sdk.metrics.export"].MetricExportResult.FAILURE
+            return MetricExportResult.FAILURE
         if (found := collected.get()) is None:
             return self._send(metrics_data, *args, **options)
         collected.set(None)
         counters, number = found
-        corrections = self._corrections.setdefault(counters, self._new_corrections())
-        data = guarded(corrections.apply)(metrics_data) or metrics_data
+        corrections = self._corrections.setdefault(counters, Corrections())
+        data = attempt(corrections.apply, metrics_data) or metrics_data
 
         def arrived() -> None:
             corrections.arrived(metrics_data)

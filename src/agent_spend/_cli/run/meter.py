@@ -119,7 +119,7 @@ def _keep_renewing(notice: Notice) -> None:
         time.sleep(0.5)
         if (engine := lifecycle.running()) is not None:
             engine.catch_up()
-            if engine.books.journal.is_open and engine.books.journal.ledger.is_behind:
+            if engine.writer.is_open and engine.writer.ledger.is_behind:
                 checks.clear()
         if len(checks) == _CHECKS_TO_FIND_A_TURN:
             notice.renew(checks[0])

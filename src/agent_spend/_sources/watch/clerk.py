@@ -26,17 +26,17 @@ class Clerk:
 
     def __init__(self, engine: Engine, scope_for: Callable[[Turn], Scope]) -> None:
         self._engine, self._turns = engine, Turns(engine, scope_for)
-        self.others = Others(engine.books.journal)
+        self.others = Others(engine.writer)
         self.sends = Counter[Origin]()
         self.cost = Counter[Origin]()
         """Of the sends that it has begun, as they stood then."""
         self._unflushed = 0
 
     def new_pass(self) -> None:
-        self.others = Others(self._engine.books.journal)
+        self.others = Others(self._engine.writer)
 
     def with_store(self, use: Callable[[Store], T]) -> T:
-        return self._on_worker(lambda: self._engine.books.journal.ledger.directly(use))
+        return self._on_worker(lambda: self._engine.writer.ledger.directly(use))
 
     def book(self, turns: list[Found]) -> None:
         turns = [found for found in turns if not found.settled]

@@ -1,4 +1,4 @@
-"""Declares what the engine needs of the layer that exports. Each send has one outlet."""
+"""Declares what the engine needs of the layer that exports. Each send has one output."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -32,7 +32,21 @@ class HasRequests(Protocol):
     def own_charges(self) -> Iterable[Charge]: ...
 
 
-class Outlet(Protocol):
+class Counters(Protocol):
+    """Holds the metrics of one meter provider."""
+
+    def count(self, record: Record, more: Amounts, span: SpanContext) -> None: ...
+
+    def count_session(self, record: Record, cost: int) -> None: ...
+
+    def count_phase(
+        self, name: str, outcome: str, labels: Labels, cost: int, count: int
+    ) -> None: ...
+
+    def watch_budgets(self, uses: Iterable[Use]) -> None: ...
+
+
+class Output(Protocol):
     """Exports sends. A send's spans start on the caller's thread, and the worker does the rest."""
 
     @property
@@ -40,8 +54,8 @@ class Outlet(Protocol):
         """Where it exports to. The endpoint is empty if that is nowhere."""
 
     @property
-    def counters(self) -> object:
-        """Identifies its counters, which several outlets can share."""
+    def counters(self) -> Counters:
+        """Several outputs can share them."""
 
     @property
     def confirms_counters(self) -> bool:
@@ -55,8 +69,8 @@ class Outlet(Protocol):
     def is_recovered(self) -> bool:
         """True if it exports in a dead process's name."""
 
-    def for_orphans(self, sends: Sequence[Pending]) -> "Outlet":
-        """Return the outlet for these sends of one dead process."""
+    def for_orphans(self, sends: Sequence[Pending]) -> "Output":
+        """Return the output for these sends of one dead process."""
 
     def start_span(self, started: Started, parent: Context) -> Span: ...
 
@@ -71,37 +85,30 @@ class Outlet(Protocol):
     ) -> bool:
         """End a send's span. Return True if its delivery will be reported."""
 
-    def count(self, record: Record, more: Amounts, span: SpanContext) -> None: ...
-
-    def count_session(self, record: Record, cost: int) -> None: ...
-
-    def count_phase(
-        self, name: str, outcome: str, labels: Labels, cost: int, count: int
-    ) -> None: ...
-
-    def watch_budgets(self, uses: Iterable[Use]) -> None: ...
-
     def export_counters(self) -> None:
         """Collect and export the metrics now. It blocks."""
 
-    def retry(self, recovered: Sequence["Outlet"]) -> None:
-        """In the background, send lost spans again and export these outlets' counters."""
+    def retry(self, recovered: Sequence["Output"]) -> None:
+        """In the background, send lost spans again and export these outputs' counters."""
 
-    def flush(self, recovered: Sequence["Outlet"], deadline: float, *, last: bool) -> None:
+    def flush(self, recovered: Sequence["Output"], deadline: float, *, last: bool) -> None:
         """Export everything now, and wait until the monotonic deadline at most.
 
         After the `last` flush, what has not arrived is left to another process.
         """
 
 
-class Nowhere(Outlet):
+class NoOutput(Output, Counters):
     """Exports nothing. It is for history, which would look like a spike on a counter."""
 
     destination = Destination()
-    counters = None
     confirms_counters = can_confirm = is_recovered = False
 
-    def for_orphans(self, sends: Sequence[Pending]) -> Outlet:
+    @property
+    def counters(self) -> Counters:
+        return self
+
+    def for_orphans(self, sends: Sequence[Pending]) -> Output:
         return self
 
     def start_span(self, started: Started, parent: Context) -> Span:

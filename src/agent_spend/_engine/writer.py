@@ -14,7 +14,7 @@ from agent_spend._engine.send import Send
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Closing, Destination, Open, Receipt, Recovered
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.events import FREE, Charge, Event, Nested, SendTotal, SessionTotal
+from agent_spend._model.events import FREE, Charge, Event, Nested, Numbered, SendTotal, SessionTotal
 from agent_spend._model.notes import write_notes
 from agent_spend._model.record import UNKNOWN_MODEL, Record
 from agent_spend._model.tally import Tally, less_nested, tally
@@ -28,7 +28,9 @@ class _Draft(NamedTuple):
     """The cost of a send that is still open."""
 
 
-class Journal:
+class LedgerWriter:
+    """Opens the ledger, and writes sends into it. Only the worker calls it."""
+
     def __init__(self) -> None:
         self._ledger: Ledger | None = None
         self.destination: Destination | None = None
@@ -55,7 +57,7 @@ class Journal:
     def session(self, runtime: str, session_id: str | None) -> Session | None:
         return self.ledger.session(runtime, session_id) if session_id else None
 
-    def standing(self, send: Send) -> tuple[Tally, Settlement]:
+    def cost_so_far(self, send: Send) -> tuple[Tally, Settlement]:
         """Returns what a send would cost if it were closed now."""
         found = self._tally(send)
         session = None if found.claim.first is None else self.session(*send.session)
@@ -81,7 +83,7 @@ class Journal:
         now_ns, started, send_id = time.time_ns(), send.started, send.ledger_id
         destination = Destination() if started.origin == "history" else self.destination
         common = (
-            write_notes(started, send.evidence.others),
+            write_notes(started, [Numbered(0, send.about), *send.evidence.others]),
             send.inherited or shared_budgets.accounts(send.shares()),
             tuple(charge for key, charge in send.unwritten.items() if key not in send.taken),
             destination,
@@ -93,14 +95,14 @@ class Journal:
             return _Draft(
                 Closing(send_id, row, found.claim, at_us, *common, _unpriced(found)), found
             )
-        found, so_far = self.standing(send)
+        found, so_far = self.cost_so_far(send)
         if found.claim.first is not None and so_far.cost:
             so_far = so_far._replace(cost=max(found.claim.own or 0, so_far.cost - shared(send)))
         row = row_of(send_id, started, found, now_ns).settled(so_far)
         return _Draft(Open(send_id, started.started_ns, row, *common), found, so_far)
 
     def _tally(self, send: Send) -> Tally:
-        events = send.evidence.in_order()
+        events = [send.about, *send.evidence.in_order()]
         if send.taken:
             taken = [it for it in events if isinstance(it, Charge) and it.key in send.taken]
             events = [FREE if isinstance(e, Charge) and e.key in send.taken else e for e in events]

@@ -12,14 +12,14 @@ from itertools import takewhile
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from agent_spend._base.guard import guarded
+from agent_spend._base.guard import attempt
 from agent_spend._base.recent import Recent
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.journal import Journal
 from agent_spend._engine.outbox import Outbox
-from agent_spend._engine.outlet import Outlet
+from agent_spend._engine.output import Output
 from agent_spend._engine.scope import with_scope
 from agent_spend._engine.send import Send, new_id
+from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import Recovered, is_watched
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import Nested, Started
@@ -29,13 +29,16 @@ from agent_spend._model.record import Record, split
 _MAX_LATE = 10_000
 
 
-class Books:
-    """Only the worker calls it."""
+class Recorder:
+    """Records sends in the ledger, in their spans and in the sums that budgets and phases keep.
 
-    def __init__(self, outlet: Callable[[], Outlet]) -> None:
-        self._outlet = outlet
-        self.journal = Journal()
-        self.outbox = Outbox(self.journal, self._open_cost)
+    Only the worker calls it.
+    """
+
+    def __init__(self, output: Callable[[], Output]) -> None:
+        self._output = output
+        self.writer = LedgerWriter()
+        self.outbox = Outbox(self.writer, self._open_cost)
         self.open: dict[str, Send] = {}
         """By id, until they are closed in the ledger."""
         self._changed: dict[Send, None] = {}
@@ -81,7 +84,9 @@ class Books:
             if send is None or send.record is None or left_out <= 0:
                 continue
             started = Started(new_id(), row.runtime, time.time_ns(), unprompted=True)
-            rest = Send(started, with_scope(Context(), send.scope), send.outlet, self, send.lane)
+            rest = Send(
+                started, with_scope(Context(), send.scope), send.output, self.changed, send.lane
+            )
             rest.start_span()
             record = send.record._replace(
                 model=None,
@@ -104,26 +109,26 @@ class Books:
             self._close(rest, record)
 
     def _write(self, sends: list[Send]) -> None:
-        self.journal.destination = self._outlet().destination
+        self.writer.destination = self._output().destination
         for send in sends:
             self._note_nested(send)
-            if send.detail is not None:
-                send.detail.note(send.unwritten)
+            if send.request_spans is not None:
+                send.request_spans.note(send.unwritten)
         for send, record in zip(
-            sends, self.journal.write(sends, self._shown_by_others), strict=True
+            sends, self.writer.write(sends, self._shown_by_others), strict=True
         ):
-            self._forget_cost(send)
+            self._undo_update(send)
             if record is None:
                 self._start_over(send)
             elif send.ended:
                 self._close(send, record)
             else:
-                self._hold(send, record)
+                self._update_open(send, record)
 
-    def _hold(self, send: Send, record: Record) -> None:
+    def _update_open(self, send: Send, record: Record) -> None:
         send.record = record
-        if send.detail is not None:
-            guarded(send.detail.update)(send, record, ended=False)
+        if send.request_spans is not None:
+            attempt(send.request_spans.update, send, record, ended=False)
         if record.cost:
             self._spending[record.runtime, record.session_id].add(send)
         send.spent = send.with_all_requests(record)
@@ -131,8 +136,8 @@ class Books:
             allowance.cost += allowance.held(send.spent)
         self.outbox.written(send)
 
-    def _forget_cost(self, send: Send) -> None:
-        """Take back what `_hold` added."""
+    def _undo_update(self, send: Send) -> None:
+        """Take back what `_update_open` added."""
         if (before := send.record) is not None and before.cost:
             session = before.runtime, before.session_id
             self._spending[session].discard(send)
@@ -161,9 +166,10 @@ class Books:
             allowance.add(spent)
         if send.enclosure is not None:
             send.enclosure.close(record)
-        if self.journal.is_open:
-            ledger = self.journal.ledger
-            send.outlet.watch_budgets(shared_budgets.after(ledger, send.shares(), record))
+        if self.writer.is_open:
+            ledger = self.writer.ledger
+            if shares := send.shares():
+                send.output.counters.watch_budgets(shared_budgets.after(ledger, shares, record))
             if ledger.waiting(send.ledger_id):
                 self._late.put(send.ledger_id, send)
         for other in self._spending.get(send.session, ()):  # its baseline has moved
@@ -174,9 +180,9 @@ class Books:
             self.outbox.expect_no_answer(send)
 
     def _start_over(self, send: Send) -> None:
-        """This process was paused, and another closed the send. The rest is recorded as a new send.
+        """Record the rest as a new send, since another process closed it while this one was paused.
 
-        Not so for one that was never its own, but adopted or watched.
+        A send that was adopted, or found by a watcher, is just left to the other process.
         """
         self.outbox.forget(send.ledger_id)
         if send.inherited is not None or is_watched(send.ledger_id):
@@ -189,6 +195,7 @@ class Books:
         self.changed(send)
 
     def _note_nested(self, send: Send) -> None:
+        """Tell an adapter's send what the sends inside it have cost."""
         if (enclosure := send.enclosure) is None:
             return
         costs = enclosure.costs.copy()
@@ -196,7 +203,7 @@ class Books:
         for inner in filter(None, map(self.open.get, enclosure.open)):
             self._note_nested(inner)
             session = inner.session if send.ended else ("", None)  # only closing moves a baseline
-            costs[session] += self.journal.standing(inner)[1].cost or 0
+            costs[session] += self.writer.cost_so_far(inner)[1].cost or 0
         if costs.total():
             in_session = costs[send.session] if send.about.session_id else 0
             send.add(Nested(in_session, costs.total() - in_session, enclosure.certain))
@@ -211,9 +218,9 @@ class Books:
 
 
 def _end_spans(send: Send, record: Record) -> bool:
-    """Return True if an exporter will report their delivery."""
-    if send.detail is not None:
-        guarded(send.detail.update)(send, record, ended=True)
-    span, end = send.span, guarded(send.outlet.end_span)
-    send.span, send.detail = trace.NonRecordingSpan(span.get_span_context()), None
-    return bool(end(send.ledger_id, span, send.started, record, send.own_charges()))
+    """End a send's spans. Return True if an exporter will report their delivery."""
+    if send.request_spans is not None:
+        attempt(send.request_spans.update, send, record, ended=True)
+    span, end = send.span, send.output.end_span
+    send.span, send.request_spans = trace.NonRecordingSpan(span.get_span_context()), None
+    return bool(attempt(end, send.ledger_id, span, send.started, record, send.own_charges()))
