@@ -1,1 +1,1 @@
-"""What programs call. `agent_spend` exports its names."""
+"""Implements the Python API. The package `agent_spend` exports its names."""

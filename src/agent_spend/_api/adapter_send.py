@@ -1,4 +1,4 @@
-"""A send whose facts come from the user's own code: an adapter's, or a plug-in's."""
+"""Takes a send's usage from the user's own code, such as an adapter or a plug-in."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from agent_spend._model.usage import Usage, events_of, id_text
 
 
 class AdapterSend(Activity):
-    """A send in progress."""
+    """Represents a send in progress. `with agent_spend.send(...)` gives one."""
 
     def __init__(
         self, channel: Channel[Decoder], send: Send, session_id: str | None, resumed: bool
@@ -26,8 +26,8 @@ class AdapterSend(Activity):
         self.usage: Callable[[Any], Usage | None] | None = None
         self._channel, self._send = channel, send
         self._named, self._resumed = session_id is not None, resumed
-        self._up_to_date = False  # nothing has happened since the last word on cost
-        self._has_total = self._left = self._raised = False
+        self._up_to_date = False  # nothing has happened since the last report of cost
+        self._has_total = self._has_ended = self._raised = False
         if resumed:
             self.post(SendInfo(resumed=True))
 
@@ -44,7 +44,7 @@ class AdapterSend(Activity):
     def post(self, *events: Event) -> None:
         self._channel.offer(self._send.report, *events)
 
-    def saw(self, value: object) -> None:
+    def observe(self, value: object) -> None:
         if self.usage is None:
             return
         self._up_to_date = False
@@ -58,19 +58,19 @@ class AdapterSend(Activity):
             warn_once(("usage", runtime), message, runtime, error)
 
     def refusal(self) -> BudgetExceeded | None:
-        if self._may_be_stopped():
+        if self._post_budget_check():
             self._channel.engine.worker.wait_fully(self._channel)
-        return self._verdict()
+        return self._take_refusal()
 
     async def refusal_async(self) -> BudgetExceeded | None:
-        if self._may_be_stopped():
+        if self._post_budget_check():
             await self._channel.settled()
-        return self._verdict()
+        return self._take_refusal()
 
     def finish(self, error: BaseException | None) -> None:
         if self._has_total and not (self._named or self._resumed):
             runtime = self._send.started.runtime
-            message = "%r gives a running total but no session_id, so each total is booked whole"
+            message = "%r gives a running total but no session_id, so each total counts in full"
             warn_once(("no session", runtime), message, runtime)
         if error is None:
             self.end(Ended("passed"))
@@ -80,26 +80,26 @@ class AdapterSend(Activity):
             self.end(Ended("failed" if self._up_to_date else "died", type(error).__qualname__))
 
     def end(self, ended: Ended) -> None:
-        self._left = True
+        self._has_ended = True
         self._channel.post(self._end, ended._replace(at_ns=ended.at_ns or time.time_ns()))
 
     async def _end(self, ended: Ended) -> None:
         send = self._send
         if not self._raised and send.scope.interrupt is None:
-            send.stopped_by = None  # it came to its end before it could be told to stop
+            send.stopped_by = None  # it ended before it could be told to stop
         cut_short = ended.outcome in ("died", "cancelled") or self._raised
         await self._channel.end(send, *[Unmetered("no_result")] * cut_short, ended)
 
     def _add(self, usage: Usage) -> None:
         if not isinstance(usage, Usage):
             raise TypeError(f"report() takes a Usage, not {type(usage).__name__}")
-        if self._left or self._send.ended:
+        if self._has_ended or self._send.ended:
             warn_once("late report", "report() was called after its send had ended")
         else:
-            self._pass_on(usage)
+            self._forward(usage)
 
     @guarded
-    def _pass_on(self, usage: Usage) -> None:
+    def _forward(self, usage: Usage) -> None:
         session_id, spend = id_text(usage.session_id), events_of(usage)
         self._named = self._named or session_id is not None
         # With a name that cannot be used, a running total must not be taken for a new session's.
@@ -109,12 +109,13 @@ class AdapterSend(Activity):
         self._up_to_date = self._up_to_date or bool(spend)
         self._channel.offer(self._send.report, SendInfo(resumed=nameless or None), usage)
 
-    def _may_be_stopped(self) -> bool:
-        if asks := self._send.can_be_stopped and not self._left:
+    def _post_budget_check(self) -> bool:
+        """Ask the worker to check the budgets. Return False if none can stop this send."""
+        if asks := self._send.can_be_stopped and not self._has_ended:
             self._channel.post(self._channel.engine.enforce)
         return asks
 
-    def _verdict(self) -> BudgetExceeded | None:
-        refusal = None if self._left else self._send.refusal
+    def _take_refusal(self) -> BudgetExceeded | None:
+        refusal = None if self._has_ended else self._send.refusal
         self._raised = self._raised or refusal is not None
         return refusal

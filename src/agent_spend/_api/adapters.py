@@ -1,4 +1,4 @@
-"""`send` and `wrap`: metering for a runtime that the user adapts."""
+"""Provides `send` and `wrap`, with which users meter an agent of their own."""
 
 import inspect
 import sys

@@ -16,12 +16,12 @@ from agent_spend._base.wrappers import Wrapper
 A = TypeVar("A", bound=Activity)
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The blocks that a context is inside. It tells apart the threads and tasks that share one block.
+# This key lists the blocks around a context, because threads and tasks can share one block object.
 _ENTRIES = create_key("agent_spend.blocks")
 
 
 class _Entry:
-    """One entry into a block. Its identity outlives it, in contexts that were copied inside."""
+    """Identifies one entry into a block. A context copied inside keeps it after the exit."""
 
     def __init__(self) -> None:
         self.left = False
@@ -39,7 +39,7 @@ def _entries(context: Context | None = None) -> tuple[_Entry, ...]:
 
 
 class Block(ABC, Generic[A]):
-    """Every entry, and every call of a decorated function, gets a fresh activity."""
+    """Starts a new activity for each entry, and for each call of a decorated function."""
 
     def __init__(self) -> None:
         self._entered: dict[_Entry, _Inside[A]] = {}

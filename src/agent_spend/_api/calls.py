@@ -1,4 +1,4 @@
-"""Follows a call to its real end, be it a function, a coroutine or either kind of generator."""
+"""Follows a call until its work ends, also if it is a coroutine or either kind of generator."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -14,35 +14,38 @@ from agent_spend._engine.worker import Lane, Worker
 
 
 class Activity:
-    """What lasts as long as a call or a block. This one only carries a context."""
+    """Holds the state of one call or block. This base class only carries a context."""
 
     worker: Worker | None = None
     lane: Lane
-    """Where `finish` leaves its work, if it has any."""
+    """The worker's lane to which `finish` posts its jobs, if it has any."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def saw(self, value: object) -> None:
-        """The call returned or yielded a value."""
+    def observe(self, value: object) -> None:
+        """Take a value that the call returned or yielded."""
 
     def refusal(self) -> Exception | None:
-        """What to raise instead of a generator's next step."""
+        """Return the error to raise instead of a generator's next step, if any."""
         return None
 
     async def refusal_async(self) -> Exception | None:
         return None
 
     def finish(self, error: BaseException | None) -> None:
-        """Called once, perhaps by a finaliser. `GeneratorExit`: the consumer left early."""
+        """End the activity. It is called once, perhaps by a finaliser.
+
+        `GeneratorExit` means that the consumer left early.
+        """
 
     def wait(self) -> None:
-        """Until its end is booked and exported."""
+        """Wait until the worker has recorded and exported the end."""
         if self.worker is not None:
             self.worker.wait(self.lane)
 
     async def settled(self, error: BaseException | None) -> None:
-        """A task that is cancelled, or a generator that is closed, must not be suspended."""
+        """Do `wait` on an event loop. A cancelled task or a closed generator must not suspend."""
         if self.worker is not None and isinstance(error, Exception | None):
             await self.worker.settled(self.lane)
         else:
@@ -74,7 +77,7 @@ async def _observe_coroutine(call: "_Call", work: Callable[[], Awaitable[Any]]) 
 
 
 class _Call:
-    """One activity over many steps. Its context is current inside a step, and only there."""
+    """Runs one activity over many steps. Its context is current only inside a step."""
 
     def __init__(self, starter: Starter) -> None:
         self._starter = starter
@@ -86,7 +89,7 @@ class _Call:
 
     @property
     def idle(self) -> bool:
-        """False when finished or in a step; a further call is then the generator's to answer."""
+        """Return whether a step can begin. If not, the generator itself handles the call."""
         return not (self._finished or self._in_step)
 
     def __enter__(self) -> Activity:
@@ -112,33 +115,33 @@ class _Call:
         return activity
 
     def _leave(self, error: BaseException | None) -> Activity | None:
-        """The activity, if this was its last step."""
+        """End a step. Return the activity if this was its last."""
         self._in_step = False
         if self._token is not None:
             self._context = get_current()  # the body may hold a span of its own across a yield
             restore(self._token)
         if self.yields and isinstance(error, StopIteration | StopAsyncIteration):
             if (value := getattr(error, "value", None)) is not None:
-                self.saw(value)
+                self.observe(value)
             self.finish(None)
         elif error is not None:
             self.finish(error)
         return self.activity if self._finished else None
 
-    def saw(self, value: Any) -> Any:
+    def observe(self, value: Any) -> Any:
         if self.activity is not None:
-            self.activity.saw(value)
+            self.activity.observe(value)
         return value
 
     def returned(self, result: Any) -> Any:
-        """A function can hand its work on to a coroutine or a generator that it returns."""
+        """Finish with the result, or follow it if it is a coroutine or a generator."""
         if inspect.iscoroutine(result):
             return _observe_coroutine(self, lambda: result)
         if inspect.isgenerator(result):
             return _Generator(result, self)
         if inspect.isasyncgen(result):
             return _AsyncGenerator(result, self)
-        self.saw(result)
+        self.observe(result)
         self.finish(None)
         return result
 
@@ -148,7 +151,7 @@ class _Call:
         self._finished = True
 
     def __del__(self) -> None:
-        if not self.yields:  # a coroutine that was handed on and never awaited
+        if not self.yields:  # a coroutine that was returned and never awaited
             self.finish(GeneratorExit())
 
 
@@ -159,13 +162,13 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
         call.yields = True
 
     def __del__(self) -> None:
-        """This must set no context variable; see `finalisers`."""
+        """Finish a dropped generator. This must set no context variable; see `finalisers`."""
         call, before = self._self_call, get_current()
         if not call.idle or (activity := call.activity) is None:
             return
         self.__wrapped__ = None  # closes the generator, unless someone else holds it
         if get_current() is activity.context:
-            # It held a span across a `yield`, and letting go of that has made our context current.
+            # It held a span across a `yield`, and ending that span has made our context current.
             blank_out(activity.context, call.outside if before is activity.context else before)
         call.finish(GeneratorExit())
         activity.wait()
@@ -180,7 +183,7 @@ class _Generator(_Proxy):
             if refusal := activity.refusal():
                 self.__wrapped__.close()
                 raise refusal
-            return call.saw(method(*args))
+            return call.observe(method(*args))
 
     def __iter__(self) -> Any:
         return self
@@ -195,7 +198,7 @@ class _Generator(_Proxy):
         return self._step(self.__wrapped__.throw, *error)
 
     def close(self) -> Any:
-        """The generator's clean-up is a last step: it may detach a context of its own."""
+        """Run the clean-up as a last step, because it may detach a context of its own."""
         call = self._self_call
         with call if call.idle and call.activity else nullcontext():
             result = self.__wrapped__.close()
@@ -212,7 +215,7 @@ class _AsyncGenerator(_Proxy):
             if refusal := await activity.refusal_async():
                 await self.__wrapped__.aclose()
                 raise refusal
-            return call.saw(await method(*args))
+            return call.observe(await method(*args))
 
     def __aiter__(self) -> Any:
         return self

@@ -1,4 +1,4 @@
-"""The entry point for `opentelemetry-instrument`. Its base class is slow to import."""
+"""Provides the entry point for `opentelemetry-instrument`. Its base class is slow to import."""
 
 from collections.abc import Collection
 from typing import Any
@@ -9,10 +9,10 @@ from agent_spend._api.instrument import instrument, uninstrument
 
 
 class AgentSpendInstrumentor(BaseInstrumentor):
-    """`instrument()` takes `tracer_provider` and `meter_provider`."""
+    """Instruments the program. Its `instrument()` takes `tracer_provider` and `meter_provider`."""
 
     def instrumentation_dependencies(self) -> Collection[str]:
-        """None: a program may use any of the SDKs, or only an adapter of its own."""
+        """Return none, because a program may use any of the SDKs, or only an adapter of its own."""
         return ()
 
     def _instrument(self, **kwargs: Any) -> None:

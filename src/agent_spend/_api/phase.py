@@ -1,4 +1,4 @@
-"""`phase`: a named stretch of work, whose span is the parent of its sends and sums them up."""
+"""Provides `phase`, a named part of the work. Its span is its sends' parent, and has their sums."""
 
 import time
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ PhaseOutcome = Literal["passed", "failed", "died", "aborted", "cancelled", "ceil
 
 @dataclass(frozen=True)
 class PhaseSummary:
-    """What a phase's span says. A send that is still open counts as unmetered."""
+    """Holds the figures of a phase's span. A send that is still open counts as unmetered."""
 
     name: str
     outcome: PhaseOutcome | None
@@ -41,7 +41,7 @@ class PhaseSummary:
 
 
 class Phase(Activity):
-    """One entry into a `phase` block. Its sums include the phases inside it."""
+    """Represents one entry into a `phase` block. Its sums include the phases inside it."""
 
     def __init__(self, name: str, started_ns: int | None = None) -> None:
         self.name = name
@@ -69,7 +69,7 @@ class Phase(Activity):
 
     @property
     def summary(self) -> PhaseSummary:
-        """The sums so far; final once the block is left."""
+        """Return the sums so far. They are final once the block is left."""
         if self._final is None:
             self._engine.worker.wait_fully(self.lane)
         return self._final or self._summarise()

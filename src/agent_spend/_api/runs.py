@@ -1,4 +1,4 @@
-"""`Run` and `Request`: metering for agents whose model requests pass through this process."""
+"""Provides `Run` and `Request`, which meter agents that call their models from this process."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
