@@ -15,6 +15,7 @@ from unittest.mock import patch
 from opentelemetry import trace
 
 import agent_spend
+from agent_spend.plugin import Request
 from tests.exported import catch_up
 
 
@@ -42,7 +43,12 @@ def main():
     answers, sys.stdout = sys.stdout, sys.stderr  # some frameworks print
     logging.getLogger("agent_spend").addHandler(warnings := Warnings())
     for line in sys.stdin:
-        found = answer(**json.loads(line))
+        with (
+            patch.object(Request, "begin", wraps=Request.begin) as begin,
+            patch.object(Request, "begin_async", wraps=Request.begin_async) as begin_async,
+        ):
+            found = answer(**json.loads(line))
+        found["attempts"] = begin.call_count + begin_async.call_count
         catch_up()
         trace.get_tracer_provider().force_flush()
         print(json.dumps({**found, "warnings": warnings.messages}), file=answers, flush=True)

@@ -34,7 +34,9 @@ CLIENTS = [
 FRAMEWORKS = [
     (NEW, "agents", "run sync stream websocket"),
     (NEW, "pydantic_ai", combined("responses chat anthropic google bedrock", "-stream")),
+    (NEW, "pydantic_ai", "chat-text"),
     (NEW, "langgraph", combined("openai anthropic", "-stream -async")),
+    (NEW, "langgraph", "openai-events"),
     (NEW, "strands", "bedrock openai anthropic"),
     (OLD, "adk", "async stream sync litellm"),
     (OLD, "crewai", "kickoff stream async async-task crew-stream"),
@@ -57,12 +59,19 @@ class Result(NamedTuple):
     spans: list
     warnings: list
     refused: str | None
+    attempts: int
+    """How many requests the client tried to make, including those that were refused."""
 
     @property
     def sends(self):
         return [
             span.attributes for span in self.spans if "agent_spend.unmetered" in span.attributes
         ]
+
+    @property
+    def subagents(self):
+        cost, spans = "agent_spend.subagent.cost.usd", (it.attributes for it in self.spans)
+        return {span["gen_ai.agent.name"]: span[cost] for span in spans if cost in span}
 
     @property
     def reasons(self):
@@ -102,7 +111,7 @@ class Driver:
         assert "error" not in answer, answer["error"]
         new = [span for span in self._sink.spans if span.span_id not in spans]
         bill = self._box.provider.bill()[requests:]
-        return Result(bill, new, answer["warnings"], answer.get("refused"))
+        return Result(bill, new, answer["warnings"], answer.get("refused"), answer["attempts"])
 
 
 @pytest.fixture(scope="module")
@@ -134,11 +143,24 @@ def test_a_run_is_one_send_that_equals_the_bill(run, app, mode):
     assert send["gen_ai.agent.name"] == "outer"
     assert send.get("gen_ai.conversation.id") == (None if app == "crewai" else "s1")
     assert send["agent_spend.outcome"] == "passed"
-    (inner,) = (
-        it.attributes for it in result.spans if "agent_spend.subagent.cost.usd" in it.attributes
-    )
-    assert inner["gen_ai.agent.name"] == ("helper" if app == "adk" else "inner")
-    assert inner["agent_spend.subagent.cost.usd"] == pytest.approx(result.bill[2]["usd"])
+    inner = "helper" if app == "adk" else "inner"
+    assert result.subagents == {inner: pytest.approx(result.bill[2]["usd"])}
+
+
+@each_mode([(NEW, "strands", "graph swarm")])
+def test_the_agents_of_a_team_are_its_subagents(run, app, mode):
+    result = run(app, mode, "say")
+    result.assert_exact()
+    (send,) = result.sends
+    assert (send["gen_ai.agent.name"], send["gen_ai.conversation.id"]) == ("outer", "s1")
+    assert result.subagents == {"inner": pytest.approx(result.cost)}
+
+
+@each_mode([(NEW, "wrapped", "wrap wrap-stream send")])
+def test_a_program_that_meters_its_own_calls_keeps_its_figures(run, app, mode):
+    result = run(app, mode, "say")
+    assert (len(result.bill), result.cost) == (1, 0.5)
+    assert (result.reasons, result.warnings) == ([None], [])
 
 
 @each_mode(CLIENTS)
@@ -146,6 +168,7 @@ def test_a_client_raises_the_refusal_itself_and_pays_nothing(run, app, mode):
     result = run(app, mode, "say", {"max_cost_usd": 0})
     assert "is used up" in result.refused
     assert result.bill == result.sends == result.warnings == []
+    assert result.attempts == 1
 
 
 @each_mode(FRAMEWORKS)
@@ -155,6 +178,7 @@ def test_a_loop_ends_at_the_request_that_crossed_its_limit(run, app, mode):
     result.assert_exact()
     (send,) = result.sends
     assert len(result.bill) == 1
+    assert result.attempts == 2
     assert send["agent_spend.outcome"] == "cancelled"
     assert "$0.000001" in send["agent_spend.stopped_by"]
 
@@ -187,6 +211,7 @@ def test_retries_compression_searches_and_gateway_prices_equal_the_bill(run, app
         case(NEW, "openai", "chat", "late", ["cut_request", None]),
         case(NEW, "anthropic", "left", "hang", ["cut_request"]),
         case(NEW, "openai", "image", "say", ["unpriced"]),
+        case(NEW, "openai", "realtime", "say", ["unpriced"]),
     ],
 )
 def test_a_paid_call_that_cannot_be_priced_is_flagged(run, app, mode, script, reasons):

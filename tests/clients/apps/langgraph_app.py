@@ -25,5 +25,11 @@ def run(prompt, mode):
     state, config = {"messages": [prompt]}, {"configurable": {"thread_id": "s1"}}
     if how == "stream":
         return len(list(agent.stream(state, config, stream_mode="messages")))
+
+    async def events():
+        return [event async for event in agent.astream_events(state, config)]
+
+    if how == "events":
+        return asyncio.run(events())
     result = asyncio.run(agent.ainvoke(state, config)) if how else agent.invoke(state, config)
     return result["messages"][-1].text

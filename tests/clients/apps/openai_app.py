@@ -37,6 +37,14 @@ def other_transport(client, prompt, chat, mode):
         with client.responses.connect() as connection:
             connection.send({"type": "response.create", "model": MODEL, "input": prompt})
             return any(event.type == "response.completed" for event in connection)
+    if mode == "realtime":
+        url = os.environ["OPENAI_BASE_URL"].replace("http", "ws")
+        with client.copy(websocket_base_url=url).realtime.connect(model=MODEL) as connection:
+            for _ in range(2):
+                connection.send({"type": "response.create", "model": MODEL, "input": prompt})
+                while b"response.completed" not in connection.recv_bytes():
+                    pass
+            return None
     if mode == "azure":
         endpoint = os.environ["OPENAI_BASE_URL"]
         client = openai.AzureOpenAI(base_url=endpoint, api_key="dummy", api_version="2024-10-21")
@@ -48,7 +56,7 @@ def run(prompt, mode):
     client = openai.OpenAI(timeout=3 if "late" in prompt else 30)
     chat = {"model": MODEL, "messages": [{"role": "user", "content": prompt}]}
     completions = client.chat.completions
-    if mode in ("websocket", "websocket-async", "azure", "aiohttp"):
+    if mode in ("websocket", "websocket-async", "realtime", "azure", "aiohttp"):
         return other_transport(client, prompt, chat, mode)
     if mode == "image":
         return client.images.generate(model="dall-e-3", prompt=prompt).created

@@ -30,11 +30,11 @@ async def ask(prompt, model, stream):
         async for _ in events:
             pass
 
-    return (
-        await agent.run(
-            prompt, conversation_id="s1", event_stream_handler=drain if stream else None
-        )
-    ).output
+    if stream == "text":
+        async with agent.run_stream(prompt, conversation_id="s1") as result:
+            return [text async for text in result.stream_text()]
+    handler = drain if stream else None
+    return (await agent.run(prompt, conversation_id="s1", event_stream_handler=handler)).output
 
 
 def run(prompt, mode):

@@ -6,6 +6,7 @@ from strands import Agent, tool
 from strands.models import BedrockModel
 from strands.models.anthropic import AnthropicModel
 from strands.models.openai import OpenAIModel
+from strands.multiagent import GraphBuilder, Swarm
 from strands.session import FileSessionManager
 
 MODELS = {
@@ -21,7 +22,23 @@ def step() -> str:
     return "done"
 
 
+def run_team(prompt, mode):
+    inner = Agent(MODELS["openai"](), name="inner", callback_handler=None)
+    with tempfile.TemporaryDirectory() as folder:
+        session = FileSessionManager("s1", folder)
+        if mode == "swarm":
+            return Swarm([inner], id="outer", session_manager=session)(prompt)
+        graph = GraphBuilder()
+        graph.add_node(inner)
+        graph.set_graph_id("outer")
+        graph.set_session_manager(session)
+        return graph.build()(prompt)
+
+
 def run(prompt, mode):
+    if mode in ("graph", "swarm"):
+        return run_team(prompt, mode)
+
     @tool
     def helper(input: str) -> str:
         """Ask for help."""

@@ -33,6 +33,8 @@ RUNTIME = Runtime(
         _sdk("github-copilot-sdk", "copilot.copilot_request_handler", "calls", "copilot"),
         _sdk("litellm", "litellm", "refusals", "litellm"),
         *_FRAMEWORKS,
+        _sdk("strands-agents", "strands.multiagent.graph", "frameworks", "strands_team"),
+        _sdk("strands-agents", "strands.multiagent.swarm", "frameworks", "strands_team"),
     ],
     libraries=(
         Library("openai", ("httpx", "httpx2")),

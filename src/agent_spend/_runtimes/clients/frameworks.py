@@ -72,6 +72,16 @@ def strands(module: str) -> list[Hook]:
     return _hooks("strands", module, describe, "Agent.stream_async")
 
 
+def strands_team(module: str) -> list[Hook]:
+    """A graph or a swarm is one run, and its agents are subagents."""
+
+    def describe(team: Any, /, *_: Any, **__: Any) -> tuple[Any, Any]:
+        return team.id, getattr(team.session_manager, "session_id", None)
+
+    kind = module.rpartition(".")[2].title()
+    return _hooks("strands", module, describe, f"{kind}.stream_async")
+
+
 def crewai(module: str) -> list[Hook]:
     """CrewAI has no sessions."""
 

@@ -87,6 +87,7 @@ class Reply:
 
     def finish(self) -> bytes:
         """Read what is left when no more will come, and return any bytes that were held back."""
+        self.is_complete = self.is_complete or bool(self.bedrock_counts)  # from the headers
         with suppress(msgspec.DecodeError, UnicodeError):
             whole = _decode_whole(self._unread)
             for event in whole if isinstance(whole, list) else [whole]:

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 
 # OpenTelemetry's names for the providers, where genai-prices has another.
 _PROVIDER_NAMES = {"azure": "azure.ai.openai", "mistral": "mistral_ai", "x-ai": "x_ai"}
+_API_PROVIDERS = {
+    routes.OPENAI: "openai",
+    routes.ANTHROPIC: "anthropic",
+    routes.GEMINI: "gcp.gen_ai",
+    routes.BEDROCK: "aws.bedrock",
+}
 # These tokens cost more than text, so the price of text is only a lower bound.
 _MEDIA_TOKENS = ("input_audio_tokens", "output_audio_tokens", "output_image_tokens")
 _VERTEX_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
@@ -130,13 +136,10 @@ def _has_unpriced_part(reply: Reply, counts: Mapping[str, Any], model: str | Non
     )
 
 
-def _provider_name(route: Route) -> str | None:
-    """Return None for an unknown host. Pricing then goes by the model's name."""
-    if route.runtime == routes.BEDROCK:
-        return "aws.bedrock"
-    if (seller := _seller(route.url)) is None:
-        # The price list cannot tell the maker of these from their names.
-        return "openai" if re.match("text-embedding-(3|ada)", route.model or "") else None
+def _provider_name(route: Route) -> str:
+    """Return the host's provider. An unknown host gets the name of the API that it serves."""
+    if route.runtime == routes.BEDROCK or (seller := _seller(route.url)) is None:
+        return _API_PROVIDERS[route.runtime]
     if seller.id == "google":
         return "gcp.vertex_ai" if "aiplatform" in route.url else "gcp.gemini"
     return _PROVIDER_NAMES.get(seller.id, seller.id)
