@@ -6,6 +6,7 @@ from importlib import import_module
 
 MODULES = {
     "sends": "sends",
+    "clients": "clients",
     "stalls": "stalls",
     "runaway": "runaway",
     "soak": "soak",
