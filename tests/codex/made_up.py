@@ -26,7 +26,7 @@ class Thread:
         self.id, self.total, self._home = new_id(), 0, home
         self.path = rollout_path(home, self.id)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.write("session_meta", session_id=self.id, **meta)
+        self.write("session_meta", **{"session_id": self.id} | meta)
 
     def resume(self):
         command = ["codex", "exec", "--json", "resume", self.id]

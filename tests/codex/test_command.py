@@ -66,6 +66,21 @@ def test_the_model_and_tier_of_a_fresh_thread(command, usd, run, exported):
 
 
 @pytest.mark.parametrize(
+    "flags",
+    [
+        "--oss",
+        "--oss -m gpt-oss-120b",
+        "--oss --local-provider lmstudio -m openai/gpt-oss-120b",
+        "-c model_provider=ollama -m deepseek-r1",
+        "-c model_provider=acme -m deepseek-r1",
+    ],
+)
+def test_a_local_or_unknown_provider_gets_no_other_sellers_price(flags, run, exported):
+    run(f"codex exec --json {flags} hi")
+    assert (exported.costs, exported.reasons) == ([None], ["unpriced"])
+
+
+@pytest.mark.parametrize(
     "command",
     ["docker run -m 4g image codex exec --json hi", "codex exec --json --ignore-user-config hi"],
 )

@@ -17,7 +17,8 @@ from tests.codex.replay import RUNTIME, as_file, rollout_path, written_ms
 from tests.codex.wire import USD_PER_TOKEN
 from tests.watch.support import once, report
 
-OLD_ROLLOUT = Path(__file__).parent / "sessions/count_for_rate_limits.jsonl"
+SESSIONS = Path(__file__).parent / "sessions"
+OLD_ROLLOUT = SESSIONS / "count_for_rate_limits.jsonl"
 
 
 def files_in(home):
@@ -161,6 +162,33 @@ def test_an_older_releases_counts_for_rate_limits_flag_nothing_in_any_home(folde
         once(box, sink, CODEX_HOME=str(box.home / "work"))
         total = report(box)["total"]
     assert (total["cost_usd"], total["sends"], total["unmetered_sends"]) == (0.4, 2, 0)
+
+
+def test_a_turn_has_the_price_of_its_day(sink):
+    """The model's price rose on 2026-12-01, after which these requests would cost 0.200."""
+    with Sandbox() as box:
+        saved = SESSIONS / "price_of_its_day.jsonl"
+        path = rollout_path(box.home / ".codex", "01a1f8d3-f1d0-7ac5-8f3c-fc9c209c54a8")
+        path.parent.mkdir(parents=True)
+        path.write_bytes(saved.read_bytes())
+        once(box, sink)
+        total = report(box, "--since", "2026-11-01")["total"]
+    assert (total["cost_usd"], total["unmetered_sends"]) == (0.152, 0)
+
+
+def test_a_subagent_on_a_local_provider_does_not_get_its_parents_price(tmp_path, exported):
+    thread = Thread(tmp_path, model_provider="openai")
+    with thread.resume() as reader:
+        thread.begin(reader)
+        own = thread.spend(100)
+        child = Thread(
+            tmp_path, session_id=thread.id, parent_thread_id=thread.id, model_provider="ollama"
+        )
+        child.whole_turn(50)
+        thread.end()
+        reader.feed(json.dumps({"type": "turn.completed", "usage": usage(100)}))
+        reader.close(0)
+    assert (exported.costs, exported.reasons) == ([pytest.approx(own)], ["unpriced"])
 
 
 def count(thread, total, last):

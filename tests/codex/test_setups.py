@@ -99,6 +99,30 @@ def test_a_tier_that_is_left_out_is_not_charged(box, audit, sink):
     ]
 
 
+def test_a_local_provider_is_not_priced_as_openai(box, sink):
+    config = box.home / ".codex/config.toml"
+    config.write_text(config.read_text().replace('"fake"', '"vllm"').replace(".fake]", ".vllm]"))
+    once(box, sink)
+    for command in RUN, [*RUN, "--ephemeral"], PLAIN, EXEC:
+        assert box.run([*command, "play answer"]).returncode == 0
+    assert box.run(["agent-spend", "watch", "--once"]).returncode == 0
+    assert values(sink, "cost.usd") == [None] * 4
+    assert values(sink, "unmetered.reason") == ["unpriced"] * 4
+
+
+def test_no_copy_of_a_prompt_is_left_outside_codexs_folder(box, audit, sink):
+    once(box, sink)
+    for command in RUN, PLAIN, EXEC:
+        run(box, "rhubarb play answer", command=command)
+        once(box, sink)
+        audit.next("answer")
+    files = [
+        path for path in box.home.parent.rglob("*") if path.is_file() and not path.is_symlink()
+    ]
+    copies = [path for path in files if b"rhubarb" in path.read_bytes()]
+    assert {path.relative_to(box.home).parts[0] for path in copies} == {".codex"}
+
+
 def test_which_model_compacts_after_a_change_of_model(box, audit):
     run(box, "-m", "gpt-6.1-terra", "play answer@300000")
     thread = audit.next("answer")[SESSION]

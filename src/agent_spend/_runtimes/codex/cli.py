@@ -9,25 +9,17 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from agent_spend._runtimes.codex.command import NAME, CommandLine
-from agent_spend._runtimes.codex.files import (
-    CodexFiles,
-    Follower,
-    Selection,
-    Settings,
-    read_settings,
-)
-from agent_spend._runtimes.codex.rollout import RecordedTurn
-from agent_spend._runtimes.codex.usage import (
+from agent_spend._runtimes.codex.command import NAME, CommandLine, Settings, read_settings
+from agent_spend._runtimes.codex.files import CodexFiles, Follower, Selection
+from agent_spend._runtimes.codex.messages import (
     NOTHING,
-    Baseline,
-    Tiers,
     created_ms,
     is_search,
     provider_name,
-    report_free,
     tokens_of,
 )
+from agent_spend._runtimes.codex.rollout import RecordedTurn
+from agent_spend._runtimes.codex.usage import Baseline, Tiers, report_free
 from agent_spend.plugin import (
     Ended,
     Exit,

@@ -1,9 +1,10 @@
-"""Reads Codex's command line, and plans how to meter it. It imports nothing heavy."""
+"""Reads Codex's command line and settings, and plans a run. It imports nothing heavy."""
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agent_spend.plugin import Launch, Plan, decoder_plan, lazy
 
@@ -67,11 +68,33 @@ class CommandLine:
         word = self.word_after(verb)
         return word if word and _THREAD_ID.fullmatch(word) else None
 
-    def overrides(self) -> dict[str, str]:
-        """Return the settings that the flags give, by their names in `config.toml`."""
-        pairs = (it.partition("=") for it in self.launch.values("-c", "--config") if it)
-        found = {name.strip(): value.strip(" \"'") for name, _, value in pairs}
-        return found | ({"model": model} if (model := self.launch.value("-m", "--model")) else {})
+
+class Settings(NamedTuple):
+    model: str | None = None
+    tier: str | None = None
+    provider: str | None = None
+
+
+def read_settings(home: Path | None, line: CommandLine | None = None) -> Settings:
+    """Return what `config.toml` and the flags say. Without a `home`, no file is read."""
+    import tomllib
+
+    config: dict[str, object] = {}
+    flags = line.launch if line else Launch([NAME], {}, "", 0)
+    if home and not flags.has("--ignore-user-config"):
+        profile = flags.value("-p", "--profile")
+        for name in ["config.toml", f"{profile}.config.toml"][: 2 if profile else 1]:
+            with suppress(OSError, ValueError, RecursionError):  # Codex itself will complain
+                config |= tomllib.loads((home / name).read_text(encoding="utf-8-sig"))
+    pairs = (it.partition("=") for it in flags.values("-c", "--config") if it)
+    config |= {name.strip(): value.strip(" \"'") for name, _, value in pairs}
+    known = {name: value for name, value in config.items() if isinstance(value, str) and value}
+    model, tier = flags.value("-m", "--model"), known.get("service_tier")
+    if flags.has("--oss"):  # a server on this machine, which has its own default model
+        local = flags.value("--local-provider") or known.get("oss_provider", "oss")
+        return Settings(model, None, local)
+    tier = "priority" if tier == "fast" else tier
+    return Settings(model or known.get("model"), tier, known.get("model_provider"))
 
 
 def plan(launch: Launch) -> Plan:

@@ -6,34 +6,26 @@ reviewer, a compaction by the server, and a request whose command is still runni
 """
 
 import os
-import tomllib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
-from agent_spend._runtimes.codex.command import NAME, CommandLine, codex_home
+from agent_spend._runtimes.codex.command import NAME, CommandLine, codex_home, read_settings
+from agent_spend._runtimes.codex.messages import agent_name, created_ms
 from agent_spend._runtimes.codex.rollout import (
     CONTEXT,
     RecordedTurn,
     Rollout,
-    agent_name,
     header,
     last_lines,
     thread_of,
 )
-from agent_spend._runtimes.codex.usage import (
-    NO_COST,
-    STANDARD_TIERS,
-    ThreadTurn,
-    Tiers,
-    created_ms,
-)
+from agent_spend._runtimes.codex.usage import NO_COST, STANDARD_TIERS, ThreadTurn, Tiers
 from agent_spend.plugin import (
     Ended,
     FileEvent,
@@ -52,7 +44,6 @@ from agent_spend.plugin import (
     Usage,
 )
 from agent_spend.plugin.tools import (
-    Json,
     Recent,
     command_line,
     descendants,
@@ -74,25 +65,6 @@ def find_files(env: Mapping[str, str]) -> list["CodexFiles"]:
     default = codex_home({"HOME": env.get("HOME", "")})
     homes = codex_home(env), default, default.parent / _XCODE
     return [CodexFiles(home) for home in dict.fromkeys(home.resolve() for home in homes)]
-
-
-class Settings(NamedTuple):
-    model: str | None = None
-    tier: str | None = None
-    provider: str | None = None
-
-
-def read_settings(home: Path | None, line: CommandLine | None = None) -> Settings:
-    """Return what `config.toml` and the flags say. Without a `home`, no file is read."""
-    config: Json = {}
-    if home and not (line and line.launch.has("--ignore-user-config")):
-        profile = line and line.launch.value("-p", "--profile")
-        for name in ["config.toml", f"{profile}.config.toml"][: 2 if profile else 1]:
-            with suppress(OSError, ValueError):
-                config |= tomllib.loads((home / name).read_text(encoding="utf-8-sig"))
-    config |= line.overrides() if line else {}
-    model, tier, provider = map(text, map(config.get, ("model", "service_tier", "model_provider")))
-    return Settings(model, "priority" if tier == "fast" else tier, provider)
 
 
 def resumed_thread(line: CommandLine) -> str | None:

@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary, ref
 from openai_codex.errors import TransportClosedError
 from opentelemetry.context import get_current
 
-from agent_spend._runtimes.codex.app_server import SENDS, Call, Connection, matters, turn_named_in
 from agent_spend._runtimes.codex.command import NAME
+from agent_spend._runtimes.codex.stream import SENDS, Call, Connection, matters, turn_named_in
 from agent_spend.plugin import BudgetExceeded, Exit, Hook, OpenSend, connect
 from agent_spend.plugin.tools import Json, Recent, guarded, obj, text
 

@@ -8,15 +8,15 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import msgspec
 
-from agent_spend._runtimes.codex.usage import (
+from agent_spend._runtimes.codex.messages import (
     NOTHING,
-    SUBAGENT,
-    Baseline,
-    ThreadTurn,
+    Line,
+    Payload,
+    TokenCount,
+    agent_name,
     billing_of_plan,
     created_ms,
     error_type,
@@ -24,6 +24,7 @@ from agent_spend._runtimes.codex.usage import (
     provider_name,
     tokens_of,
 )
+from agent_spend._runtimes.codex.usage import Baseline, ThreadTurn
 from agent_spend.plugin import Billing, Outcome, SendInfo, Tokens, Unmetered
 from agent_spend.plugin.tools import (
     Json,
@@ -50,53 +51,6 @@ _LAST_TO_COUNT_RATE_LIMITS = 130
 """Up to 0.130, Codex also repeats its count as each reply begins, to record the rate limits."""
 
 
-class _Payload(msgspec.Struct):
-    """Has the fields that we use, of all kinds of line. The others are never parsed."""
-
-    type: str | None = None
-    turn_id: str | None = None
-    root_turn_id: str | None = None
-    turn_attribution: Any = None
-    model_context_window: Any = None
-    model: Any = None
-    cwd: Any = None
-    comp_hash: Any = None
-    """The same for models that can share a context. None if Codex's catalogue lacks the model."""
-    thread_settings: Any = None
-    usage: Any = None
-    turn_token_usage: Any = None
-    info: Any = None
-    rate_limits: Any = None
-    action: Any = None
-    error: Any = None
-
-
-class _Line(msgspec.Struct):
-    type: str
-    payload: _Payload
-    timestamp: Any = None
-
-    @property
-    def kind(self) -> str | None:
-        return self.payload.type if self.type in ("event_msg", "response_item") else self.type
-
-
-class _Count(NamedTuple):
-    total: Tokens | None = None
-    last: Tokens | None = None
-    context_size: object = None
-    """Set if the line is about a compaction or an overflow, and not about a request."""
-    window: object = None
-
-    @classmethod
-    def of(cls, payload: _Payload) -> "_Count":
-        info = obj(payload.info)
-        usages = obj(info.get("total_token_usage")), obj(info.get("last_token_usage"))
-        total, last = map(tokens_of, usages)
-        sizes = (it.get("total_tokens") for it in usages if last == NOTHING == tokens_of(it))
-        return cls(total, last, next(filter(None, sizes), None), info.get("model_context_window"))
-
-
 @dataclass(slots=True, eq=False)
 class RecordedTurn(ThreadTurn):
     """Holds a turn as far as its rollout shows it."""
@@ -111,7 +65,6 @@ class RecordedTurn(ThreadTurn):
     branch: str | None = None
     is_spawned: bool = False
     """It is a subagent's turn. Unlike a reviewer's, the app-server reports it too."""
-    provider: str | None = None
     billing: Billing | None = None
     catalogued: set[str | None] = field(default_factory=set)
     """Those of its models that Codex's own catalogue has."""
@@ -152,14 +105,6 @@ def header(path: Path) -> Json | None:
     return None if first is None else obj((decode(first, dict) or {}).get("payload"))
 
 
-def agent_name(meta: Json) -> str | None:
-    """Return a subagent's role, or its kind: `review`, or `guardian` for the approval reviewer."""
-    kind = obj(meta.get("source")).get("subagent")
-    if not (kind or meta.get("parent_thread_id")):
-        return None
-    return text(meta.get("agent_role")) or text(kind) or text(obj(kind).get("other")) or SUBAGENT
-
-
 class Rollout:
     """Follows one file. It skips the turns that were complete before `since_ns`."""
 
@@ -178,10 +123,10 @@ class Rollout:
         self._turn = self._begin(path.stem[-36:], None, 0)  # for requests before any start
         self._turn.is_damaged = True
         self._is_copy = bool(self._meta.get("forked_from_id"))
-        self._start = _Payload()
-        self._context: _Payload | None = None
+        self._start = Payload()
+        self._context: Payload | None = None
         self._settings: Json | None = None
-        self._count: _Count | None = None
+        self._count: TokenCount | None = None
         self._repeats = 0  # of the count, since it last grew
         self._after_record = self._after_request = self._has_uncounted_record = False
         self._held: list[tuple[Tokens, int]] = []  # requests whose model is not known yet
@@ -189,7 +134,7 @@ class Rollout:
     def read(self) -> list[RecordedTurn]:
         """Return all turns so far, apart from those that a fork has copied from its parent."""
         for raw in self.tail.lines(*_MARKERS.values()):
-            if line := decode(raw, _Line):
+            if line := decode(raw, Line):
                 self._take(line.kind, time_ns(line.timestamp), line.payload)
             else:
                 self._turn.is_damaged = True
@@ -202,7 +147,7 @@ class Rollout:
     def _is_inherited(self, turn_id: str) -> bool:
         return 0 < created_ms(turn_id) < self._born_ms
 
-    def _take(self, kind: str | None, at_ns: int, payload: _Payload) -> None:
+    def _take(self, kind: str | None, at_ns: int, payload: Payload) -> None:
         turn = self._turn
         at_ns = at_ns or turn.last_ns
         if self._held and kind in (CONTEXT, _START, _COMPLETE, _ABORTED):
@@ -221,7 +166,7 @@ class Rollout:
         elif kind == _RECORD:
             self._take_record(payload, at_ns)
         elif kind == _COUNT:
-            self._take_count(_Count.of(payload), at_ns)
+            self._take_count(TokenCount.of(payload), at_ns)
             turn.billing = (
                 billing_of_plan(obj(payload.rate_limits).get("plan_type")) or turn.billing
             )
@@ -236,7 +181,7 @@ class Rollout:
             return
         self._turn.last_ns = max(self._turn.last_ns, at_ns)
 
-    def _begin(self, turn_id: str, line: _Payload | None, at_ns: int) -> RecordedTurn:
+    def _begin(self, turn_id: str, line: Payload | None, at_ns: int) -> RecordedTurn:
         meta, root = self._meta, text(line and line.root_turn_id)
         turn = self._turns[turn_id] = RecordedTurn(
             turn_id,
@@ -253,7 +198,7 @@ class Rollout:
         )
         return turn
 
-    def _take_record(self, record: _Payload, at_ns: int) -> None:
+    def _take_record(self, record: Payload, at_ns: int) -> None:
         turn_id = text(record.turn_id)
         if turn_id and turn_id not in self._turns:
             self._begin(turn_id, record, at_ns).is_damaged = True
@@ -272,13 +217,13 @@ class Rollout:
             self._add_request(turn, tokens, at_ns)
         turn.running_sum = running_sum
 
-    def _take_count(self, new: _Count, at_ns: int) -> None:
+    def _take_count(self, new: TokenCount, at_ns: int) -> None:
         """Take the count that follows each request. It repeats the last if there was no usage.
 
         A compaction and an overflow each repeat the count once, and then give the context's size.
         """
         turn, after_record, after_request = self._turn, self._after_record, self._after_request
-        before = self._count or (_Count() if after_record else self._earlier_count())
+        before = self._count or (TokenCount() if after_record else self._earlier_count())
         turn.total = new.total or turn.total
         self._count = new if new.total else before
         has_grown = new.total not in (None, before.total)
@@ -300,7 +245,7 @@ class Rollout:
             turn.without_usage += 1
             self._repeats += 1
 
-    def _take_growth(self, before: _Count, new: _Count, at_ns: int) -> None:
+    def _take_growth(self, before: TokenCount, new: TokenCount, at_ns: int) -> None:
         """Add the last request. Any further growth is from an earlier, interrupted turn."""
         total, last = new.total or NOTHING, new.last or NOTHING
         growth = total if total == last else total.minus(before.total or total)
@@ -312,7 +257,7 @@ class Rollout:
         self._turn.without_usage += last == NOTHING or growth != last
 
     def _add_request(self, turn: RecordedTurn, tokens: Tokens, at_ns: int) -> None:
-        self._context = self._context or next(self._earlier(CONTEXT), _Line("", _Payload())).payload
+        self._context = self._context or next(self._earlier(CONTEXT), Line("", Payload())).payload
         if self._settings is None:  # a thread's first turn on Codex 0.147 has none, so no tier
             found = next(self._earlier(_SETTINGS), None)
             self._settings = _settings_in(found.payload) if found else {}
@@ -325,24 +270,24 @@ class Rollout:
         else:
             _add(turn, tokens, self._context, at_ns)
 
-    def _release(self, new: _Payload | None) -> None:
+    def _release(self, new: Payload | None) -> None:
         """Add the compaction that opened a turn after a change of model.
 
         The earlier model ran it if the new one could not take over its context, because it is of
         another family or has a smaller window.
         """
-        earlier, start = self._context or _Payload(), self._start
+        earlier, start = self._context or Payload(), self._start
         if new is None:
-            new, self._turn.is_damaged = _Payload(model=obj(self._settings).get("model")), True
+            new, self._turn.is_damaged = Payload(model=obj(self._settings).get("model")), True
         is_asked_for = start.root_turn_id and not start.turn_attribution
         is_foreign = earlier.comp_hash and new.comp_hash and earlier.comp_hash != new.comp_hash
-        is_smaller = (self._count or _Count()).window != start.model_context_window
+        is_smaller = (self._count or TokenCount()).window != start.model_context_window
         context = earlier if (is_foreign or is_smaller) and not is_asked_for else new
         for tokens, at_ns in self._held:
             _add(self._turn, tokens, context, at_ns)
         self._held.clear()
 
-    def _earlier(self, *kinds: str) -> Iterator[_Line]:
+    def _earlier(self, *kinds: str) -> Iterator[Line]:
         """Go back from where the reading began, and on through the files that this one follows."""
         path: Path | None = self.tail.path
         end: int | None = self._offset
@@ -354,32 +299,32 @@ class Rollout:
             path = self._find_file(text(base.get("thread_id")) or "")
             end = count(base.get("end_byte_offset"))
 
-    def _earlier_count(self) -> _Count:
+    def _earlier_count(self) -> TokenCount:
         for line in self._earlier(_COUNT, _RECORD):
             if line.kind == _RECORD:
                 self._has_uncounted_record = True
-            elif (found := _Count.of(line.payload)).total:
+            elif (found := TokenCount.of(line.payload)).total:
                 return found
-        return _Count()
+        return TokenCount()
 
 
-def last_lines(path: Path, *kinds: str, end: int | None = None) -> Iterator[_Line]:
+def last_lines(path: Path, *kinds: str, end: int | None = None) -> Iterator[Line]:
     """Yield a rollout's lines of these kinds, the last one first."""
     for message in read_backwards(path, *map(_MARKERS.__getitem__, kinds), end=end):
         try:
-            line = msgspec.convert(message, _Line)
+            line = msgspec.convert(message, Line)
         except msgspec.ValidationError:
             continue
         if line.kind in kinds:
             yield line
 
 
-def _settings_in(payload: _Payload) -> Json:
+def _settings_in(payload: Payload) -> Json:
     given = {name: value for name, value in obj(payload.thread_settings).items() if text(value)}
     return {"service_tier": "default"} | given
 
 
-def _add(turn: RecordedTurn, tokens: Tokens, context: _Payload, at_ns: int) -> None:
+def _add(turn: RecordedTurn, tokens: Tokens, context: Payload, at_ns: int) -> None:
     if context.comp_hash:
         turn.catalogued.add(text(context.model))
     turn.add(tokens, text(context.model), at_ns)

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 
 from agent_spend._runtimes.codex.files import Follower
-from agent_spend._runtimes.codex.rollout import RecordedTurn
-from agent_spend._runtimes.codex.usage import (
+from agent_spend._runtimes.codex.messages import (
     NOTHING,
     SUBAGENT,
-    Baseline,
-    ThreadTurn,
     provider_name,
-    report_free,
     tokens_of,
 )
+from agent_spend._runtimes.codex.rollout import RecordedTurn
+from agent_spend._runtimes.codex.usage import Baseline, ThreadTurn, report_free
 from agent_spend.plugin import Ended, Exit, OpenSend, Outcome, Reason, SendInfo, Tokens, Unmetered
 from agent_spend.plugin.tools import Json, text
 

@@ -8,16 +8,9 @@ from opentelemetry.context import Context
 
 from agent_spend._runtimes.codex.command import NAME, codex_home
 from agent_spend._runtimes.codex.files import CodexFiles, Follower, Selection
+from agent_spend._runtimes.codex.messages import billing_of_plan, created_ms, error_type, is_search
 from agent_spend._runtimes.codex.threads import Job, Thread
-from agent_spend._runtimes.codex.usage import (
-    Baseline,
-    Tiers,
-    billing_of_plan,
-    created_ms,
-    error_type,
-    is_search,
-    report_free,
-)
+from agent_spend._runtimes.codex.usage import Baseline, Tiers, report_free
 from agent_spend.plugin import (
     Billing,
     Decoder,
