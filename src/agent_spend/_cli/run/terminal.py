@@ -16,7 +16,6 @@ from agent_spend._sources.launch import make_plan
 # Without such an argument these open their UI on a terminal, even if they are asked for JSON.
 _HEADLESS = {
     "claude": (r"--print|-[a-z]*p[a-z]*", "add -p and --output-format json"),
-    "codex": (r"exec|e", "use `codex exec --json`"),
 }
 _WRAPPED = (
     "it may be interactive, so it kept the terminal. If the wrapper asks the agent for JSON,"
