@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
 import agent_spend
-from agent_spend._base import processes
 from tests.claude.support import JSON, exactly, requests_in
 from tests.claude.written import HAIKU, Session, usd
 from tests.exported import restart
@@ -34,7 +34,10 @@ def lists(tmp_path):
 
     def once(reader, session):
         reader.attach(process)
-        fields = {"pid": process.pid, "procStart": processes.status(process.pid)[19]}
+        fields = {
+            "pid": process.pid,
+            "procStart": Path(f"/proc/{process.pid}/stat").read_text().split()[21],
+        }
         fields |= {"sessionId": session.id, "startedAt": time.time_ns() // 10**6}
         os.mkfifo(entry)
         with entry.open("w") as pipe:

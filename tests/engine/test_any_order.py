@@ -21,6 +21,7 @@ from agent_spend._ledger import open_store
 from agent_spend._model.events import (
     Charge,
     Ended,
+    Location,
     SendInfo,
     SendTotal,
     SessionTotal,
@@ -99,10 +100,10 @@ class Session:
             seen = max(min(i for i, f in enumerate(facts) if f.key == one.key) for one in facts)
             for _ in range(2):
                 facts.insert(rng.randint(seen + 1, len(facts)), SessionTotal(self.bill))
-        return facts, SendInfo("s", resumed=bool(earlier), trail={"from": len(earlier)})
+        return facts, SendInfo("s", resumed=bool(earlier), location=Location({}, "s", len(earlier)))
 
     def recover(self, runtime, info):
-        return self.file[info.trail["from"] :]
+        return self.file[info.location[2] :]
 
 
 def cost(charge):

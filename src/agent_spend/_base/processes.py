@@ -9,8 +9,6 @@ psutil is imported late, because `agent-spend run` starts its agent before it ne
 from contextlib import suppress
 from pathlib import Path
 
-PROCESSES = Path("/proc")
-
 # Linux calculates a start time from the time of boot, which moves when the clock is corrected.
 _SAME_START_SECONDS = 5.0
 
@@ -103,18 +101,3 @@ def pid_namespace() -> str | None:
     with suppress(AttributeError, OSError):
         return str(Path(psutil.PROCFS_PATH, "self/ns/pid").readlink())
     return None
-
-
-def status(pid: int) -> list[str]:
-    """The fields after its name: the second is its parent, and the twentieth its start."""
-    return (PROCESSES / f"{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-
-
-def lineage(pid: int) -> list[int]:
-    """Its number and those of its ancestors, as far as they can be seen."""
-    found = []
-    with suppress(OSError, ValueError, IndexError):
-        while pid:
-            found.append(pid)
-            pid = int(status(pid)[1])
-    return found

@@ -8,15 +8,14 @@ call at a time. So a decoder needs no lock, and it reads files only through `Hos
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
 
     from agent_spend._base.wire import Json
-    from agent_spend._contract.files import Folder
     from agent_spend._model.events import Event, SendInfo, Started
     from agent_spend._model.record import Outcome
     from agent_spend._model.refusal import BudgetExceeded
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-D = TypeVar("D", bound="Decoder")
 D_co = TypeVar("D_co", bound="Decoder", covariant=True)
 
 Done = Awaitable[None] | None
@@ -195,43 +193,3 @@ class Channel(Protocol[D_co]):
 
     async def settled(self) -> None:
         """Do `wait` on asyncio or trio. Do not call it in a task that is being cancelled."""
-
-
-Send = OpenSend  # OLD
-
-
-class Connect(Protocol):
-    def __call__(self, make: Callable[[Host], D], /) -> Channel[D]:
-        """A new channel. `make` is called here and now, so it must read no file."""
-
-
-class Command(NamedTuple):
-    """How to meter one launch of a CLI. See `Plan` for the fields that it shares."""
-
-    decoder: Callable[[Host], LineDecoder]
-    session_id: str | None = None
-    hint: str | None = None
-    agent_name: str | None = None
-    is_prompt: Callable[[Json], bool] | None = None
-    """Set if prompts arrive as JSON lines on stdin. Otherwise the launch itself is one send."""
-    reads_output: bool = True
-
-
-class BuiltIn(NamedTuple):
-    """A runtime of ours. Each function imports what it needs when it is called."""
-
-    name: str
-    distribution: str
-    module: str
-    """The SDK's top-level package. Its hooks go in when the program imports it."""
-    hooks: Callable[[Connect], Sequence[Any]]
-    commands: tuple[str, ...] = ()
-    plan: Callable[[Any], Command] | None = None
-    """Called just before the process starts, so it must be quick and import nothing heavy."""
-    recover: Callable[[Mapping[str, Any]], Iterable[Event]] | None = None
-    """Reads, by its trail, the requests of a send whose process died. Their keys keep them
-    from being booked twice, but it must leave out those of the session's later sends."""
-    idle: str | None = None
-    """A pattern for the subcommands that make no request, matched at the start of the arguments."""
-    folders: Callable[[Mapping[str, str]], Sequence[Folder]] | None = None
-    """Where `agent-spend watch` finds its session files, by the environment. None need exist."""

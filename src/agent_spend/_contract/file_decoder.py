@@ -118,10 +118,9 @@ class FileDecoder(LineDecoder):
     def ending(self, how: Exit) -> Ended:
         """Say how the command ended, by its exit code and its last prompted turn."""
         last = [turn for turn in self.turns if not turn.unprompted][-1:]
-        if last and last[0].ended and not self.interactive:
-            ended: Ended = last[0].events[-1]
-            if ended.outcome != "passed" or not how.code:
-                return ended._replace(at_ns=how.at_ns)
+        ended = last[0].ended if last and not self.interactive else None
+        if ended and (ended.outcome != "passed" or not how.code):
+            return ended._replace(at_ns=how.at_ns)
         killed = how.code is None or how.code < 0
         outcome: Outcome = "died" if killed else "failed" if how.code else "passed"
         return Ended(outcome, None, how.at_ns)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from agent_spend._base.folders import walk
 from agent_spend._base.recent import Recent
@@ -75,7 +75,7 @@ class Turn:
     id: str
     session_id: str
     started_ns: int
-    events: list[Any] = field(default_factory=list)
+    events: list[Report] = field(default_factory=list)
     """Reports, which are only ever added to. `Ended` comes last."""
     unprompted: bool = False
     typed: bool = False
@@ -87,8 +87,8 @@ class Turn:
     """The time of its latest event."""
 
     @property
-    def ended(self) -> bool:
-        return bool(self.events) and isinstance(self.events[-1], Ended)
+    def ended(self) -> Ended | None:
+        return last if self.events and isinstance(last := self.events[-1], Ended) else None
 
 
 class Parser:
@@ -311,16 +311,3 @@ class SessionLog:
                 self._append(it, Unmetered("no_usage" if usage.subagent else "cut_request"))
             self._append(it, it.ending._replace(at_ns=it.turn.last_ns))
             del self._open[it.turn.id]
-
-
-class Reader(Protocol):  # OLD
-    def read(self, paths: Sequence[Path]) -> Iterator[Turn]: ...
-
-    def is_at_work(self, turn: Turn) -> bool | None: ...
-
-
-class Folder(NamedTuple):  # OLD
-    roots: Sequence[Path]
-    is_session_file: Callable[[str], bool]
-    group_of: Callable[[Path], str | None]
-    reader: Callable[[str, int], Reader]

@@ -151,7 +151,7 @@ class Channel(Lane, Generic[D]):
         runtime: str,
         session_id: str | None,
         *,
-        after: decoding.Send | Context | None = None,
+        after: decoding.OpenSend | Context | None = None,
         agent_name: str | None = None,
         started_ns: int | None = None,
         as_child: bool = False,

@@ -178,7 +178,7 @@ class Outbox:
             self._uncounted[send] = None
             pending.held = pending.held or increase(send.counted, pending.stored, ended=False)
             more = increase(send.counted.plus(pending.held), record, ended=False)
-            if send.about.location or send.about.trail:  # recovery finds the rest in the files
+            if send.about.location:  # recovery finds the rest in the files
                 more = _NOTHING
         else:
             more = increase(send.counted, record, ended=send.closed)

@@ -88,7 +88,7 @@ class Recovery:
             recorder.outbox.count()
 
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
-        if send.about.location or send.about.trail:
+        if send.about.location:
             runtime, info = send.started.runtime, send.about
             found = await self._engine.worker.in_thread(lambda: list(self._recover(runtime, info)))
             send.report(*(event for event in found or () if not isinstance(event, Ended)))

@@ -74,8 +74,6 @@ class SendInfo(NamedTuple):
     saved_state: str | None = None
     """Where the runtime's own count stands, beyond its dollars. The session's next send starts
     from it if the session files are out of reach. Its form is part of the ledger's format."""
-    trail: Mapping[str, Any] | None = None
-    """JSON that leads `BuiltIn.recover` to the session files, should this process die."""
     billing: Billing | None = None
     """Only if the runtime says so. That no key is in sight says nothing."""
     location: Location | None = None
@@ -128,10 +126,6 @@ class Charge(NamedTuple):
     @property
     def estimated(self) -> bool:
         return self.basis in ("estimated", "guessed")
-
-    @property
-    def request_id(self) -> str | None:  # OLD
-        return self.key
 
     @property
     def fullness(self) -> tuple[bool, int, int]:

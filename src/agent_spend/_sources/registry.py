@@ -1,4 +1,4 @@
-"""All the runtimes in one form: ours, and those that other packages add by an entry point.
+"""Lists the runtimes: ours, and those that other packages add by an entry point.
 
 `agent-spend run` loads this before its child starts, so the engine loads only when it is needed.
 """
@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agent_spend._base.forks import between_forks
-from agent_spend._contract.decoder import BuiltIn
-from agent_spend._contract.runtime import Hook, Launch, Plan, Reader, Runtime, Sdk
+from agent_spend._contract.runtime import Runtime
 from agent_spend._contract.wrapped import own_command
 
 if TYPE_CHECKING:
     from agent_spend._contract.files import SessionFiles
-    from agent_spend._model.events import Event, SendInfo
+    from agent_spend._model.events import SendInfo
     from agent_spend._model.usage import Report
 
 BUILT_IN = ("claude", "codex", "copilot", "gemini", "opencode", "acp", "clients")
@@ -28,8 +27,7 @@ _HELP = r"--version|-[vV]$|(\w[\w-]* )?(--help|-h)"
 def runtimes() -> Iterator[Runtime]:
     """Yield ours first, so that a search which finds one never pays for the entry points."""
     for name in BUILT_IN:
-        found = import_module(f"agent_spend._runtimes.{name}").RUNTIME
-        yield _as_runtime(found) if isinstance(found, BuiltIn) else found
+        yield import_module(f"agent_spend._runtimes.{name}").RUNTIME
 
     from importlib.metadata import entry_points
 
@@ -53,12 +51,8 @@ def named(name: str) -> Runtime | None:
 
 
 @between_forks()
-def recover(runtime: str, info: "SendInfo") -> Iterable["Report | Event"]:
+def recover(runtime: str, info: "SendInfo") -> Iterable["Report"]:
     """Return what the session files have of a send whose process died."""
-    if info.trail is not None and runtime in BUILT_IN:  # OLD
-        old = import_module(f"agent_spend._runtimes.{runtime}").RUNTIME
-        if isinstance(old, BuiltIn) and old.recover:
-            return old.recover(info.trail)
     if info.location is None:
         return ()
     from agent_spend._model.events import Location
@@ -85,29 +79,3 @@ def is_idle(runtime: str, args: Sequence[str]) -> bool:
         return False
     words = " ".join(takewhile(lambda arg: len(arg.split()) == 1, own[1:3]))  # no prompt
     return bool(re.match(rf"({found.idle}|{_HELP})( |$)", words))
-
-
-def _as_runtime(built_in: BuiltIn) -> Runtime:  # OLD
-    def hooks() -> Sequence[Hook]:
-        from agent_spend._sources.channels import connect
-
-        return built_in.hooks(connect)
-
-    def plan(launch: Launch) -> Plan:
-        assert built_in.plan is not None
-        it = built_in.plan(launch)
-
-        def reader() -> Reader:
-            from agent_spend._sources.channels import DecodedLines
-
-            return DecodedLines(
-                built_in.name, it.decoder, launch, it.session_id, it.agent_name, it.is_prompt
-            )
-
-        return Plan(reader, it.is_prompt is not None, it.session_id, it.hint, it.reads_output)
-
-    sdk = Sdk(built_in.distribution, built_in.module, hooks)
-    files: Any = built_in.folders
-    return Runtime(
-        built_in.name, sdk, built_in.commands, plan if built_in.plan else None, files, built_in.idle
-    )

@@ -24,8 +24,8 @@ from agent_spend._pricing import price_file
 from agent_spend._sources import registry
 from agent_spend._sources.channels import engine
 from agent_spend._sources.orphans import recover_in_background, recover_now
-from agent_spend._sources.watch.clerk import Clerk
 from agent_spend._sources.watch.watcher import Watcher
+from agent_spend._sources.watch.writer import TurnWriter
 
 
 def main(argv: list[str]) -> int:
@@ -62,10 +62,10 @@ def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once:
     scope = root_scope()
     # A person's session is never stopped, but counts towards the budgets that stop others.
     scope = scope._replace(rules=tuple(rule._replace(stop=False) for rule in scope.rules))
-    clerk = Clerk(engine(), lambda turn: scope.with_labels(labels.filled_in(asked, turn)))
+    writer = TurnWriter(engine(), lambda turn: scope.with_labels(labels.filled_in(asked, turn)))
     recover_now(seconds=2, tries=1)  # first, since a turn waits while a hook's send is open
-    watcher = Watcher(list(registry.session_files(os.environ)), clerk, since_ns, stop)
-    with progress.shown(watcher, clerk) as show:
+    watcher = Watcher(list(registry.session_files(os.environ)), writer, since_ns, stop)
+    with progress.shown(watcher, writer) as show:
         watcher.catch_up(show)
         if once:
             watcher.finish()
@@ -75,7 +75,7 @@ def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once:
     return [
         f"the {it.runtime} session {name} could not be read, so its spend is missing;"
         " it is read again on the next run"
-        for it in watcher.watched
+        for it in watcher.folders
         for name in sorted(it.failed)
     ]
 

@@ -8,8 +8,8 @@ from agent_spend._cli.doctor.finding import counted
 from agent_spend._cli.terminal import printable
 from agent_spend._model.budgets import money
 from agent_spend._model.record import Origin
-from agent_spend._sources.watch.clerk import Clerk
 from agent_spend._sources.watch.watcher import Watcher
+from agent_spend._sources.watch.writer import TurnWriter
 
 _CLEAR_LINE = "\r\x1b[K"
 _BOOKED: dict[Origin, str] = {
@@ -19,7 +19,7 @@ _BOOKED: dict[Origin, str] = {
 
 
 @contextmanager
-def shown(watcher: Watcher, clerk: Clerk) -> Iterator[Callable[[float], object]]:
+def shown(watcher: Watcher, writer: TurnWriter) -> Iterator[Callable[[float], object]]:
     if not sys.stderr.isatty():
         yield bool
         return
@@ -34,16 +34,16 @@ def shown(watcher: Watcher, clerk: Clerk) -> Iterator[Callable[[float], object]]
         yield show
     finally:
         print(_CLEAR_LINE, end="", file=sys.stderr)
-    print(*_summary(watcher, clerk), sep="\n", file=sys.stderr)
+    print(*_summary(watcher, writer), sep="\n", file=sys.stderr)
 
 
-def _summary(watcher: Watcher, clerk: Clerk) -> list[str]:
-    if not any(watched.files.known for watched in watcher.watched):
-        places = (f"  {it.runtime}: {printable(str(it.folder.roots[0]))}" for it in watcher.watched)
+def _summary(watcher: Watcher, writer: TurnWriter) -> list[str]:
+    if not any(watched.files.known for watched in watcher.folders):
+        places = (f"  {it.runtime}: {printable(str(it.source.roots[0]))}" for it in watcher.folders)
         return ["No session files yet in:", *places]
     lines = [
-        f"Booked {counted(clerk.sends[origin], 'send')} of {money(clerk.cost[origin])} {whence}."
+        f"Booked {counted(writer.sends[origin], 'send')} of {money(writer.cost[origin])} {whence}."
         for origin, whence in _BOOKED.items()
-        if origin in clerk.sends
+        if origin in writer.sends
     ]
     return lines or ["Nothing new."]

@@ -70,7 +70,7 @@ class _PlainDecoder(FileDecoder):
     def may_be_own(self, turn: Turn) -> bool:
         if self.interactive or self._exit is None:
             return turn.typed
-        has_passed = turn.ended and turn.events[-1].outcome == "passed"
+        has_passed = turn.ended is not None and turn.ended.outcome == "passed"
         return (
             not turn.typed
             and turn.started_ns <= self._exit.at_ns

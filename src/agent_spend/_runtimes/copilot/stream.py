@@ -51,7 +51,7 @@ class _Decoder(FileDecoder):
         the lines of both follow, so take that run's turns too."""
         run = turn.id.partition("/")[0]
         last = next(reversed(self.turns), None)
-        if self._begins_run(turn) or (last and last.ended and last.events[-1].outcome == "died"):
+        if self._begins_run(turn) or (last and last.ended and last.ended.outcome == "died"):
             self._runs.add(run)
         if run in self._runs and not self.turns:
             resumed = SendInfo(resumed=False) not in turn.events

@@ -1,6 +1,6 @@
-"""Knows the session files in one folder, and which of them have changed since they were booked.
+"""Lists the session files in one folder, and finds those that have changed since they were read.
 
-What the ledger keeps of a file is a digest of its path, size and time, so it holds no path.
+For each file the ledger keeps only a digest of its path, size and time, so it holds no path.
 """
 
 import hashlib
@@ -20,22 +20,23 @@ from agent_spend._contract.files import SessionFiles
 _POLLED = 50
 
 
-class Place(NamedTuple):
-    """How far a group of files is booked. Its JSON is part of the ledger's format."""
+class Checkpoint(NamedTuple):
+    """Says how much of a group of files is recorded. Its JSON is part of the ledger's format."""
 
     since_ns: int
     """Earlier turns were left out."""
-    settled_ns: int
+    done_ns: int
+    """Every turn that began by this time is done."""
     digests: list[str]
-    """Of the files as they were when all their turns were settled."""
+    """They describe the files as they were when all their turns were done."""
     state: str | None = None
     """What their parser saved then."""
 
     @classmethod
-    def of(cls, text: str) -> "Place":
+    def of(cls, text: str) -> "Checkpoint":
         try:
-            since_ns, settled_ns, digests, *state = json.loads(text)
-            return cls(int(since_ns), int(settled_ns), list(map(str, digests)), *state)
+            since_ns, done_ns, digests, *state = json.loads(text)
+            return cls(int(since_ns), int(done_ns), list(map(str, digests)), *state)
         except (ValueError, TypeError):
             return cls(0, 0, [])
 
@@ -47,34 +48,36 @@ class File(NamedTuple):
     modified_ns: int
 
 
-class Files:
-    def __init__(self, folder: SessionFiles, places: Mapping[str, Place]) -> None:
-        self._folder = folder
-        self._booked = {it: name for name, place in places.items() for it in place.digests}
+class FileIndex:
+    """Keeps the size and time of each session file, and the groups that must be read."""
+
+    def __init__(self, source: SessionFiles, checkpoints: Mapping[str, Checkpoint]) -> None:
+        self._source = source
+        self._unchanged = {it: name for name, saved in checkpoints.items() for it in saved.digests}
         self._latest: list[str] = []
         self.known: dict[str, File] = {}
         self.groups: defaultdict[str, set[str]] = defaultdict(set)
         self.changed: set[str] = set()
-        """The groups that have to be read..."""
+        """The groups that must be read."""
         self.rewritten: set[str] = set()
-        """...and those of them in which a file has not merely grown."""
+        """Those of them in which a file was replaced, cut or deleted."""
 
     def scan(self) -> None:
         gone = set(self.known)
-        for root in self._folder.roots:
+        for root in self._source.roots:
             for path in self._walk(str(root)):
                 gone.discard(path)
-                self._look(path)
+                self._check(path)
         for path in gone:
             self._forget(path)
-        self._booked = {}
+        self._unchanged = {}
         self._latest = nlargest(_POLLED, self.known, lambda path: self.known[path].modified_ns)
 
     def notice(self, path: str) -> None:
-        """Something has happened at a path, which may be a folder's or another runtime's."""
-        if any(Path(path).is_relative_to(root) for root in self._folder.roots):
+        """Check a path that has changed. It may be a folder, or belong to another runtime."""
+        if any(Path(path).is_relative_to(root) for root in self._source.roots):
             for found in self._walk(path):
-                self._look(found)
+                self._check(found)
 
     def poll(self, groups: Iterable[str]) -> None:
         """Check the files of these groups, and the latest ones, without waiting for an event.
@@ -82,7 +85,7 @@ class Files:
         macOS reports no change while a file that is held open grows.
         """
         for path in {*self._latest, *(it for name in groups for it in self.groups.get(name, ()))}:
-            self._look(path)
+            self._check(path)
 
     def size(self, group: str) -> int:
         return sum(self.known[path].size for path in self.groups[group])
@@ -94,22 +97,22 @@ class Files:
         return sorted(_digest(path, self.known[path]) for path in self.groups[group])
 
     def _walk(self, top: str) -> Iterator[str]:
-        return walk(top, self._folder.is_session_file, warn_unreadable)
+        return walk(top, self._source.is_session_file, warn_unreadable)
 
-    def _look(self, path: str) -> None:
+    def _check(self, path: str) -> None:
         before = self.known.get(path)
         try:
             status = os.stat(path)  # noqa: PTH116 - pathlib would double the time of a scan
             file = File("", status.st_ino, status.st_size, status.st_mtime_ns)
             if before is not None and before[1:] == file[1:]:
                 return
-            booked = self._booked.get(_digest(path, file)) if self._booked else None
+            unchanged = self._unchanged.get(_digest(path, file)) if self._unchanged else None
             if before is not None and (before.inode != file.inode or before.size > file.size):
                 self._forget(path)
                 before = None
-            if not booked:
-                Path(path).open("rb").close()  # so that its group is read without it, if need be
-            group = booked or (before.group if before else self._folder.group_of(Path(path)))
+            if not unchanged:
+                Path(path).open("rb").close()  # an unreadable file must not block its group
+            group = unchanged or (before.group if before else self._source.group_of(Path(path)))
         except OSError as error:
             warn_unreadable(error)
             self._forget(path)
@@ -117,7 +120,7 @@ class Files:
         if group is not None:
             self.known[path] = file._replace(group=group)
             self.groups[group].add(path)
-            if not booked:
+            if not unchanged:
                 self.changed.add(group)
 
     def _forget(self, path: str) -> None:
@@ -129,7 +132,7 @@ class Files:
 
 
 def warn_unreadable(error: OSError) -> None:
-    """A file that has gone is no news: runtimes move and delete theirs."""
+    """Warn of a file that cannot be read. A missing one is normal, as runtimes delete theirs."""
     if not isinstance(error, FileNotFoundError):
         message = "cannot read %r (%s); its spend, and that of any like it, is left out for now"
         warn_once("unreadable", message, error.filename, error.strerror)

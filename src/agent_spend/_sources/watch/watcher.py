@@ -1,4 +1,4 @@
-"""The watcher's loop: catch up, and then follow what the system says has changed."""
+"""Runs the watcher's loop: it reads what is new, and then waits for files to change."""
 
 import threading
 import time
@@ -7,60 +7,61 @@ from pathlib import Path
 
 from agent_spend._base.guard import warn_once
 from agent_spend._contract.files import SessionFiles
-from agent_spend._engine.others import GRACE_NS
 from agent_spend._ledger.store import StoreError
-from agent_spend._sources.watch.clerk import Clerk
-from agent_spend._sources.watch.watched import Watched
+from agent_spend._sources.watch.folder import WatchedFolder
+from agent_spend._sources.watch.others import GRACE_NS
+from agent_spend._sources.watch.writer import TurnWriter
 
 _TICK_MS = 500
 _SCAN_SECONDS = 60.0
-"""A network file system tells of no change, and a busy system can drop one."""
+"""How often all files are checked. A network file system reports no changes."""
 
 
 class Watcher:
+    """Follows several folders. All its methods but `follow` raise `StoreError`."""
+
     def __init__(
         self,
-        folders: Sequence[tuple[str, SessionFiles]],
-        clerk: Clerk,
+        sources: Sequence[tuple[str, SessionFiles]],
+        writer: TurnWriter,
         since_ns: int,
         stop: threading.Event,
     ) -> None:
-        """Raises `StoreError`."""
-        self._clerk, self._stop = clerk, stop
-        self.watched = [Watched(runtime, folder, clerk, since_ns) for runtime, folder in folders]
-        self._roots = [root for _, folder in folders for root in folder.roots]
+        self._writer, self._stop = writer, stop
+        self.folders = [WatchedFolder(runtime, it, writer, since_ns) for runtime, it in sources]
+        self._roots = [root for _, source in sources for root in source.roots]
 
     def catch_up(self, progress: Callable[[float], object] = bool) -> None:
-        """`progress` is told the share of the bytes that have been read. Raises `StoreError`."""
-        self._clerk.new_pass()
-        whole = sum(it.files.size(name) for it in self.watched for name in it.files.changed)
+        """Record what is new. `progress` is called with the share of the bytes that are read."""
+        self._writer.new_pass()
+        whole = sum(it.files.size(name) for it in self.folders for name in it.files.changed)
         done = 0
-        for watched in self.watched:
-            for size in watched.catch_up():
+        for folder in self.folders:
+            for size in folder.catch_up():
                 if self._stop.is_set():
                     return
                 done += size
                 progress(min(1, done / (whole or 1)))
 
     def finish(self) -> None:
-        """Come back once to the turns that were too young. Raises `StoreError`."""
-        if self._clerk.others.is_early and not self._stop.wait(GRACE_NS / 1e9):
+        """Try once more the turns that were so new that a hook may have been about to take them."""
+        if self._writer.others.is_early and not self._stop.wait(GRACE_NS / 1e9):
             self.catch_up()
 
     def follow(self) -> None:
-        """Until it is stopped. While the ledger has a fault, the spend waits in the files."""
+        """Record new turns until stopped. While the ledger fails, the spend waits in the files."""
         for paths in self._changes():
-            for watched in self.watched:
-                watched.notice(paths)
+            for folder in self.folders:
+                folder.notice(paths)
             try:
                 self.catch_up()
             except StoreError as error:
                 warn_once("watch", "the ledger cannot be used (%s); waiting for it", str(error))
 
     def _changes(self) -> Iterator[set[str] | None]:
-        """Twice a second, the paths that may have changed. None stands for all."""
+        """Yield, twice a second, the paths that may have changed. None stands for all."""
         while not self._stop.is_set():
-            folders, scan_at = self._folders(), 0.0
+            folders, scan_at = self._existing_roots(), 0.0
             others = {str(root) for root in self._roots if root not in folders}
             for paths in self._events(folders):
                 if time.monotonic() >= scan_at:  # the first comes once nothing more can be missed
@@ -68,11 +69,11 @@ class Watcher:
                     yield None
                 else:
                     yield paths | others
-                if self._folders() != folders:
+                if self._existing_roots() != folders:
                     break
 
-    def _folders(self) -> dict[Path, int]:
-        """The roots that are folders now. One that is made anew has another inode, as a rule."""
+    def _existing_roots(self) -> dict[Path, int]:
+        """Return the roots that exist, with their inodes, which show if one is made again."""
         found = {}
         for root in self._roots:
             try:
@@ -98,7 +99,7 @@ class Watcher:
             ):
                 yield {path for _, path in changes}
         except (OSError, RuntimeError) as error:
-            message = "cannot be told of changes (%s), so a new turn can show a minute late"
+            message = "changes to files are not reported (%s), so a new turn can show a minute late"
             warn_once("events", message, str(error))
             while not self._stop.wait(_TICK_MS / 1000):
                 yield set()

@@ -29,18 +29,18 @@ _DAY_NS = 86_400 * 10**9
 
 
 @dataclass
-class Round:
-    """A prompted turn, with the unprompted ones that follow it. One process makes them all."""
+class TurnChain:
+    """Stands for a prompted turn and the unprompted ones that follow it. One process runs them."""
 
     typed: bool
     opened_ns: int
     """When its first request was paid, or else when it began. The send before it has ended."""
-    next: "Round | None" = None
+    next: "TurnChain | None" = None
     is_hooked: bool = False
     """A hook has the key of one of its requests."""
 
 
-class Others:
+class OtherProcesses:
     """Serves one pass over the files, on the worker. Its methods raise `StoreError`."""
 
     def __init__(self, writer: LedgerWriter) -> None:
@@ -67,21 +67,21 @@ class Others:
         self._writer.ledger.directly(self._read_open)
         self._refreshed_ns = time.time_ns()
 
-    def may_be_metering(self, runtime: str, turn: Turn, last_ns: int) -> bool:
+    def may_meter(self, runtime: str, turn: Turn) -> bool:
         """Says whether the turn may belong to a send of another process that has not ended."""
         is_new = 0 <= time.time_ns() - turn.started_ns < GRACE_NS
         if is_new and self._is_remote and not turn.typed:
             self.is_early = True
             return True
-        # A UI may wait hours for its first prompt, so only its renewed notice speaks for its send.
+        # A UI may wait hours for its first prompt, so only its renewed notice counts for its send.
         ui_starts = {notice.started_ns for notice in self._notices if notice.interactive}
         notices = (it for it in self._notices if it.interactive or it.started_ns not in ui_starts)
-        if any(_covers(notice, runtime, turn, last_ns) for notice in notices):
+        if any(_covers(notice, runtime, turn) for notice in notices):
             return True
         for send in self._open:
             if is_watched(send.send_id):
                 continue
-            if send.row.session_id == turn.session_id and send.started_ns <= last_ns:
+            if send.row.session_id == turn.session_id and send.started_ns <= turn.last_ns:
                 return True
             is_unnamed = send.row.runtime == runtime and send.row.session_id is None
             just_launched = 0 <= turn.started_ns - send.started_ns < _LAUNCH_NS
@@ -89,26 +89,24 @@ class Others:
                 return True
         return False
 
-    def has_recorded(self, session_id: str, turns: Round, *, paid: bool) -> bool:
-        """Says whether a send ended between this round's first request and the next round's.
+    def has_recorded(self, session_id: str, chain: TurnChain, *, paid: bool) -> bool:
+        """Says whether a send ended between this chain's first request and the next chain's.
 
-        A send that has no cost leaves a round that was `paid` to the watcher.
+        A send that has no cost leaves a chain that was `paid` to the watcher.
         """
-        if turns.is_hooked or turns.typed:
-            return turns.is_hooked
-        if (
-            turns.opened_ns <= self._pruned_ns
-        ):  # the send that had it may be left only in the totals
+        if chain.is_hooked or chain.typed:
+            return chain.is_hooked
+        if chain.opened_ns <= self._pruned_ns:  # its send may be left only in the totals
             wanted = Wanted(keys=(hooked_key(session_id),))
             if self._writer.ledger.directly(lambda store: store.read(wanted)).holders:
                 return True
-        is_old = turns.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
+        is_old = chain.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
         is_stale = self._ends_until_ns < self._refreshed_ns and not is_old
-        if turns.opened_ns < self._ends_since_ns or is_stale:
-            self._read_ends(0 if is_old else turns.opened_ns)
-        until_ns = turns.next.opened_ns if turns.next else math.inf
+        if chain.opened_ns < self._ends_since_ns or is_stale:
+            self._read_ends(0 if is_old else chain.opened_ns)
+        until_ns = chain.next.opened_ns if chain.next else math.inf
         ends = self._ends.get(session_id, ())
-        return any(turns.opened_ns <= at < until_ns and (cost or not paid) for at, cost in ends)
+        return any(chain.opened_ns <= at < until_ns and (cost or not paid) for at, cost in ends)
 
     def open_watched(self, turn_id: str) -> str | None:
         """Returns the id of the turn's send, if a watcher has one open."""
@@ -137,9 +135,9 @@ class Others:
         self._ends_since_ns, self._ends_until_ns = since_ns, time.time_ns()
 
 
-def _covers(notice: Posted, runtime: str, turn: Turn, last_ns: int) -> bool:
+def _covers(notice: Posted, runtime: str, turn: Turn) -> bool:
     if notice.session_id == turn.session_id:
-        return notice.started_ns <= last_ns
+        return notice.started_ns <= turn.last_ns
     if notice.runtime != runtime or turn.started_ns < notice.started_ns:
         return False
     if not notice.interactive:
