@@ -7,7 +7,10 @@ import time
 
 import pytest
 
+import agent_spend
 from agent_spend._base.projects import checkout_of
+from agent_spend.plugin import SendInfo
+from tests.report.books import request, run_send
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
@@ -66,3 +69,21 @@ def test_any_other_folder_is_its_own_project(home):
     assert checkout_of(str(home / "notes")) == ("~/notes", None)
     assert checkout_of("Q:\\code\\api\\").name == "api"
     assert checkout_of(None) == checkout_of("") == checkout_of("/a\0b") == (None, None)
+
+
+def test_a_send_belongs_to_its_process_folder_unless_its_runtime_names_another(
+    home, exported, document, monkeypatch
+):
+    monkeypatch.chdir(repository(home / "api"))
+    with agent_spend.send("acme") as send:
+        send.report(agent_spend.Usage(cost_usd=4))
+    git(home / "api", "switch", "--create", "next")
+    run_send(request(2))
+    run_send(SendInfo(project=str(home / "notes")), request(1))
+    rows = document("--by", "branch")["rows"]
+    assert [(it["project"], it["branch"], it["cost_usd"]) for it in rows] == [
+        ("~/api", "main", 4),
+        ("~/api", "next", 2),
+        ("~/notes", None, 1),
+    ]
+    assert document("--where", "project=~/api")["total"]["cost_usd"] == 6

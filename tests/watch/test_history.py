@@ -72,11 +72,14 @@ def test_a_newcomer_sees_progress_and_needs_no_collector(box, session):
     assert not list(box.home.rglob("*.otlp"))
 
 
-def test_a_shared_ledger_is_told_no_path(box, sink, session):
+def test_project_and_branch_are_kept_and_not_exported(box, sink, session):
     box.env["AGENT_SPEND_LEDGER"] = str(box.cwd / "ledger.sqlite3")
-    session().turn(1, cwd="/srv/secret-project", branch="secret-branch")
     once(box, sink)
+    session().turn(1, cwd=str(box.home / "secret-project"), branch="secret-branch")
+    once(box, sink)
+    (row,) = report(box, "--by", "branch")["rows"]
+    assert (row["project"], row["branch"]) == ("~/secret-project", "secret-branch")
+    assert "secret" not in repr([*sink.sends, *sink.points("agent_spend.cost")])
     kept = b"".join(path.read_bytes() for path in box.cwd.glob("ledger.sqlite3*") if path.is_file())
     assert b"toy-model" in kept
-    assert b"secret" not in kept
     assert str(box.home).encode() not in kept

@@ -23,6 +23,14 @@ class Checkout(NamedTuple):
         return self.project and (self.project.rpartition("/")[2] or self.project)
 
 
+def working_folder() -> str | None:
+    """Returns the process's folder, or None if it has been deleted."""
+    try:
+        return os.getcwd()  # noqa: PTH109 - pathlib is slower
+    except OSError:
+        return None
+
+
 def checkout_of(folder: str | None, at_ns: int | None = None) -> Checkout:
     """Describes a folder, which need not exist any more. "." is the process's own. It never raises.
 
@@ -30,8 +38,7 @@ def checkout_of(folder: str | None, at_ns: int | None = None) -> Checkout:
     """
     project = branch = None
     with suppress(OSError, ValueError, RuntimeError):
-        if folder:
-            folder = os.getcwd() if folder == "." else folder  # noqa: PTH109 - this is faster
+        if folder := working_folder() if folder == "." else folder:
             project, head = _repository(folder, time.monotonic() // _REMEMBER_SECONDS)
             if head and (at_ns is None or head.stat().st_mtime_ns <= at_ns):
                 branch = _value(head, "ref: refs/heads/")

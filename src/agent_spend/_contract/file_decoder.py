@@ -164,7 +164,8 @@ class FileDecoder(LineDecoder):
                 if turn not in self.turns:
                     location = Location(self._env, group, since_ns, turn.started_ns)
                     session_id = self.send.about.session_id or turn.session_id
-                    self.send.report(SendInfo(session_id, location=location))
+                    info = SendInfo(session_id, location=location)
+                    self.send.report(info._replace(project=turn.cwd, branch=turn.branch))
                 events = turn.events[self.turns.get(turn, 0) :]
                 self.turns[turn] = len(turn.events)
                 self.take([event for event in events if not isinstance(event, Ended)])

@@ -13,6 +13,7 @@ from opentelemetry.context import Context, get_current
 
 from agent_spend._base.guard import log_fault, warn_once
 from agent_spend._base.notices import Notice
+from agent_spend._base.projects import working_folder
 from agent_spend._contract import decoder as decoding
 from agent_spend._contract.decoder import Decoder, Done, Exit
 from agent_spend._engine import lifecycle
@@ -141,7 +142,7 @@ class Channel(Lane, Generic[D]):
         send.start_span()
         if (notice := Notice(runtime, session_id, started.started_ns)).is_posted:
             self.post(self.engine.notices.__setitem__, send, notice)
-        self.post(self._enter, send, session_id)
+        self.post(self._enter, send, SendInfo(session_id, project=working_folder()))
         return send
 
     # For the decoder
@@ -168,7 +169,8 @@ class Channel(Lane, Generic[D]):
             self,
         )
         send.start_span()
-        self._enter(send, session_id)
+        known = self._latest.about if self._latest else SendInfo(project=working_folder())
+        self._enter(send, SendInfo(session_id, project=known.project, branch=known.branch))
         return send
 
     def stored_session(self, runtime: str, session_id: str | None) -> Session | None:
@@ -213,12 +215,12 @@ class Channel(Lane, Generic[D]):
         self.engine.channels[self] = None
         return job(*args)
 
-    def _enter(self, send: Send, session_id: str | None) -> None:
+    def _enter(self, send: Send, info: SendInfo) -> None:
         self._sends[send], self._latest = None, send
         self.engine.recorder.enter(send)
         if send.can_be_stopped:
             self.engine.stoppable[send] = self
-        send.report(SendInfo(session_id=session_id))
+        send.report(info)
 
     def _dropped(self) -> None:
         warn_once("queue", "messages come faster than they can be read; their sends are unmetered")

@@ -28,8 +28,8 @@ def row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
         billing=found.about.billing or started.billing,
         provider=found.about.provider,
         parts=parts_of(found, started.started_ns, ended_ns),
-        project=started.project,
-        branch=started.branch,
+        project=found.about.project,
+        branch=found.about.branch or None,
     )
 
 

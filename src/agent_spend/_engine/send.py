@@ -10,6 +10,7 @@ from opentelemetry.context import Context, attach
 
 from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import attempt, warn_once
+from agent_spend._base.projects import checkout_of
 from agent_spend._base.wire import text
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.output import NoOutput, Output, RequestSpans
@@ -229,6 +230,12 @@ class Send:
     def _ready(self, event: Event) -> Event:
         """Check a report, and give it its price and its time."""
         check(event)
+        if isinstance(event, SendInfo) and event.project:
+            project, branch = checkout_of(event.project, self.started.started_ns)
+            branch = text(event.branch) or branch
+            if branch is None and project != self.about.project:
+                branch = ""  # it replaces the branch of the project that was assumed
+            return event._replace(project=project, branch=branch)
         if isinstance(event, SendTotal):
             return SendTotal(tuple(filter(None, map(self._priced, event.parts))))
         if isinstance(event, SessionTotal):

@@ -34,9 +34,6 @@ class Started(NamedTuple):
     origin: Origin = "hook"
     billing: Billing | None = None
     """By its process's setting, for when the runtime does not say."""
-    project: str | None = None
-    """The Git repository that the agent works in. It is kept in the ledger, and not exported."""
-    branch: str | None = None
 
 
 class Location(NamedTuple):
@@ -79,6 +76,11 @@ class SendInfo(NamedTuple):
     location: Location | None = None
     traced_elsewhere: bool | None = None
     """Other instrumentations may export its requests' tokens, so our spans must not repeat them."""
+    project: str | None = None
+    """The agent's working folder, if it is not this process's. The ledger keeps the Git repository
+    that the folder belongs to. It is not exported."""
+    branch: str | None = None
+    """Given with `project`. By default, it is read from the repository."""
 
     def updated(self, later: "SendInfo") -> "SendInfo":
         return SendInfo._make(

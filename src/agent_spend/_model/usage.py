@@ -152,6 +152,7 @@ def check(event: Event) -> None:
     elif isinstance(event, SendInfo):
         is_sound = event.billing in (None, *get_args(Billing))
         texts = event.session_id, event.model, event.provider, event.saved_state
+        texts += event.project, event.branch
     elif isinstance(event, SessionTotal):
         is_sound = is_time(event.amount) and is_time(event.start or 0)  # the same range
     elif isinstance(event, Unmetered):

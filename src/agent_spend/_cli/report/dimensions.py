@@ -87,6 +87,8 @@ _DIMENSIONS = {
         (_SESSION, _RUNTIME),
         (Field("send", ("send_id",)), Field("ended", ("ended_ns",), _second), _SESSION),
         (_RUNTIME,),
+        (Field("project", ("project",)),),
+        (Field("branch", ("branch",)), Field("project", ("project",))),
         (Field("provider", ("provider",)),),
         (Field("model", ("model",)),),
         (Field("agent", ("agent",)),),

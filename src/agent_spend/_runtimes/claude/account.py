@@ -174,6 +174,7 @@ class Account:
                 covered_later=False,  # no total is left for the ledger to subtract
                 billing=self._billing if self._provider == "anthropic" else "api",
                 location=location,
+                project=None if for_recovery else self.start.cwd,
             )
         )
 

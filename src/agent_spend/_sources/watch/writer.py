@@ -168,7 +168,7 @@ class TurnWriter:
         send = Send(started, parent, engine.output(), engine.recorder.changed, Lane())
         send.start_span()
         engine.recorder.enter(send)
-        send.report(SendInfo(session_id=turn.session_id))
+        send.report(SendInfo(turn.session_id, project=turn.cwd, branch=turn.branch))
         self._begun.append(send)
         return send
 
