@@ -1,8 +1,14 @@
 """Checks the names and labels that users give, and reads them as they are typed."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 
 from agent_spend._base.wire import MAX_TEXT, text
+
+SETTING = "AGENT_SPEND_LABELS"
+UNKNOWN = "unknown"
+FIELDS = ("{project}", "{branch}", "{user}")
 
 _RESERVED = ("agent_spend.", "gen_ai.", "otel.", "error.")
 
@@ -69,15 +75,40 @@ def parse_options(pairs: list[str]) -> dict[str, str]:
     return labels
 
 
-def read_labels(setting: str) -> tuple[dict[str, str], list[str]]:
-    """The labels of `team=search,env=prod`, and what is wrong with each entry that is none."""
+def read_labels(
+    setting: str, folder: str | None = ".", branch: str | None = None
+) -> tuple[dict[str, str], list[str]]:
+    """Returns the labels of `team=search,repo={project}`, and the mistake in each bad entry."""
     labels, mistakes = [], []
     for entry in re.findall(_ENTRY, unquoted(setting)):
         try:
             labels.append(parse_label(entry.rstrip("; ")))
         except ValueError as error:
             mistakes.append(str(error))
-    return dict(labels), mistakes
+    return filled_in(dict(labels), folder, branch), mistakes
+
+
+def filled_in(labels: Mapping[str, str], folder: str | None, branch: str | None) -> dict[str, str]:
+    """Replaces the `FIELDS` in the values. Without a `branch`, it takes the folder's own."""
+
+    def value_of(field: re.Match[str]) -> str:
+        from agent_spend._base.projects import checkout_of
+
+        if field[0] == "{user}":
+            return user_name()
+        checkout = checkout_of(folder)
+        return (checkout.name if field[0] == "{project}" else branch or checkout.branch) or UNKNOWN
+
+    fields = "|".join(FIELDS)
+    return {name: check_label(name, re.sub(fields, value_of, it)) for name, it in labels.items()}
+
+
+def user_name() -> str:
+    import getpass
+
+    with suppress(KeyError, OSError, ImportError):  # a container's user may have no name
+        return getpass.getuser()
+    return UNKNOWN
 
 
 def parse_labels(setting: str) -> dict[str, str]:

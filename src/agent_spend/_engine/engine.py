@@ -151,6 +151,7 @@ class Engine:
             elif not self._closing:
                 channel.poll(now)
         self.enforce()
+        recorder.webhook.upkeep()
         self.outbox.upkeep()
         if self.outbox.is_busy:
             self.output().retry(self._recovered_outputs())
@@ -161,7 +162,7 @@ class Engine:
         if self.scheduled is not None and now >= self.scheduled[0]:
             job, self.scheduled = self.scheduled[1], None
             self.worker.post(Lane(), job)
-        if self.channels or recorder.open:
+        if self.channels or recorder.open or recorder.webhook.is_busy:
             return None
         if self.outbox.is_busy or self.notices or (self.writer.is_open and self.writer.ledger.busy):
             return _UPKEEP_SECONDS
@@ -198,6 +199,7 @@ class Engine:
         if self.writer.is_open:
             recorder.take_late(self.writer.drain(deadline))
         self._withdraw_notices()
+        recorder.webhook.finish(deadline)
         is_stuck = self.writer.is_open and self.writer.ledger.is_behind
         self.outbox.finish(0 if is_stuck else deadline)
         self.output().retry(self._recovered_outputs())

@@ -54,6 +54,7 @@ class Limits:
             ledger = self._recorder.writer.ledger
             uses = shared_budgets.read(ledger, wanted, admitting=asked.refusable)
             output.counters.watch_budgets(uses)
+            self._recorder.webhook.note(lambda: wanted)
             refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
         for allowance in scope.allowances if asked.refusable else ():
             refusal = refusal or allowance.refusal(billing.configured())

@@ -19,6 +19,7 @@ from agent_spend._engine.outbox import Outbox
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import with_scope
 from agent_spend._engine.send import Send, new_id
+from agent_spend._engine.webhook import Webhook
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import Recovered, is_watched
 from agent_spend._model.counting import Amounts
@@ -39,6 +40,7 @@ class Recorder:
         self._output = output
         self.writer = LedgerWriter()
         self.outbox = Outbox(self.writer, self._open_cost)
+        self.webhook = Webhook(self.writer)
         self.open: dict[str, Send] = {}
         """By id, until they are closed in the ledger."""
         self._changed: dict[Send, None] = {}
@@ -112,6 +114,8 @@ class Recorder:
         self.writer.destination = self._output().destination
         for send in sends:
             self._note_nested(send)
+            if send.started.origin != "history":
+                self.webhook.note(send.shares)
             if send.request_spans is not None:
                 send.request_spans.note(send.unwritten)
         for send, record in zip(

@@ -249,6 +249,12 @@ class Store(ABC):
         self.transact([address], mark)
         return bool(writes.records)
 
+    def set_markers(self, names: Sequence[str], seconds: float) -> None:
+        """Makes `is_first` return False for these names for this long, and no longer."""
+        until = time.time_ns() // 1000 + round(seconds * 10**6)
+        writes = Writes({(MARKERS, digest(name)): (encode(until), until) for name in names})
+        self.transact((), lambda _: writes)
+
     def places(self, folder: str) -> dict[str, str]:
         """Returns how far watchers have read in a folder of session files, by session."""
         return decoded(self.tables([positions(folder)])[0], str)

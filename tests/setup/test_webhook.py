@@ -1,0 +1,152 @@
+"""AGENT_SPEND_WEBHOOK, with a loopback server in the place of Slack."""
+
+import json
+import logging
+import sys
+import threading
+from http.server import ThreadingHTTPServer
+
+import pytest
+
+import agent_spend
+from agent_spend import Usage
+from harness.providers.base import JsonHandler
+from harness.sandbox import Sandbox
+from tests.claude.written import Session
+from tests.core.support import spend
+from tests.exported import restart
+from tests.run.runner import until
+
+SECRET = "T0-secret"
+
+
+class Handler(JsonHandler):
+    def do_POST(self):
+        text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"]
+        self.server.answering.wait(30)
+        status = self.server.statuses.pop(0) if self.server.statuses else 200
+        if status == 200:
+            self.server.texts.append(text)
+        self.send_response(status)
+        self.send_header("Location", "/elsewhere")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.fixture
+def slack():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.texts, server.statuses, server.answering = [], [], threading.Event()
+        server.answering.set()
+        server.url = f"http://127.0.0.1:{server.server_port}/{SECRET}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def box(slack):
+    with Sandbox() as made:
+        made.env["AGENT_SPEND_WEBHOOK"] = slack.url
+        yield made
+
+
+@pytest.fixture
+def with_budgets(slack, monkeypatch):
+    def configure(budgets, **env):
+        env |= {"AGENT_SPEND_BUDGETS": budgets, "AGENT_SPEND_WEBHOOK": slack.url, "no_proxy": "*"}
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        restart()
+
+    return configure
+
+
+def states(slack):
+    return [text.partition("all sends ")[2].partition(" (")[0] for text in slack.texts]
+
+
+def run(box, usd, budgets):
+    result = {"type": "result", "subtype": "success", "session_id": str(usd), "total_cost_usd": usd}
+    cat = ["sh", "-c", "exec cat", "-", "-p", "--output-format", "stream-json"]
+    command = ["agent-spend", "run", "--runtime", "claude", "--", *cat]
+    return box.run(command, input=json.dumps(result) + "\n", AGENT_SPEND_BUDGETS=budgets)
+
+
+@pytest.mark.parametrize("ledger", [{}, {"AGENT_SPEND_LEDGER": "memory"}])
+def test_each_level_is_posted_once_while_the_send_is_open(slack, with_budgets, ledger):
+    with_budgets("total=10/day warn-only", **ledger)
+    spend("a", cost_usd=7.99)
+    with agent_spend.send("acme") as send:
+        send.report(Usage(cost_usd=0.01))
+        until(lambda: slack.texts)
+        send.report(Usage(cost_usd=2))
+        until(lambda: slack.texts[1:])
+    spend("b", cost_usd=1)
+    restart()
+    assert states(slack) == ["has reached 80%: $8.00 spent", "is used up: $10.00 spent"]
+
+
+@pytest.mark.slow
+def test_processes_that_share_a_budget_post_once_between_them(slack, box):
+    program = """if True:
+        import agent_spend
+        for _ in range(5):
+            with agent_spend.send("acme") as send:
+                send.report(agent_spend.Usage(cost_usd=1))
+    """
+    env = {"AGENT_SPEND_BUDGETS": "total=24/month, total=20/day warn-only"}
+    for process in [box.popen([sys.executable, "-c", program], **env) for _ in range(4)]:
+        assert process.wait() == 0
+    assert sum("per month for all sends has reached 80%" in it for it in slack.texts) == 1
+    assert sum("per day for all sends is used up" in it for it in slack.texts) == 1
+    assert len(slack.texts) <= 3
+
+
+def test_a_short_run_posts_before_it_exits_and_the_next_makes_up_for_a_failure(slack, box):
+    slack.statuses = [500] * 10
+    done = run(box, 9, "total=10/day")
+    assert (done.returncode, slack.texts) == (0, [])
+    assert "could not be posted to AGENT_SPEND_WEBHOOK: the answer was HTTP 500" in done.stderr
+    assert SECRET not in done.stderr
+    slack.statuses = []
+    run(box, 0.5, "total=10/day")
+    assert [state[:15] for state in states(slack)] == ["has reached 80%"]
+    assert not any(SECRET.encode() in it.read_bytes() for it in box.home.rglob("*") if it.is_file())
+
+
+def test_a_post_is_retried_holds_up_no_send_and_logs_no_url(slack, with_budgets, caplog):
+    caplog.set_level(logging.DEBUG)
+    with_budgets("total=1/day warn-only")
+    slack.answering.clear()
+    slack.statuses = [503, 302]
+    for session in "abc":
+        spend(session, cost_usd=1)
+    assert (slack.texts, len(slack.statuses)) == ([], 2)
+    slack.answering.set()
+    until(lambda: slack.texts)
+    assert ("HTTP 503" in caplog.text, SECRET in caplog.text) == (True, False)
+
+
+def test_a_label_cannot_become_a_mention_or_a_link(slack, with_budgets):
+    with_budgets("team=1/day")
+    with agent_spend.labels(team="<!channel> @here #all https://evil.example [a](b) www.x.io"):
+        spend("a", cost_usd=1)
+    until(lambda: slack.texts)
+    (text,) = slack.texts
+    assert not any(it in text for it in ("<", ">", "@here", "#all", "://", "](", ".example", ".io"))
+    assert "&lt;!channel&gt; @here #all" in text.replace("\u200b", "")
+
+
+def test_watched_sessions_alert_but_their_history_does_not(slack, box):
+    def watch_after(tokens):
+        session = Session(box.home / ".claude", entrypoint="cli")
+        session.prompt()
+        session.reply(tokens)
+        session.save()
+        box.run(["agent-spend", "watch", "--once"], AGENT_SPEND_BUDGETS="session=0.05")
+        return session.id
+
+    watch_after(100_000)
+    new = watch_after(100_001)
+    assert [new in text for text in slack.texts] == [True]
