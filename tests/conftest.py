@@ -20,6 +20,7 @@ def _clean_process(monkeypatch, tmp_path, caplog):
         if name.startswith(("AGENT_SPEND_", "OTEL_")) and name != "AGENT_SPEND_CACHE":
             monkeypatch.delenv(name)
     monkeypatch.setenv("AGENT_SPEND_LEDGER", str(tmp_path / "ledger.sqlite3"))
+    monkeypatch.setenv("AGENT_SPEND_SETTINGS", os.devnull)
     restart()
     yield
     restart()

@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 
+from agent_spend._cli import settings_file
 from agent_spend._version import __version__
 
 _COMMANDS = {
@@ -11,14 +12,20 @@ _COMMANDS = {
     "report": "show spend from the ledger",
     "reconcile": "compare the ledger with a provider's bill",
     "status": "show what is running, and what is left of each budget",
+    "setup": "install the budget hooks, or the background watcher",
+    "statusline": "print the session's cost, today's spend and the nearest budget",
     "flush": "export the spend that has not reached the collector yet",
     "doctor": "check the setup, and suggest fixes",
 }
+_FOR_HOOKS = ("hook", "recorder")
 
 
 def main(argv: list[str] | None = None) -> int:
     args = sys.argv[1:] if argv is None else argv
-    command = args[0] if args and args[0] in _COMMANDS else _choose(args)
+    command = args[0] if args and args[0] in (*_COMMANDS, *_FOR_HOOKS) else _choose(args)
+    for mistake in settings_file.load():
+        if command != "doctor" and sys.stderr is not None:  # `doctor` lists them itself
+            print(f"agent-spend: {mistake}", file=sys.stderr)
     status: int = import_module(f"agent_spend._cli.{command}").main(args[1:])
     return status
 

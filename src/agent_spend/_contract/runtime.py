@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from agent_spend._contract.wrapped import own_command
 
 if TYPE_CHECKING:
+    from agent_spend._contract.agent_settings import AgentSettings
     from agent_spend._contract.files import FindFiles
     from agent_spend._contract.profile import AgentProfile
 
@@ -161,6 +162,8 @@ class Runtime(NamedTuple):
     """How long a usage window of its subscription lasts, from the hour of its first request."""
     profiles: "Mapping[str, Callable[[str | None], AgentProfile]]" = MappingProxyType({})
     """For protocol clients, by the name that the agent gives itself. Each is given its version."""
+    settings: "Callable[[Mapping[str, str]], AgentSettings] | None" = None
+    """Given the environment, describes the agent's own settings, for `setup hooks` and `doctor`."""
 
     @property
     def sdks(self) -> list[Sdk]:

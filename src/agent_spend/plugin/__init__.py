@@ -14,6 +14,7 @@ from agent_spend.plugin.send import Send, agent_profile, connect, decoder_plan
 
 if TYPE_CHECKING:
     from agent_spend._api.runs import Request, Run
+    from agent_spend._contract.agent_settings import AgentSettings, HookCommands, Moment, StatusLine
     from agent_spend._contract.file_decoder import FileDecoder
     from agent_spend._contract.files import (
         Exited,
@@ -32,12 +33,13 @@ if TYPE_CHECKING:
     from agent_spend._model.usage import FREE, Report, Usage
 
 __all__ = [
-    "FREE", "AgentProfile", "Billing", "BudgetExceeded", "Channel", "Decoder", "Done", "Ended",
-    "Exit", "Exited", "FileDecoder", "FileEvent", "Hook", "Host", "InTurn", "Launch", "Library",
-    "LineDecoder", "Location", "OpenSend", "Outcome", "Parser", "Plan", "Prompt", "Reader",
-    "Reason", "Report", "Request", "Run", "Runtime", "Sdk", "Send", "SendInfo", "SessionFiles",
-    "SessionLog", "SessionMeter", "SessionTotal", "Subagent", "Tokens", "Turn", "Unmetered",
-    "Usage", "agent_profile", "connect", "decoder_plan", "lazy",
+    "FREE", "AgentProfile", "AgentSettings", "Billing", "BudgetExceeded", "Channel", "Decoder",
+    "Done", "Ended", "Exit", "Exited", "FileDecoder", "FileEvent", "Hook", "HookCommands", "Host",
+    "InTurn", "Launch", "Library", "LineDecoder", "Location", "Moment", "OpenSend", "Outcome",
+    "Parser", "Plan", "Prompt", "Reader", "Reason", "Report", "Request", "Run", "Runtime", "Sdk",
+    "Send", "SendInfo", "SessionFiles", "SessionLog", "SessionMeter", "SessionTotal", "StatusLine",
+    "Subagent", "Tokens", "Turn", "Unmetered", "Usage", "agent_profile", "connect", "decoder_plan",
+    "lazy",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:
@@ -45,6 +47,7 @@ if not TYPE_CHECKING:
         globals(),
         {
             "_api.runs": "Request Run",
+            "_contract.agent_settings": "AgentSettings HookCommands Moment StatusLine",
             "_contract.file_decoder": "FileDecoder",
             "_contract.files": "Exited FileEvent InTurn Parser Prompt SessionFiles SessionLog"
             " Subagent Turn",

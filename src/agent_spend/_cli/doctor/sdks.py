@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from agent_spend._base.versions import installed_version
-from agent_spend._cli.doctor import own_telemetry
 from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
 from agent_spend._contract.runtime import Library, Runtime, Sdk
 from agent_spend._sources.hooks import DISABLE, disabled_names, is_disabled, locate
@@ -22,7 +21,8 @@ def check() -> Iterator[Finding]:
         if found := list(_installed(runtime)):
             any_installed = True
             yield from found
-            yield from own_telemetry.check(runtime.name)
+            doubled = runtime.settings(os.environ).own_telemetry() if runtime.settings else ()
+            yield from (warning(runtime.name, *it) for it in doubled)
         else:
             names = [sdk.distribution for sdk in runtime.sdks]
             names = ["model library"] if runtime.libraries else names

@@ -29,6 +29,8 @@ _NAMES = (
     "BILLING",
     "BAGGAGE",
     "DISABLE",
+    "WEBHOOK",
+    "SETTINGS",
     "STREAM_USAGE",
     "RETENTION_DAYS",
     "LABELS_OFF_METRICS",

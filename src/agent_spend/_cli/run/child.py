@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from agent_spend._cli import settings_file
 from agent_spend._contract.runtime import Launch, Plan
 
 OUTPUT_LOST = 1
@@ -26,8 +27,8 @@ def say(message: str, status: int = 0) -> int:
 
 
 def environment() -> dict[str, str]:
-    """Returns the variables without the LC_CTYPE that Python adds under the C locale."""
-    env = dict(os.environ)
+    """Returns the variables, without the settings file's and the LC_CTYPE that Python may add."""
+    env = settings_file.given_environment()
     if sys.flags.utf8_mode and env.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
         import psutil
 

@@ -3,20 +3,25 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 import threading
 import time
+from contextlib import closing
 from datetime import datetime
 
-from agent_spend._base.labels import parse_options
-from agent_spend._cli import ledger_reading
+from agent_spend._base import labels
+from agent_spend._base.guard import warn_once
+from agent_spend._base.projects import checkout_of
+from agent_spend._cli import ledger_reading, recorder
 from agent_spend._cli.options import Once
 from agent_spend._cli.report import dates
 from agent_spend._cli.terminal import printable
-from agent_spend._cli.watch import labels, progress
+from agent_spend._cli.watch import progress
+from agent_spend._contract.files import Turn
 from agent_spend._engine import lifecycle
-from agent_spend._engine.scope import root_scope
+from agent_spend._engine.scope import Scope, root_scope
 from agent_spend._export.commands import Export
 from agent_spend._ledger import open_store
 from agent_spend._ledger.store import StoreError
@@ -32,8 +37,7 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        asked, since_ns = parse_options(args.label), _since_ns(args.since)
-        labels.check(asked)
+        asked, since_ns = _labels(args.label), _since_ns(args.since)
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     logging.basicConfig(format="%(message)s")
@@ -59,10 +63,9 @@ def main(argv: list[str]) -> int:
 
 def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once: bool) -> list[str]:
     """Return the sessions that could not be read."""
-    scope = root_scope()
-    # A person's session is never stopped, but counts towards the budgets that stop others.
-    scope = scope._replace(rules=tuple(rule._replace(stop=False) for rule in scope.rules))
-    writer = TurnWriter(engine(), lambda turn: scope.with_labels(labels.filled_in(asked, turn)))
+    if not (once or _wait_for_server(stop)):
+        return []
+    writer = TurnWriter(engine(), lambda turn: _scope_of(turn, asked))
     recover_now(seconds=2, tries=1)  # first, since a turn waits while a hook's send is open
     watcher = Watcher(list(registry.session_files(os.environ)), writer, since_ns, stop)
     with progress.shown(watcher, writer) as show:
@@ -78,6 +81,38 @@ def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once:
         for it in watcher.folders
         for name in sorted(it.failed)
     ]
+
+
+def _wait_for_server(stop: threading.Event) -> bool:
+    """Waits for a shared ledger, since a laptop can start offline. Returns False if stopped."""
+    with closing(open_store()) as store:
+        while store.remote:
+            try:
+                store.touch()
+                break
+            except StoreError as error:
+                warn_once("watch", "the ledger cannot be used (%s); waiting for it", str(error))
+                if stop.wait(2):
+                    return False
+    return True
+
+
+def _scope_of(turn: Turn, asked: dict[str, str]) -> Scope:
+    branch = turn.branch or checkout_of(turn.cwd, turn.started_ns).branch or labels.UNKNOWN
+    own, _ = labels.read_labels(recorder.labels_setting(turn.session_id), turn.cwd, branch)
+    # The watcher cannot stop a session. The agent's own hooks do that.
+    rules = tuple(rule._replace(stop=False) for rule in root_scope().rules)
+    scope = root_scope()._replace(labels=(), rules=rules)
+    return scope.with_labels(own | labels.filled_in(asked, turn.cwd, branch))
+
+
+def _labels(options: list[str]) -> dict[str, str]:
+    asked = labels.parse_options(options)
+    for name, value in asked.items():
+        if unknown := [it for it in re.findall(r"\{[^{}]*\}", value) if it not in labels.FIELDS]:
+            known = ", ".join(labels.FIELDS)
+            raise ValueError(f"the label {name!r} has {unknown[0]!r}; use {known}")
+    return asked
 
 
 def _parser() -> argparse.ArgumentParser:

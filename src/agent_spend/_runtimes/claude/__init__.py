@@ -10,4 +10,5 @@ RUNTIME = Runtime(
     files=lazy(f"{__name__}.files", "folders"),
     idle="accept-program|auth|auto-mode (config|defaults|reset)|doctor|import|install|kill|logs"
     "|mcp(?! serve)|plugins?(?! eval| test)|purge|rm|setup-token|stop|update|upgrade",
+    settings=lazy(f"{__name__}.agent_settings", "Settings"),
 )

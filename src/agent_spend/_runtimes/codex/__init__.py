@@ -10,4 +10,5 @@ RUNTIME = Runtime(
     files=lazy(f"{__name__}.files", "find_files"),
     idle="a|apply|archive|completion|debug models|delete|doctor|exec help|features|help|login"
     "|logout|mcp|migrate-nfs-db|migrate-rollouts|plugin|unarchive|update",
+    settings=lazy(f"{__name__}.agent_settings", "Settings"),
 )

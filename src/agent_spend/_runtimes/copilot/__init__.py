@@ -10,4 +10,5 @@ RUNTIME = Runtime(
     files=lazy(f"{__name__}.files", "session_files"),
     idle="app|completion|config|help|instruction|login|lsp|mcp|memories|plugins?|sandbox|sessions"
     "|skill|update|version",
+    settings=lazy(f"{__name__}.agent_settings", "Settings"),
 )

@@ -35,4 +35,5 @@ RUNTIME = Runtime(
     plan=_plan,
     files=_session_files,
     idle="mcp|extensions?|skills?|hooks?|gemma|models|-l|--list-(extensions|models)",
+    settings=lazy(f"{__name__}.agent_settings", "Settings"),
 )

@@ -13,4 +13,5 @@ RUNTIME = Runtime(
     idle="--completions|agent list|auth|completion|db|debug(?! agent)|export|import|mcp|models|pair"
     "|plug|plugin|providers|reload|service|session|stats|uninstall|update|upgrade",
     profiles={"OpenCode": lazy(f"{__name__}.calls", "Profile")},
+    settings=lazy(f"{__name__}.agent_settings", "Settings"),
 )

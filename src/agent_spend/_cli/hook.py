@@ -1,0 +1,106 @@
+"""`agent-spend hook RUNTIME MOMENT`: tells an agent's hook whether a budget is used up.
+
+`agent-spend setup hooks` installs it. It runs at every step, so it imports no engine and no prices.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import get_args
+
+from agent_spend._base import labels
+from agent_spend._base.wire import NANOS_PER_USD, Json, obj, text
+from agent_spend._cli.recorder import Recorder
+from agent_spend._contract.agent_settings import AgentSettings, Moment
+from agent_spend._engine import shared_budgets
+from agent_spend._engine.preflight import configured_rules
+from agent_spend._ledger import open_store
+from agent_spend._ledger.ledger import Ledger
+from agent_spend._model.billing import is_exempt
+from agent_spend._model.budgets import Rule, Share
+from agent_spend._model.shares import shares
+from agent_spend._sources import registry
+
+_FAR = 10 * NANOS_PER_USD
+"""With this much left of every budget, a hook does not wait for the last request to be recorded."""
+
+
+def main(argv: list[str]) -> int:
+    runtime = registry.named(argv[0]) if len(argv) == 2 else None
+    moment = next((it for it in get_args(Moment) if [it] == argv[1:]), None)
+    if runtime is None or runtime.settings is None or moment is None:
+        print("agent-spend hook: only `agent-spend setup hooks` uses this", file=sys.stderr)
+        return 1  # some agents take 2 for a refusal
+    settings, event = runtime.settings(os.environ), read_event()
+    recorder = Recorder(settings.folder)
+    rules = [rule for rule in configured_rules() if not rule.warn_only]
+    if moment != "prompt":
+        rules = [rule for rule in rules if rule.stop and moment == "step" and settings.stops_turns]
+    reason = None
+    try:
+        reason = _refusal(runtime.name, settings, event, moment, rules, recorder) if rules else None
+        recorder.start(text(settings.session_id(event)))
+    except Exception as error:  # the agent goes on, unless a budget fails closed
+        print(f"agent-spend hook: {type(error).__name__}: {error}", file=sys.stderr)
+        reason = reason or _unchecked(rules, "the hook failed; run `agent-spend doctor`")
+    if reason:
+        print(json.dumps(settings.refusal(moment, f"agent-spend: {reason}")))
+    return 0
+
+
+def read_event() -> Json:
+    with suppress(ValueError, RecursionError):
+        return obj(json.loads(sys.stdin.buffer.read()))
+    return {}
+
+
+def budget_uses(
+    runtime: str, session_id: str | None, event: Json, rules: Sequence[Rule], *, admitting: bool
+) -> list[shared_budgets.Use]:
+    """Reads the use of the budgets that a session falls under."""
+    own, _ = labels.read_labels(os.environ.get(labels.SETTING, ""), str(event.get("cwd") or "."))
+    wanted = list(shares(rules, runtime, session_id, tuple(own.items())))
+    with closing(Ledger(open_store())) as ledger:
+        return shared_budgets.read(ledger, wanted, admitting=admitting)
+
+
+def _refusal(
+    runtime: str,
+    settings: AgentSettings,
+    event: Json,
+    moment: Moment,
+    rules: Sequence[Rule],
+    recorder: Recorder,
+) -> str | None:
+    session_id = text(settings.session_id(event))
+
+    def read() -> list[shared_budgets.Use]:
+        uses = budget_uses(runtime, session_id, event, rules, admitting=True)
+        each_turn = [rule for rule in rules if rule.kind == "send" and moment == "step"]
+        return uses + [_turn_use(rule, runtime, session_id) for rule in each_turn]
+
+    uses, is_in_time = read(), True
+    if any(use.share.rule.limit - use.spent < _FAR for use in uses):
+        is_in_time, uses = recorder.wait(), read()
+    if refusal := shared_budgets.refusal(uses, set()):
+        return str(refusal)
+    if is_in_time and not recorder.has_failed():
+        return None
+    problem = "the session files were not recorded; `agent-spend watch --once` shows why"
+    return _unchecked([use.share.rule for use in uses], problem)
+
+
+def _turn_use(rule: Rule, runtime: str, session_id: str | None) -> shared_budgets.Use:
+    """Reads the cost of the session's newest open turn."""
+    with closing(open_store()) as store:
+        rows = [send.row for send in store.open_sends()]
+    own = [row for row in rows if (row.runtime, row.session_id) == (runtime, session_id)][-1:]
+    cost = sum(row.cost or 0 for row in own if not is_exempt(row.billing, rule.charged_only))
+    return shared_budgets.Use(Share(rule), "", cost, certain=True)
+
+
+def _unchecked(rules: Sequence[Rule], problem: str) -> str | None:
+    rule = next((rule for rule in rules if rule.fail_closed), None)
+    return rule and f"the budget {rule.spelled()} cannot be checked: {problem}"

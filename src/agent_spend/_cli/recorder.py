@@ -1,0 +1,123 @@
+"""Runs `watch --once` in the background, for a hook or the status line.
+
+Loading the engine and the prices takes several times as long as a hook may. So a hook only reads
+the ledger, and this recorder fills the ledger while the agent waits for its model.
+
+A marker file shows how far the recorder is. The hook makes it as `started`, and the recorder
+renames it to `reading` and then to `done`. It keeps the time at which the hook made it.
+"""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+from agent_spend._base.labels import SETTING as LABELS
+from agent_spend._base.ledger_location import locate
+from agent_spend._cli import settings_file
+
+_PATIENCE_SECONDS = 15
+"""A recorder that takes longer is no longer waited for. Agents give a hook 30 s or more."""
+_KEEP_SECONDS = 30 * 86_400
+
+
+def main(argv: list[str]) -> int:
+    from filelock import FileLock
+
+    from agent_spend._cli.main import main as command
+
+    marker = _folder() / argv[0]
+    started, reading, done = map(marker.with_suffix, (".started", ".reading", ".done"))
+    with FileLock(marker.with_name("lock")):  # only one process at a time can have an open turn
+        at, status = _time(started.replace(reading)), 1
+        try:
+            status = command(["watch", "--once"])
+        finally:
+            reading.write_text("failed" if status else "", "utf-8")
+            os.utime(reading, (at, at))
+            reading.replace(done)
+    for old in marker.parent.glob("*.labels"):
+        if time.time() - _time(old) > _KEEP_SECONDS:
+            old.unlink(missing_ok=True)
+    return status
+
+
+class Recorder:
+    """Starts and waits for the recorders of one agent's folder. It may raise `OSError`."""
+
+    def __init__(self, agent_folder: Path) -> None:
+        self._marker = _folder() / _name(f"{locate().where} {agent_folder}")
+
+    def start(self, session_id: str | None) -> None:
+        """Starts a recorder, unless one has been started and has yet to read the files."""
+        _folder().parent.mkdir(0o700, parents=True, exist_ok=True)
+        _folder().mkdir(exist_ok=True)
+        env = settings_file.given_environment()
+        # These labels are for this session alone, whichever process records it.
+        if (labels := env.pop(LABELS, None)) is not None and session_id:
+            (new := _folder() / f"{os.getpid()}.new").write_bytes(os.fsencode(labels))
+            new.replace(_labels_file(session_id))
+        elif session_id:
+            _labels_file(session_id).unlink(missing_ok=True)
+        if 0 <= time.time() - self._time("started") < _PATIENCE_SECONDS:
+            return
+        from subprocess import DEVNULL, Popen
+
+        self._marker.with_suffix(".started").touch()
+        Popen(
+            [sys.executable, "-P", "-m", "agent_spend", "recorder", self._marker.name],
+            stdin=DEVNULL,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
+            env=env,
+            start_new_session=True,
+            creationflags=0x08000000 if sys.platform == "win32" else 0,  # CREATE_NO_WINDOW
+        )
+
+    def last_started(self) -> float:
+        return max(map(self._time, ("started", "reading", "done")))
+
+    def wait(self) -> bool:
+        """Waits for the recorders that have been started. Returns whether they ended in time."""
+        started = self.last_started()
+        while self._time("done") < started - 1e-5:  # a time loses digits when it is set again
+            if not 0 <= time.time() - started < _PATIENCE_SECONDS:
+                return False
+            time.sleep(0.01)
+        return True
+
+    def has_failed(self) -> bool:
+        with suppress(FileNotFoundError):
+            return self._marker.with_suffix(".done").stat().st_size > 0
+        return False
+
+    def _time(self, state: str) -> float:
+        return _time(self._marker.with_suffix(f".{state}"))
+
+
+def labels_setting(session_id: str) -> str:
+    """Returns AGENT_SPEND_LABELS as a session's hooks had it, or else as this process has it."""
+    with suppress(OSError):
+        return os.fsdecode(_labels_file(session_id).read_bytes())
+    return os.environ.get(LABELS, "")
+
+
+def _labels_file(session_id: str) -> Path:
+    return _folder() / f"{_name(session_id)}.labels"
+
+
+def _folder() -> Path:
+    kind, where = locate()
+    return Path(f"{where if kind == 'file' else locate('').where}-hooks")
+
+
+def _name(text: str) -> str:
+    return blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
+
+
+def _time(path: Path) -> float:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime
+    return 0

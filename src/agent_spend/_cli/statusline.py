@@ -1,0 +1,67 @@
+"""`agent-spend statusline`: prints the session's cost, today's spend and the nearest budget."""
+
+import os
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from agent_spend._base.wire import Json, text, usd
+from agent_spend._cli.hook import budget_uses, read_event
+from agent_spend._cli.recorder import Recorder
+from agent_spend._cli.tables import money
+from agent_spend._cli.terminal import printable, write
+from agent_spend._engine.preflight import configured_rules
+from agent_spend._ledger import open_store
+from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.store import StoreError
+from agent_spend._ledger.totals import BILLINGS, Scope
+from agent_spend._sources import registry
+
+
+def main(argv: list[str]) -> int:
+    if argv:
+        import argparse
+
+        argparse.ArgumentParser(
+            prog="agent-spend statusline",
+            description="Print the session's cost, today's spend and the nearest budget on one"
+            " line. An agent runs this for its status line, with the session as JSON on stdin.",
+        ).parse_args(argv)
+    event = {} if sys.stdin.isatty() else read_event()
+    runtime, session_id, cost = _session(event)
+    parts = [] if cost is None else [f"session {money(cost)}"]
+    try:
+        parts.append(f"today {money(_today())}")
+        uses = budget_uses(runtime, session_id, event, configured_rules(), admitting=False)
+        if use := min(uses, key=lambda use: use.share.rule.limit - use.spent, default=None):
+            left = use.share.rule.limit - use.spent
+            state = f"{money(left)} left" if left > 0 else "used up"
+            parts.append(f"{use.share.rule.spelled()}: {state}")
+    except StoreError:
+        parts.append("the ledger cannot be read")
+    write(printable(" | ".join(parts)) + "\n", "utf-8")
+    return 0
+
+
+def _session(event: Json) -> tuple[str, str | None, int | None]:
+    """Returns the runtime, session and cost. It starts a recorder if the session has gone on."""
+    for runtime in registry.runtimes() if event else ():
+        settings = runtime.settings and runtime.settings(os.environ)
+        if settings and (line := settings.status_line(event)):
+            recorder, session_id = Recorder(settings.folder), text(settings.session_id(event))
+            with suppress(OSError, ValueError):
+                if Path(str(line.transcript)).stat().st_mtime > recorder.last_started():
+                    recorder.start(session_id)
+            return runtime.name, session_id, usd(line.cost_usd)
+    return "", None, None
+
+
+def _today() -> int:
+    """Returns the spend since local midnight, with that of open sends."""
+    midnight = int(time.mktime((*time.localtime()[:3], 0, 0, 0, 0, 0, -1)))
+    hours = range(midnight, int(time.time()) + 1, 3600)
+    cells = [cell for at in hours for kind in BILLINGS for cell in Scope().cells("hour", at, kind)]
+    with closing(open_store()) as store:
+        totals = store.read(Wanted(totals=tuple(cells))).totals
+    return sum(row.cost + row.open for row in totals.values())
