@@ -10,7 +10,7 @@ import pytest
 def once(box, sink, *options, **env):
     """Before the agent's first turn, this also keeps the turns from being history."""
     done = box.run(["agent-spend", "watch", "--once", *options], **sink.env() | env)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stderr
 
 
 def start(box, sink, *options, **env):

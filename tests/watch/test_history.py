@@ -24,9 +24,11 @@ def test_history_is_booked_on_its_days_and_never_exported(box, sink, session):
     once(box, sink)
     once(box, sink)
     rows = report(box, TZ="UTC")["rows"]
-    days = [str((datetime.now(UTC) - timedelta(ago)).date()) for ago in (40, 3, 2)]
-    assert [(row["day"], row["cost_usd"]) for row in rows] == [*zip(days, (1, 2, 4), strict=True)]
-    assert [row["unmetered_sends"] for row in rows] == [0, 0, 1]
+    days = [str((datetime.now(UTC) - timedelta(ago)).date()) for ago in (200, 40, 3, 2)]
+    assert [(row["day"], row["cost_usd"]) for row in rows] == [
+        *zip(days, (64, 1, 2, 4), strict=True)
+    ]
+    assert [row["unmetered_sends"] for row in rows] == [0, 0, 0, 1]
     assert box.run(["agent-spend", "flush"], **sink.env()).returncode == 0
     assert (sink.spans, sink.points("agent_spend.cost")) == ([], [])
 
