@@ -27,7 +27,7 @@ from opentelemetry.trace import (
 import agent_spend
 from agent_spend import Usage
 from agent_spend._engine import engine
-from agent_spend._export import sdk_state, session_gauge
+from agent_spend._export import gauges
 from tests.core.support import meter, spend
 
 RUNTIME = {"agent_spend.runtime": "acme"}
@@ -221,27 +221,13 @@ def test_a_burst_of_sessions_is_exported_over_the_next_collections_dearest_first
 
 
 def test_an_idle_session_leaves_the_gauge_and_comes_back_with_its_total(monkeypatch):
-    monkeypatch.setattr(session_gauge, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(gauges, "IDLE_SECONDS", 0)
     reader = InMemoryMetricReader()
     export_to(reader)
     spend("s", cost_usd=1)
     assert [sessions(reader), sessions(reader)] == [{"s": 1}, {}]
     spend("s", cost_usd=1)
     assert sessions(reader) == {"s": 2}
-
-
-def test_a_provider_that_cannot_release_sessions_gets_a_capped_gauge(monkeypatch, warnings):
-    monkeypatch.setattr(sdk_state, "forget", lambda instrument: False)
-    reader = InMemoryMetricReader()
-    export_to(reader)
-    seen = {}
-    for number in range(2500):
-        spend(str(number), cost_usd=1)
-        if number % 500 == 499:
-            seen |= sessions(reader)
-    assert len(seen) == 1900
-    (warning,) = warnings()
-    assert "1900 sessions" in warning
 
 
 def test_a_stream_that_is_collected_in_the_midst_of_an_export_does_not_deadlock():

@@ -10,7 +10,7 @@ from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 
 from agent_spend._base.guard import warn_once
 from agent_spend._engine.output import HasRequests
-from agent_spend._export import backends, names, settings, spans
+from agent_spend._export import names, settings, spans
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Record, Tokens, split
 
@@ -120,10 +120,10 @@ class RequestSpans:
         attributes: dict[str, spans.Value | None] = {
             names.OPERATION: "chat",
             names.MODEL: model,
-            names.REQUEST_TIER: charge.tier,
-            names.REQUEST_PROVISIONAL: not charge.final or None,
+            "agent_spend.request.tier": charge.tier,
+            "agent_spend.request.provisional": not charge.final or None,
             **spans.conversation(record),
-            **spans.costing(names.REQUEST_COST, charge.cost, charge.estimated),
+            **spans.costing("agent_spend.request.cost.usd", charge.cost, charge.estimated),
         }
         if charge.agent:
             attributes[names.AGENT_NAME] = charge.agent
@@ -140,7 +140,7 @@ class RequestSpans:
             by_agent[charge.agent].append(charge)
         for name, span in self._subagents.items():
             costs = [charge.cost for charge in by_agent[name] if charge.cost is not None]
-            cost = {names.SUBAGENT_COST: spans.usd(sum(costs) if costs else None)}
+            cost = {"agent_spend.subagent.cost.usd": spans.usd(sum(costs) if costs else None)}
             span.set_attributes(spans.known({**spans.conversation(record), **cost}))
             span.end(max(map(self._paid_ns, by_agent[name]), default=record.ended_ns))
 
@@ -178,7 +178,7 @@ def add_usage(
             names.MODEL: model,
             **spans.conversation(record),
             **dict(zip(names.TOKENS, tokens or (), strict=False)),
-            **backends.attributes(rows, model, cost, tokens),
+            **settings.backend_attributes(rows, model, cost, tokens),
         }
         limit.has_room(children.started)  # it holds money, so it is made in any case
         span = children.start(f"usage {model}", ("usage", number), attributes, record.started_ns)

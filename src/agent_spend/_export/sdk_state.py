@@ -43,18 +43,15 @@ def resource_of(provider: Any) -> Any:
     return getattr(getattr(provider, "_sdk_config", provider), "resource", None)
 
 
-def forget(instrument: object) -> bool:
-    """Drop all that the SDK has stored for an instrument of ours. Return False if it cannot.
+def forget(instrument: object) -> None:
+    """Drop all that the SDK has stored for an instrument of ours.
 
     The SDK keeps every attribute set for the life of the process, and across a fork.
     """
     real = _unwrapped(instrument)
-    try:
+    with suppress(AttributeError):
         for storage in real._measurement_consumer._reader_storages.values():
             storage._instrument_view_instrument_matches.pop(real, None)
-    except AttributeError:
-        return False
-    return True
 
 
 def unlock(instrument: object) -> None:

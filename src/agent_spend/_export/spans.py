@@ -19,7 +19,7 @@ from opentelemetry.trace import (
 
 from agent_spend._base.wire import dollars
 from agent_spend._engine.groups import PhaseSums
-from agent_spend._export import backends, names, settings
+from agent_spend._export import names, settings
 from agent_spend._model.events import Started
 from agent_spend._model.record import Record
 
@@ -32,7 +32,7 @@ def start(tracer: Tracer, started: Started, parent: Context) -> Span:
         names.OPERATION: "invoke_agent",
         names.AGENT_NAME: agent,
         names.RUNTIME: started.runtime,
-        names.ORIGIN: started.origin,
+        "agent_spend.origin": started.origin,
         **dict(started.labels),
     }
     name = f"invoke_agent {agent}"
@@ -88,20 +88,20 @@ def _attributes(record: Record) -> dict[str, Value]:
         names.OUTCOME: record.outcome,
         names.UNMETERED: record.reason is not None,
         names.UNMETERED_REASON: record.reason,
-        names.UNPROMPTED: record.unprompted or None,
-        names.STOPPED_BY: record.stopped_by,
+        "agent_spend.unprompted": record.unprompted or None,
+        "agent_spend.stopped_by": record.stopped_by,
         names.BILLING: record.billing or "unknown",
         names.MODEL: record.model,
         names.PHASE: record.phase,
         names.ERROR_TYPE: record.error_type,
-        names.SESSION_COST: usd(record.session_cost),
-        names.SESSION_REPORTED_COST: usd(record.reported_total),
+        "agent_spend.session.cost.usd": usd(record.session_cost),
+        "agent_spend.session.reported_cost.usd": usd(record.reported_total),
         **conversation(record),
-        **costing(names.COST, record.cost, record.estimated),
+        **costing("agent_spend.cost.usd", record.cost, record.estimated),
     }
     shows_usage = settings.shows_usage(record)
     if shows_usage and (rows := [backend.on_send for backend in settings.backends()]):
-        found.update(backends.attributes(rows, record.model, record.cost, record.tokens))
+        found.update(settings.backend_attributes(rows, record.model, record.cost, record.tokens))
     token_names = names.TOKENS if shows_usage else names.SEND_TOKENS
     found.update(zip(token_names, record.tokens or (), strict=False))
     return known(found)
@@ -112,7 +112,7 @@ def conversation(record: Record) -> dict[str, str | None]:
     labels = dict(record.labels)
     others = (it.session for it in settings.backends() if it.session and it.session not in labels)
     session = dict.fromkeys((names.SESSION, *others), record.session_id)
-    return session | {names.PROVIDER: record.provider}
+    return session | {"gen_ai.provider.name": record.provider}
 
 
 def costing(name: str, cost: int | None, estimated: bool) -> dict[str, Value]:
@@ -133,11 +133,11 @@ def end_phase(
     span: Span, phase: PhaseSums, outcome: str, error_type: str | None, ended_ns: int
 ) -> None:
     span.set_attribute(names.PHASE_OUTCOME, outcome)
-    span.set_attribute(names.PHASE_SENDS, phase.sends)
-    span.set_attribute(names.PHASE_UNMETERED_SENDS, phase.sends - phase.metered)
+    span.set_attribute("agent_spend.phase.sends", phase.sends)
+    span.set_attribute("agent_spend.phase.unmetered_sends", phase.sends - phase.metered)
     span.set_attributes(dict(zip(names.PHASE_TOKENS, phase.tokens, strict=False)))
     if phase.known_cost is not None:
-        span.set_attribute(names.PHASE_COST, dollars(phase.known_cost))
+        span.set_attribute("agent_spend.phase.cost.usd", dollars(phase.known_cost))
     if outcome not in ("passed", "cancelled"):
         span.set_attribute(names.ERROR_TYPE, error_type or outcome)
         span.set_status(StatusCode.ERROR)

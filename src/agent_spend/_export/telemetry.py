@@ -169,7 +169,7 @@ class Telemetry:
 
         expect(span)
         chosen = settings.backends() if settings.shows_usage(record) else []
-        if any(backend.needs_usage_spans for backend in chosen) and span.is_recording():
+        if any(not backend.on_send for backend in chosen) and span.is_recording():
             children = Children(self._real_tracer(), span, started)
             attempt(child_spans.add_usage, children, self._limit, record, charges, expect)
         spans.end(span, record)  # last, since a full queue drops the oldest

@@ -1,22 +1,81 @@
-"""Exports each shared budget's use as a gauge."""
+"""Exports each session's cost and each shared budget's use as gauges, in bounded memory."""
 
 import time
 from collections.abc import Iterable
+from operator import itemgetter
+from typing import NamedTuple
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from agent_spend._base.guard import warn_once
+from agent_spend._base.wire import dollars
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._export import names, sdk_state
 from agent_spend._export.settings import for_metrics
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.budgets import Share
+from agent_spend._model.record import Labels, Record
 
+MAX_EXPORTED = 1900  # below the SDK's limit of 2,000 attribute sets
+MAX_NEW = 1500  # leaves room for the expensive sessions that did not change
+MAX_WAITING = 10_000
 MAX_BUDGETS = 200
 IDLE_SECONDS = 30 * 60
 
-_Series = tuple[tuple[str, str], ...]
+_Key = tuple[str, str | Labels]
+"""The runtime, and the session or else the labels."""
+
+
+class _Reading(NamedTuple):
+    cost: int
+    changed_at: float
+    labels: Labels
+
+
+class SessionGauge:
+    """Exports the sessions that changed, and then the active ones, the most expensive first."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.clear()
+        self.instrument = meter.create_observable_gauge(
+            "agent_spend.session.cost", [self._observe], "{USD}", "A session's spend so far"
+        )
+
+    def clear(self) -> None:
+        self._changed: dict[_Key, _Reading] = {}
+        self._exported: dict[_Key, _Reading] = {}
+
+    def update(self, record: Record, cost: int) -> None:
+        """Note a session's cost. Sends with no session share a series, which has the highest."""
+        labels = for_metrics(record.labels)
+        key = record.runtime, record.session_id or labels
+        highest = self._changed.get(key) or self._exported.get(key)
+        if record.session_id or highest is None or highest.cost <= cost:
+            self._changed[key] = _Reading(cost, time.monotonic(), labels)
+        if len(self._changed) > MAX_WAITING + MAX_NEW:
+            self._changed = _most_expensive(self._changed, MAX_WAITING)
+
+    def select(self) -> None:
+        """Choose the sessions for the next collection."""
+        chosen = _most_expensive(self._changed, MAX_NEW)
+        self._changed = {key: it for key, it in self._changed.items() if key not in chosen}
+        since = time.monotonic() - IDLE_SECONDS
+        before = self._exported.items()
+        active = {key: it for key, it in before if key not in chosen and it.changed_at > since}
+        self._exported = chosen | _most_expensive(active, MAX_EXPORTED - len(chosen))
+
+    def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
+        sdk_state.forget(self.instrument)
+        for (runtime, session), reading in self._exported.items():
+            named = {names.SESSION: session} if isinstance(session, str) else {}
+            attributes = {names.RUNTIME: runtime, **named, **dict(reading.labels)}
+            yield Observation(dollars(reading.cost), attributes)
+
+
+def _most_expensive(readings: dict[_Key, _Reading], limit: int) -> dict[_Key, _Reading]:
+    """Return the sessions with the highest cost and, among equals, the newest."""
+    return dict(sorted(readings.items(), key=itemgetter(1), reverse=True)[:limit])
 
 
 class BudgetGauge:
@@ -35,7 +94,7 @@ class BudgetGauge:
     def clear(self) -> None:
         self._watched: dict[Share, tuple[Use, float]] = {}
         """Each budget's use, and when this process last met it."""
-        self._ratios: dict[_Series, float] = {}
+        self._ratios: dict[Labels, float] = {}
 
     def watch(self, uses: Iterable[Use]) -> None:
         self._watched.update((use.share, (use, time.monotonic())) for use in uses)
@@ -80,8 +139,8 @@ def _ratio(use: Use) -> float:
     return _spent_now(use) / limit if limit else 1.0
 
 
-def _series(share: Share) -> _Series:
+def _series(share: Share) -> Labels:
     rule = share.rule
     period = rule.per or ("session" if rule.kind == "session" else "lifetime")
     label = for_metrics(((rule.key, share.subject),)) if rule.kind == "label" else ()
-    return (names.BUDGET_KEY, rule.key), (names.BUDGET_PERIOD, period), *label
+    return ("agent_spend.budget.key", rule.key), ("agent_spend.budget.period", period), *label
