@@ -23,7 +23,7 @@ def serve(sends: int, requests: int) -> None:
             kept_open.append(await replay.unfinished(requests))
             if number * requests % 5000 == 0:  # or the replay would overrun the worker's queue
                 await asyncio.to_thread(catch_up)
-        # Real requests take seconds, so all but the last are in the books when the signal comes.
+        # Real requests take seconds, so all but the last are in the ledger when the signal comes.
         await asyncio.sleep(1.5)
         await asyncio.to_thread(catch_up)
         print("ready", flush=True)

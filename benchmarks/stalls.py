@@ -1,4 +1,4 @@
-"""The longest that an asyncio loop goes without running, while the books are slow.
+"""The longest that an asyncio loop goes without running, while the ledger or the prices are slow.
 
 Each case runs in a new process. A task that asks to be woken every millisecond notes its longest
 wait, while 200 sends start 2 ms apart. So the figure includes waits for the interpreter's lock.

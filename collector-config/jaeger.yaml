@@ -21,7 +21,7 @@ extensions:
             keys: ${env:JAEGER_DATA_DIR:-./jaeger-data}
             values: ${env:JAEGER_DATA_DIR:-./jaeger-data}
           ttl:
-            spans: 744h # 31 days, so that a month's dearest sessions still have their traces
+            spans: 744h # 31 days, so that a month's most expensive sessions still have their traces
   jaeger_query:
     storage:
       traces: disk

@@ -55,7 +55,7 @@ Panel = TypeVar("Panel", stat.Panel, bargauge.Panel, timeseries.Panel, table.Pan
 def added(
     measure: str, *where: str, by: str = "", over: str = "[$__range]", filtered_as: str = ""
 ) -> str:
-    """The sum of what the books added to a measure."""
+    """The sum of what the rules added to a measure."""
     filters = FILTERS[filtered_as or measure]
     matchers = ", ".join([f'agent_spend_added="{measure}"', *filters, *where])
     grouping = f" by ({by}) " if by else ""
@@ -161,7 +161,7 @@ def cost_per_send() -> timeseries.Panel:
 
 
 def send_quantiles() -> bargauge.Panel:
-    """Buckets are too many to book, so this reads one hour of them from each process."""
+    """Buckets are too many to record, so this reads one hour of them from each process."""
     buckets = f"agent_spend_send_cost_bucket{{{SERVICE}, {RUNTIME}}}"
     now, before = (f"last_over_time({buckets}[1h]{offset})" for offset in ("", " offset 1h"))
     growth = f"sum by (le) ({now} - {before} or {now})"
@@ -288,7 +288,7 @@ def rows() -> dict[str, list[Any]]:
 
 
 def label_filter(name: str, label: str) -> dashboard.QueryVariable:
-    """A send under way has only its cost on the books, and an unmetered one may have none."""
+    """A send under way has only its cost recorded, and an unmetered one may have none."""
     return (
         dashboard.QueryVariable(name)
         .label(name.title())

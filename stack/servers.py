@@ -123,12 +123,12 @@ class Stack:
         return to_prometheus + to_jaeger
 
     def settle(self) -> None:
-        """Wait until everything that the Collector has taken is delivered, and on the books."""
+        """Wait until everything that the Collector has taken is delivered and recorded."""
         wait_for("delivery", lambda: not self.queued())
         self.wait_for_books()
 
     def wait_for_books(self) -> None:
-        """Wait until the books have been made up at a time after now."""
+        """Wait until the rules have recorded the totals at a time after now."""
         made_up = f"agent_spend:books_as_of > {time.time()}"
         wait_for("the rules to run", lambda: self.query(made_up))
 

@@ -49,13 +49,13 @@ class History:
         totals = [("cost", f"{team},{phase},{model}", usd), ("sends", f"{team},{phase}", 1)]
         totals += [("phases", ended, 1), ("phase_cost", ended, usd)]
         totals += [("tokens", f'{service},{model},gen_ai_token_type="{t}"', 9) for t in TOKEN_TYPES]
-        booked = [*totals, ("send_cost", service, usd)]
-        for measure, labels, value in [*booked, ("session_cost", session, usd)]:
+        recorded = [*totals, ("send_cost", service, usd)]
+        for measure, labels, value in [*recorded, ("session_cost", session, usd)]:
             seen = f'{{agent_spend_seen="{measure}",{labels},{instance}}} {value} {at}'
             yield from (f"agent_spend:unbooked{seen}", f"agent_spend:books{seen}")
         for measure, labels, value in totals:
             yield f"agent_spend_{measure}_total{{{labels},{instance}}} {value} {at}"
-        for measure, labels, value in booked:
+        for measure, labels, value in recorded:
             yield f'agent_spend:books{{agent_spend_added="{measure}",{labels}}} {value} {at}'
         yield f"agent_spend_session_cost{{{session},{instance}}} {usd} {at}"
         yield f"target_info{{{job},{instance}}} 1 {at}"

@@ -8,7 +8,7 @@ from harness.programs import victoriametrics
 from stack.servers import Server, Stack
 from stack.web import wait_for
 
-# A new series can take 15 s to show in queries, and the books must see their own last result.
+# A new series can take 15 s to show in queries, and the rules must see their own last result.
 INTERVAL_SECONDS = 30
 STORE_FLAGS = [
     "-opentelemetry.usePrometheusNaming",
@@ -30,7 +30,7 @@ class VictoriaStack(Stack):
     otlp_path = "/opentelemetry"
 
     def wait_for_books(self) -> None:
-        """One evaluation finds what is new, and only the next one books it."""
+        """One evaluation finds what is new, and only the next one records it."""
         made_up = f"agent_spend:books_as_of > {time.time() + INTERVAL_SECONDS}"
         wait_for("the rules to run twice", lambda: self.query(made_up))
 

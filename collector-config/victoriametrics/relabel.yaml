@@ -14,7 +14,7 @@
   target_label: instance
 
 # Add any other resource attribute that differs between the processes of one service. Each would
-# split the books, and a shared budget's alert, by process.
+# split the recorded totals, and a shared budget's alert, by process.
 - if: *ours
   action: labeldrop
   regex: service_(name|namespace|version|instance_id)|telemetry_(sdk|auto|distro)_.+|process_(pid|parent_pid)|host_(name|id)|container_id|k8s_pod_(name|uid)

@@ -9,5 +9,5 @@ from tests.backends.support import request, sending
 with sending() as tell:
     tell(request("a", 1, agent="explorer"), request("b", 2, agent="explorer", final=False))
     trace.get_tracer_provider().force_flush()
-    print("booked", flush=True)
+    print("recorded", flush=True)
     sys.stdin.readline()

@@ -16,7 +16,7 @@ def request(key, usd=1, **more):
 
 @contextmanager
 def sending(session_id="s", started_ns=None):
-    """An open send, as a built-in runtime's decoder has it. Facts are booked as they are told."""
+    """An open send, as a built-in runtime's decoder has it. Reports are recorded at once."""
     channel = connect(lambda _: Decoder())
     send = channel.begin("acme", session_id, started_ns=started_ns)
 

@@ -160,7 +160,7 @@ def test_an_adopter_completes_the_tree_of_a_killed_send(box, sink):
     env["OTEL_METRICS_EXPORTER"] = "none"  # it takes only traces
     command = ["opentelemetry-instrument", sys.executable, HERE / "service.py"]
     service = box.popen(command, stdin=PIPE, PYTHONPATH=str(HERE.parents[1]), **env)
-    assert service.stdout.readline() == "booked\n"
+    assert service.stdout.readline() == "recorded\n"
     service.kill()
     service.wait()
     assert request_costs(sink.spans) == [1]

@@ -1,6 +1,6 @@
 """One session's facts in any order, from two sources, with repeats and crashes, come to its bill.
 
-A process is a set of books that the test drives by hand, so that it can die before any one of its
+A process is a recorder that the test drives by hand, so that it can die before any one of its
 writes. The engine then finishes its work from the ledger and the session file.
 """
 
@@ -142,7 +142,7 @@ def recover(session):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_bill_is_booked_once(exported, any_ledger, monkeypatch, seed):
+def test_the_bill_is_recorded_once(exported, any_ledger, monkeypatch, seed):
     store = open_store()
     if any_ledger == "memory":  # so that it outlives its processes
         monkeypatch.setattr(writer, "open_store", lambda: store)
@@ -156,7 +156,7 @@ def test_the_bill_is_booked_once(exported, any_ledger, monkeypatch, seed):
         assert exported.total("agent_spend.cost") == pytest.approx(session.bill / 1e9, abs=1e-12)
 
     assert [row.cost for row in store.history(0, 2**62)] == bills
-    assert (store.open_sends(), store.orphans(9)) == ([], {})
+    assert (store.open_sends(), store.orphans()) == ([], {})
     store.close()
     copies = {(s.context.span_id, s.attributes["agent_spend.cost.usd"]) for s in exported.sends}
     assert sorted(usd for _, usd in copies) == sorted(bill / 1e9 for bill in bills)

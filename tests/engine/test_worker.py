@@ -1,4 +1,4 @@
-"""What callers can count on while one worker keeps the books."""
+"""What callers can count on while one worker records the sends."""
 
 import asyncio
 import threading

@@ -20,8 +20,8 @@ QUICK = {"OTEL_METRIC_EXPORT_INTERVAL": "100", "OTEL_BSP_SCHEDULE_DELAY": "100"}
 NEVER = {"OTEL_METRIC_EXPORT_INTERVAL": "600000", "OTEL_BSP_SCHEDULE_DELAY": "600000"}
 
 
-def flush(service, **env):
-    return service.box.run(["agent-spend", "flush"], **service.sink.env() | env)
+def flush(service, *options, **env):
+    return service.box.run(["agent-spend", "flush", *options], **service.sink.env() | env)
 
 
 def assert_delivered(service, costs, **env):
@@ -143,10 +143,11 @@ def test_an_offline_watcher_is_killed(service):
 
 def test_celery_prefork_children_export_at_a_warm_shutdown(service, tmp_path):
     with Redis(tmp_path / "broker") as broker:
+        url = broker.url.partition("?")[0]
         service.write(f"""
             from celery import Celery
 
-            app = Celery("app", broker={broker.url!r}, backend={broker.url!r})
+            app = Celery("app", broker={url!r}, backend={url!r})
 
             @app.task(name="work")
             def work():
@@ -199,6 +200,41 @@ def test_a_killed_service_is_delivered_only_to_its_own_endpoint(service):
             assert any(address in line and "$1.00" in line for line in said.splitlines()), said
         assert (other.total(COST), len(other.sends)) == (2, 1)
     assert_delivered(service, [1])
+
+
+def test_flush_gives_up_what_waits_for_an_endpoint_that_is_gone(service):
+    source = "[spend(1) for _ in range(30)]; leave_open(2); time.sleep(0.5)"
+    with OtlpSink() as gone:
+        killed(service, source, **gone.env(), **NEVER)
+        address = gone.endpoint().removeprefix("http://")
+        assert flush(service, "--discard", "another:4317").returncode == 1
+        assert flush(service).returncode == 1
+        done = flush(service, "--discard", address, **gone.env())
+        assert done.stdout == f"Gave up delivering 31 sends of $32.00 to {address}.\n"
+        assert (gone.spans, gone.total(COST)) == ([], 0)
+    assert_delivered(service, [])
+    assert "$32.00" in service.box.run(["agent-spend", "report"]).stdout
+
+
+def test_flush_fails_only_while_a_running_process_cannot_deliver(service):
+    service.sink.status = lambda _: 500
+    source = """
+        import logging
+
+        logging.disable()
+        agent_spend.configure()
+        spend(1)
+        print("ready", flush=True)
+        while True:
+            spend(0)
+            time.sleep(0.1)
+    """
+    assert service.start(source, **QUICK).stdout.readline() == "ready\n"
+    refused = flush(service)
+    assert (refused.returncode, "sends of $1.00 to 127.0.0.1" in refused.stderr) == (1, True)
+    service.sink.status = lambda _: 200
+    service.sink.wait_for(lambda: 1 in service.costs)
+    assert flush(service).returncode == 0
 
 
 @pytest.mark.parametrize("ledger", ["redis", "sqlite"])

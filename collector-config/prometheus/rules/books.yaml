@@ -1,4 +1,4 @@
-# Books each dollar once. increase() cannot: it misses the first sample of a series, which is
+# Records each dollar once. increase() cannot: it misses the first sample of a series, which is
 # all that a one-send process has, and a rule over the last minute misses what arrives late.
 #
 # These rules compare each process's running total with the total that they last saw, and record
@@ -11,14 +11,14 @@
 # Grafana Cloud repeats that label as `service_instance_id`.
 #
 # In every file here, a rule that reads another must stay right if it gets that rule's previous
-# result, as it does under vmalert. Only the books must see their own last result.
+# result, as it does under vmalert. Only agent_spend:books must see its own last result.
 
 groups:
   - name: agent-spend-books
     rules:
-      # The totals that differ from the books, held still for the rules below. 25h is the limit
+      # The totals that changed since they were recorded, copied for the rules below. 25h is the limit
       # of lateness, and must exceed Prometheus's out_of_order_time_window. A total that is
-      # still exported unchanged comes up again every 25h, which keeps it on the books.
+      # still exported unchanged comes up again every 25h, so that it is not forgotten.
       # A session must not come up again, or it would raise its alert a second time.
       # Mimir adds no _total to a counter's name. VictoriaMetrics rounds what it stores, so a total
       # that differs by less than half a nanodollar is the same.
@@ -68,6 +68,6 @@ groups:
           or
           agent_spend:unbooked
 
-      # Whatever Prometheus had at this time is on the books.
+      # Whatever Prometheus had at this time has been recorded.
       - record: agent_spend:books_as_of
         expr: time()

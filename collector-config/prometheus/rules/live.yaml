@@ -1,5 +1,5 @@
 # What must be seen while a send still runs. These rules read only the last few minutes, so
-# they can run more often than the books. `agent-spend doctor` counts on this interval.
+# they can run more often than books.yaml. `agent-spend doctor` counts on this interval.
 
 groups:
   - name: agent-spend-live

@@ -4,59 +4,106 @@ import argparse
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import closing
 
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.doctor.finding import counted
+from agent_spend._cli.ledger_reading import patiently
 from agent_spend._cli.terminal import printable, write
 from agent_spend._engine import lifecycle
+from agent_spend._engine.output import NoOutput
 from agent_spend._export import telemetry
 from agent_spend._export.commands import Export
 from agent_spend._ledger import open_store
-from agent_spend._ledger.store import StoreError
+from agent_spend._ledger.entries import Destination
+from agent_spend._ledger.store import UNDELIVERED, Store, StoreError
 from agent_spend._model.budgets import money
 from agent_spend._sources.orphans import recover_now
 
 _EXPORT_SECONDS = 20.0
 _TRIES = 3
+_RUNNING_SECONDS = 10.0
+"""A running process gets this long to deliver its own sends. Ours export every 5 s."""
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(
         prog="agent-spend flush",
         description="Finish the sends of dead processes, and export what they had not delivered."
         " Run it with their AGENT_SPEND_LEDGER and their OTEL_EXPORTER_OTLP_* variables.",
         epilog="The exit status is 1 while something is left undelivered.",
-    ).parse_args(argv)
+    )
+    parser.add_argument(
+        "--discard",
+        metavar="ENDPOINT",
+        help="give up what dead processes left for this endpoint, as `status` names it;"
+        " reports and budgets still count it",
+    )
+    discard = parser.parse_args(argv).discard
     logging.basicConfig(format="%(message)s")
-    export = Export()
-    sends, cost, failure = recover_now(_EXPORT_SECONDS, _TRIES)
-    lifecycle.end_open()
-    problems = []
-    if lifecycle.deliver(time.monotonic() + 1):
-        problems.append(f"{export.problem()}; run this again")
-    elif sends:
-        write(f"Finished what dead processes left: {counted(sends, 'send')} of {money(cost)}.\n")
     with closing(open_store()) as store:
         try:
-            if isinstance(failure, StoreError):
-                raise failure
-            waiting = [it for it in ledger_reading.patiently(store.outbox) if it.orphaned_sends]
+            problems = list(_deliver(store) if discard is None else _discard(store, discard))
         except StoreError as error:
-            return _fail(
-                [f"the ledger cannot be used: {error}", ledger_reading.remedy(store, error)]
-            )
-    for it in waiting:
-        text = f"undelivered: {counted(it.orphaned_sends, 'send')} of {money(it.orphaned_cost)}"
-        is_ours = it.endpoint == telemetry.current().destination.endpoint
-        remedy = "" if is_ours else "; run this with the OTEL_* variables of that endpoint"
-        problems.append(f"{text}, for {it.name}{remedy}")
-    if not (sends or problems):
-        write("No dead process has left a send in the ledger.\n")
-    return _fail(problems)
-
-
-def _fail(problems: list[str]) -> int:
+            problems = [f"the ledger cannot be used: {error}", ledger_reading.remedy(store, error)]
     for problem in problems:
         print(f"agent-spend flush: {printable(problem)}", file=sys.stderr)
     return 1 if problems else 0
+
+
+def _deliver(store: Store) -> Iterator[str]:
+    """Export what dead processes left, and yield the problems."""
+    export = Export()
+    sends, cost, failure = recover_now(_EXPORT_SECONDS, _TRIES)
+    lifecycle.end_open()
+    if has_failed := lifecycle.deliver(time.monotonic() + 1):
+        yield f"{export.problem()}; run this again"
+    elif sends:
+        write(f"Finished what dead processes left: {_amount(sends, cost)}.\n")
+    if isinstance(failure, StoreError):
+        raise failure
+    left = [it for it in patiently(store.outbox) if it.orphaned_sends]
+    for it in left:
+        is_ours = it.endpoint == telemetry.current().destination.endpoint
+        advice = "" if is_ours else "; run this with that endpoint's OTEL_* variables, or --discard"
+        yield f"undelivered: {_amount(it.orphaned_sends, it.orphaned_cost)}, for {it.name}{advice}"
+    if left or has_failed:
+        return
+    if not sends:
+        write("No dead process has left a send in the ledger.\n")
+    if not _running_processes_deliver(store):
+        for it in (it for it in patiently(store.outbox) if it.sends):
+            yield f"running processes have yet to deliver {_amount(it.sends, it.cost)} to {it.name}"
+
+
+def _running_processes_deliver(store: Store) -> bool:
+    """Wait for the sends that are undelivered now. A busy service always has newer ones."""
+
+    def undelivered() -> set[str]:
+        return set(patiently(lambda: store.tables([UNDELIVERED]))[0])
+
+    deadline, waiting = time.monotonic() + _RUNNING_SECONDS, undelivered()
+    while waiting and time.monotonic() < deadline:
+        time.sleep(0.5)
+        waiting &= undelivered()
+    return not waiting
+
+
+def _discard(store: Store, name: str) -> Iterator[str]:
+    """Finish the sends that dead processes left for an endpoint, and export nothing."""
+    nowhere = NoOutput()
+    lifecycle.engine(lambda: nowhere)
+    chosen = [it for it in patiently(store.outbox) if it.name == name and it.orphaned_sends]
+    if not chosen:
+        yield f"no dead process has left a send for {name}"
+    for it in chosen:
+        nowhere.destination = Destination(it.endpoint, it.name)
+        sends, cost, failure = recover_now(_EXPORT_SECONDS, _TRIES)
+        if isinstance(failure, StoreError):
+            raise failure
+        write(f"Gave up delivering {_amount(sends, cost)} to {printable(name)}.\n")
+
+
+def _amount(sends: int, cost: int) -> str:
+    return f"{counted(sends, 'send')} of {money(cost)}"

@@ -118,8 +118,10 @@ class Outbox:
                 self.count()
 
     def expect_no_answer(self, send: Send) -> None:
-        """Take a span for delivered after a while, since its exporter does not confirm."""
-        if (pending := self._pending.get(send.ledger_id)) and not pending.progress.span:
+        """Count a span as delivered after a while, since no exporter will confirm it."""
+        if not send.span.get_span_context().trace_flags.sampled:  # it is not exported at all
+            self.spans_arrived([send.ledger_id])
+        elif (pending := self._pending.get(send.ledger_id)) and not pending.progress.span:
             due = time.monotonic() + span_delay() + _DELIVERY_SECONDS
             self._span_timers.append((due, send.ledger_id))
 
@@ -145,10 +147,10 @@ class Outbox:
         """Add to the counters what the sends have spent since the last collection."""
         sends, self._uncounted = self._uncounted, {}
         known = [it for send in sends if (it := self._pending.get(send.ledger_id))]
-        if known and not self._has_counted:
+        first = next((it for it in known if not it.output.is_recovered), None)
+        if first is not None and not self._has_counted:
             self._has_counted = True
-            if (first := known[0]).output.confirms_counters and not first.output.is_recovered:
-                first.progress = first.progress._replace(first=True)
+            first.progress = first.progress._replace(first=first.output.confirms_counters)
         # Writing shows whether the ledger answers, and whether each send is still ours.
         lost = self._save(known) if known else set()
         hold = bool(known) and self._must_hold()

@@ -187,7 +187,8 @@ class Send:
 
     def _report_usage(self, usage: Usage) -> None:
         known, provider = self.about, text(usage.provider)
-        if usage.session_id is not None or not known.model or (provider and not known.provider):
+        is_new_session = usage.session_id not in (None, known.session_id)
+        if is_new_session or not known.model or (provider and not known.provider):
             model = known.model or text(usage.model)
             self._take(SendInfo(id_text(usage.session_id), model, known.provider or provider))
         for event in events_of(usage):
