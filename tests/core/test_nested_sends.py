@@ -106,3 +106,16 @@ def test_nested_sends_that_are_open_at_exit_are_booked_once(exported):
         restart()
     assert exported.costs == [0, 1]
     assert exported.outcomes == ["died", "died"]
+
+
+def test_sixty_sends_inside_one_another_each_keep_their_own_cost(exported):
+    def delegate(depth):
+        with agent_spend.send("acme", includes_nested=True) as send:
+            if depth > 1:
+                delegate(depth - 1)
+            else:
+                assert exported.total("agent_spend.cost") == 0  # this writes the open sends
+            send.report(Usage(cost_usd=depth))
+
+    delegate(60)
+    assert [span.attributes["agent_spend.cost.usd"] for span in exported.sends] == [1] * 60

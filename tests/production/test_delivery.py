@@ -170,7 +170,10 @@ def test_celery_prefork_children_export_at_a_warm_shutdown(service, tmp_path):
 
 
 def test_sigterm_with_more_open_sends_than_there_is_time_for(service):
-    source = "[leave_open(0.02) for _ in range(4000)]; spend(1); time.sleep(0.3)"
+    source = (
+        "import contextvars; [contextvars.Context().run(leave_open, 0.02) for _ in range(4000)];"
+        " spend(1); time.sleep(0.3)"
+    )
     killed(service, source, signal.SIGTERM, **NEVER)
     assert_delivered(service, [0.02] * 4000 + [1])
 

@@ -52,7 +52,7 @@ class Scene:
         until(lambda: state(self.process.pid) in "ZT")
         if number == signal.SIGKILL:
             self.process.wait()
-            until(lambda: read("orphans", 9))
+            until(lambda: read("orphans"))
 
     def flush(self, at_once=1):
         flushes = [
@@ -118,7 +118,7 @@ def test_a_paused_process_that_lost_its_lease_counts_nothing_twice(service, serv
     scene = Scene(service, server.url)
     scene.start("metrics.get_meter_provider().force_flush()")
     scene.kill(signal.SIGSTOP)
-    until(lambda: read("orphans", 9))
+    until(lambda: read("orphans"))
     scene.flush()
     (service.box.cwd / "go").touch()
     scene.process.send_signal(signal.SIGCONT)
@@ -156,7 +156,7 @@ def test_a_process_that_exports_nothing_leaves_the_dead_to_one_that_does(
     scene.kill()
     assert run.finish(metered("pass"), **scene.env | setting)[0] == 0
     assert service.box.run(["agent-spend", "flush"], **scene.env | setting).returncode == 1
-    assert len(read("orphans", 9)) == 2
+    assert len(read("orphans")) == 2
 
 
 def test_what_flush_cannot_deliver_waits_in_the_ledger(service, path):

@@ -1,7 +1,7 @@
 """Keeps each send pending in the ledger until its span and its dollars have been delivered.
 
 Spend is added to the counters when metrics are collected. Once an exporter confirms that
-collection, the ledger is told how much of each send has arrived. Counters are cumulative, so a
+collection, the ledger records how much of each send has arrived. Counters are cumulative, so a
 live process catches up with its next export. What a dead one leaves is delivered by `recovery`.
 """
 
@@ -38,6 +38,7 @@ class _Pending:
     output: Output
     phase: PhaseSums | None
     progress: Progress = field(default_factory=Progress)
+    is_open: bool = False
     counted: Amounts = _NOTHING
     collection: int = 0
     """The number of the collection that last added to `counted`."""
@@ -88,8 +89,12 @@ class Outbox:
         return any(it.output.is_recovered for it in self._pending.values())
 
     def undelivered(self) -> int:
-        """Return the number of sends that this process has yet to deliver."""
-        return len(self._pending)
+        """Return the number of sends that have something to deliver. An open one may have none.
+
+        Any thread may call it.
+        """
+        unconfirmed = {it for sends in [*self._unconfirmed.values()] for it in [*sends]}
+        return sum(not it.is_open or it in unconfirmed for it in [*self._pending.values()])
 
     # What happens to a send
 
@@ -106,8 +111,10 @@ class Outbox:
                 self._add(pending)
         elif send.closed and not send.output.destination.endpoint:
             self.forget(send.ledger_id)
-        if pending and self._writer.is_open and not self._writer.ledger.is_behind:
-            pending.stored, pending.held = send.record, None
+        if pending is not None:
+            pending.is_open = not send.closed
+            if self._writer.is_open and not self._writer.ledger.is_behind:
+                pending.stored, pending.held = send.record, None
         record = send.record
         if send.closed or (record and (record.cost or record.tokens)) or send.counted != _NOTHING:
             if not self._uncounted:

@@ -199,15 +199,24 @@ class Recorder:
         self.changed(send)
 
     def _note_nested(self, send: Send) -> None:
-        """Tell an adapter's send what the sends inside it have cost."""
+        """Tell an adapter's send, and those inside it, what the sends inside each have cost."""
+        so_far: dict[Send, int] = {}
+        for inner in sorted(self._open_inside(send), key=lambda it: len(self._open_inside(it))):
+            self._add_nested(inner, so_far)  # the innermost come first
+            so_far[inner] = self.writer.cost_so_far(inner)[1].cost or 0
+        self._add_nested(send, so_far)
+
+    def _open_inside(self, send: Send) -> list[Send]:
+        """Return the open sends at any depth. A stream can end after the send around it."""
+        return list(filter(None, map(self.open.get, send.enclosure.open))) if send.enclosure else []
+
+    def _add_nested(self, send: Send, so_far: dict[Send, int]) -> None:
         if (enclosure := send.enclosure) is None:
             return
         costs = enclosure.costs.copy()
-        # A stream that was left can end after the send around it.
-        for inner in filter(None, map(self.open.get, enclosure.open)):
-            self._note_nested(inner)
+        for inner in self._open_inside(send):
             session = inner.session if send.ended else ("", None)  # only closing moves a baseline
-            costs[session] += self.writer.cost_so_far(inner)[1].cost or 0
+            costs[session] += so_far.get(inner, 0)
         if costs.total():
             in_session = costs[send.session] if send.about.session_id else 0
             send.add(Nested(in_session, costs.total() - in_session, enclosure.certain))
