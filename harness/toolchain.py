@@ -121,6 +121,10 @@ def redis_server() -> Path:
     return _on_path("redis-server", "apt-get install redis-server, or brew install redis")
 
 
+def chromium() -> Path:
+    return _on_path("chromium", "apt-get install chromium, or brew install chromium")
+
+
 def node() -> Path:
     return _on_path("node", "apt-get install nodejs, or brew install node")
 

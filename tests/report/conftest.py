@@ -22,6 +22,11 @@ def zone():
     time.tzset()
 
 
+@pytest.fixture(autouse=True)
+def _no_session_files(monkeypatch):
+    monkeypatch.setattr("agent_spend._sources.registry.session_files", lambda _: ())
+
+
 @pytest.fixture
 def report(capsys):
     """Runs the command, and returns what it printed."""

@@ -37,6 +37,8 @@ def test_pruning_takes_only_what_tells_sessions_and_sends_apart(report, document
     monkeypatch.setattr(retention, "MAX_SENDS", 300)
     old = [entry(2, "2020-01-15 12:00", {"team": "a"}, phase="p", billing="api") for _ in range(50)]
     book(*old, *(entry(1, session_id="s") for _ in range(450)))
+    with closing(open_store()) as store:
+        retention.prune(store)
     for by in "month", "hour", "runtime", "model", "billing", "phase", "label", "label:team":
         found = document("--by", by)
         figures = [found["total"][name] for name in ("cost_usd", "sends", "lower_bound")]

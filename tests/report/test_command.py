@@ -21,7 +21,7 @@ def test_a_missing_ledger_says_how_to_start_and_is_not_made():
         done = box.run(["agent-spend", "report"])
         assert (done.returncode, done.stderr) == (0, "")
         assert f"No sends yet in {box.home}/.local/state/agent-spend" in done.stdout
-        assert done.stdout.index("agent-spend watch --once") < done.stdout.index("agent-spend run")
+        assert done.stdout.index("agent-spend\n") < done.stdout.index("agent-spend run")
         assert not list(box.home.iterdir())
 
 
@@ -49,7 +49,7 @@ def test_an_empty_range_is_not_an_empty_ledger(report):
 
 def test_a_ledger_in_memory_is_explained(report, monkeypatch):
     monkeypatch.setenv("AGENT_SPEND_LEDGER", "memory")
-    assert "no send outlasts its process" in report()
+    assert "so nothing is kept" in report()
 
 
 def execute(path, statement):
@@ -62,9 +62,7 @@ def execute(path, statement):
     [
         (lambda path: path.write_text("not a database\n" * 99), [], "file is not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9000]), [], "malformed"),
-        (lambda path: execute(path, "UPDATE sends SET labels = '{'"), ["--by", "label"], "damaged"),
-        (lambda path: execute(path, "UPDATE sends SET cost = 'x'"), [], "damaged"),
-        (lambda path: execute(path, "UPDATE details SET parts = '[[]]'"), [], "damaged"),
+        (lambda path: execute(path, "UPDATE records SET value = x'00'"), ["--by=send"], "damaged"),
         (lambda path: execute(path, "PRAGMA user_version = 99"), [], "needs a newer agent-spend"),
     ],
 )
@@ -103,6 +101,9 @@ def test_a_writer_does_not_hold_up_a_report(document, ledger):
         ("--where day=2026-11", "more than one day"),
         ("--top 0", "1 or more"),
         ("--session=", "needs an id"),
+        ("--focus --by month", "rows for each day"),
+        ("--focus --top 3", "every row"),
+        ("--html=", "needs the name of a file"),
         ("--session a --by day", "--where session=ID"),
     ],
 )

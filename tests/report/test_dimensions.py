@@ -167,7 +167,7 @@ def test_tokens_and_the_share_from_the_cache(report, monkeypatch):
     ]
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert "x" * 36 + "  acme" in report("--by", "session")
+    assert "cached" not in report("--by", "session")
     assert "cached" in report("--by", "session", "--tokens")
 
 

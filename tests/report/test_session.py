@@ -9,7 +9,7 @@ import pytest
 from agent_spend._cli.main import main
 from agent_spend._ledger import open_store
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.events import Charge, SendTotal, Unmetered
+from agent_spend._model.events import Charge, SendInfo, SendTotal, Unmetered
 from tests.exported import restart
 from tests.ledger.support import FORMAT_1, USD, make, opened
 from tests.report.books import book, entry, request, run_send
@@ -43,21 +43,22 @@ def session(shared_ledger, exported):
 
 @pytest.mark.usefixtures("session")
 def test_a_session_is_a_tree_that_adds_up(report, document):
-    assert report("--session", "abc").splitlines()[:-1] == [
-        "Session abc-1 (acme), 2 sends",
+    title, *lines, _ = report("--session", "abc").splitlines()
+    assert (title[:20], title[-10:]) == ("Session abc-1 (acme,", "), 2 sends")
+    assert lines == [
         "",
-        "send, agent, request                                  cost ",
-        "2026-12-01 10:30:00 passed                           $6.50 ",
-        "├─ scout                                             $5.00 ",
-        "│  ├─ 10:00:02 haiku                                 $2.00 ",
-        "│  └─ 10:20:03 haiku                                 $3.00 ",
-        "├─ main                                              $1.00 ",
-        "│  └─ 10:00:01 opus                                  $1.00 ",
-        "└─ (not explained by requests)                       $0.50 ",
+        "send, agent, request                                  cost",
+        "2026-12-01 10:30:00 passed                           $6.50",
+        "├─ scout                                             $5.00",
+        "│  ├─ 10:00:02 haiku                                 $2.00",
+        "│  └─ 10:20:03 haiku                                 $3.00",
+        "├─ main                                              $1.00",
+        "│  └─ 10:00:01 opus                                  $1.00",
+        "└─ (not explained by requests)                       $0.50",
         "2026-12-01 11:30:00 passed, unmetered: cut_request   $3.00+",
-        "└─ main                                              $3.00 ",
-        "   ├─ 11:00:01 opus                                  $4.00 ",
-        "   └─ (not explained by requests)                   -$1.00 ",
+        "└─ main                                              $3.00",
+        "   ├─ 11:00:01 opus                                  $4.00",
+        "   └─ (not explained by requests)                   -$1.00",
         "-----------------------------------------------------------",
         "total                                                $9.50+",
         "",
@@ -92,3 +93,17 @@ def test_sends_of_format_1_and_open_ones_are_in_the_tree(document, path):
         ledger.post([opened("a", USD, session_id="resumable")])
         *_, last = document("--session", "res")["children"]
     assert (last["remark"], last["cost_usd"], last["lower_bound"]) == ("open", 1, True)
+
+
+@pytest.mark.usefixtures("exported")
+def test_the_tree_has_the_dollars_of_each_kind_of_token(report, document):
+    # For a million tokens: $5 of input, $0.50 of reads, $6.25 or $10 of writes, and $25 of output.
+    tokens = 100_000, 4_000, 60_000, 30_000, 10_000, 2
+    paid = request(0.425, model="claude-opus-4-5", tokens=tokens)
+    run_send(SendInfo(provider="anthropic"), paid, request(1, model="house", tokens=(10, 10)))
+    tree = document("--session", "s")
+    uses = "input", "cache_read", "cache_write", "output", "other"
+    assert [tree[f"{use}_usd"] for use in uses] == pytest.approx([0.05, 0.03, 0.225, 0.1, 1.02])
+    *_, total, _, note, _ = report("--session", "s").splitlines()
+    assert total.split()[2:] == ["$0.05", "$0.03", "$0.23", "$0.10", "$1.02"]
+    assert note.startswith("The total is made of: input $0.05, cache read $0.03,")

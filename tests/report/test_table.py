@@ -9,6 +9,7 @@ from tests.report.books import book, entry
 def on_screen(report, monkeypatch):
     def run(width, *args):
         monkeypatch.setenv("COLUMNS", str(width))
+        monkeypatch.setenv("TERM", "dumb")
         monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
         return report(*args).splitlines()
 
@@ -34,7 +35,7 @@ def test_the_table(report, zone):
         "total       $1,500.50+      4          2",
         "",
         "+ means at least: some of that spend is unmetered.",
-        "$300.00 of the total is estimated from tokens.",
+        "$300.00 of the total is priced from tokens at list price.",
         "Days and times are local (IST, UTC+05:30).",
     ]
 
@@ -77,21 +78,38 @@ def test_a_table_fits_the_terminal(on_screen, width):
     book(entry(1, session_id="a" + "x" * 500 + "z", runtime="r" * 100), entry(None))
     lines = on_screen(width, "--by", "session")
     assert max(map(len, lines)) <= width
-    assert lines[3].startswith("ax")
-    assert "xz " in lines[3]
-    assert lines[3].endswith("█" * 4)
+    assert any(line.startswith("axxx") and "$1.00" in line for line in lines)
 
 
-def test_a_session_id_is_whole_in_80_columns(on_screen):
-    session = "0199b1c2-7f3a-7d10-8a55-3f0c9e6b2d41"
-    book(entry(12.5, session_id=session, runtime="copilot"))
-    assert on_screen(80, "--by", "session")[3].startswith(session)
+def test_a_session_shows_its_day_project_and_model_in_80_columns(on_screen, document):
+    one, other = (f"0199b1c2-7{it}3a-7d10-8a55-3f0c9e6b2d41" for it in "ef")
+    book(
+        entry(9, "2026-12-01", session_id=one, project="~/work/api", weights={"gpt-5.5": 1}),
+        entry(1, "2026-12-02", session_id=one, project="~/other"),
+        entry(2, session_id=other),
+    )
+    row = ["0199b1c2-7e", "claude", "2026-12-02", "~/work/api", "gpt-5.5", "$10.00"]
+    assert on_screen(80, "--by", "session")[4].split()[:6] == row
+    assert list(document("--by", "session")["rows"][0].values())[:6] == [one, *row[1:5], 10]
 
 
-def test_a_terminal_shows_the_dearest_and_a_pipe_gets_all(report, on_screen):
+def test_days_without_spend_have_rows_and_a_long_run_has_one(report):
+    book(entry(1, "2026-11-01"), entry(2, "2026-11-03"), entry(4, "2026-11-20"))
+    lines = report("--since", "2020", "--until", "2026-11-21").splitlines()[3:9]
+    assert [line[:17] for line in lines] == [
+        "2026-11-01  $1.00",
+        "2026-11-02  $0.00",
+        "2026-11-03  $2.00",
+        "(16 days)   $0.00",
+        "2026-11-20  $4.00",
+        "2026-11-21  $0.00",
+    ]
+
+
+def test_a_terminal_shows_the_most_expensive_and_a_pipe_gets_all(report, on_screen):
     book(*(entry(cost, session_id=f"s{cost}") for cost in range(1, 101)))
     assert report("--by", "session").count(" claude ") == 100
     lines = [line.split() for line in on_screen(80, "--by", "session")]
-    assert [line[0] for line in lines[3:43]] == [f"s{cost}" for cost in range(100, 60, -1)]
-    assert lines[43] == ["(60", "more)", "$1,830.00", "60", "0"]
-    assert lines[45] == ["total", "$5,050.00", "100", "0"]
+    assert [line[0] for line in lines[4:44]] == [f"s{cost}" for cost in range(100, 60, -1)]
+    assert lines[44] == ["(60", "more)", "$1,830.00"]
+    assert lines[46] == ["total", "$5,050.00"]

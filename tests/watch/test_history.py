@@ -67,7 +67,7 @@ def test_a_newcomer_sees_progress_and_needs_no_collector(box, session):
         screen.wait_for("No session files yet in: toy:")
     session().turn(1, 2, ago=DAY)
     with Terminal(box, ["agent-spend", "watch", "--once"]) as screen:
-        screen.wait_for("Booked 1 send of $3.00 from before the first watch")
+        screen.wait_for("Recorded 1 send of $3.00 from before the first watch")
         assert "100%" in screen.text
         assert screen.process.wait() == 0
         assert "export" not in screen.text

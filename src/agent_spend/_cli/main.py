@@ -31,14 +31,18 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _choose(args: list[str]) -> str:
-    """Prints the help, the version or an error, for a line that begins with no subcommand."""
+    """Handles a line that begins with no subcommand: it may print the help or an error."""
+    if not args:
+        return "overview"
     import argparse
 
     parser = argparse.ArgumentParser(
-        prog="agent-spend", description="Shows what your AI agents cost."
+        prog="agent-spend",
+        description="Shows what your AI agents cost. With no command, it reads the agents' new"
+        " session files, and shows recent spend and the budgets.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    return str(parser.parse_args(args[:1] or ["--help"]).command)
+    return str(parser.parse_args(args[:1]).command)

@@ -46,6 +46,12 @@ class Table(NamedTuple):
         return [*self.figures, *(column for group in self.optional for column in group)]
 
 
+def from_rows(names: int, *rows: Sequence[str], notes: Sequence[str] = ()) -> Table:
+    """Makes a table from its headings and rows. The first columns are names, the rest figures."""
+    columns = [list(cells) for cells in zip(*rows, strict=True)]
+    return Table("", columns[:names], columns[names:], notes)
+
+
 def money(nanos: int, decimals: int = 2) -> str:
     while 0 < abs(nanos) * 10**decimals < NANOS_PER_USD:  # never round spend down to nothing
         decimals += 1

@@ -16,27 +16,6 @@ def printable(text: str) -> str:
     )
 
 
-def columns(text: str) -> int:
-    """How many columns printable text takes up."""
-    return len(text) if text.isascii() else sum(map(_char_columns, text))
-
-
-def _char_columns(char: str) -> int:
-    if unicodedata.category(char) in ("Mn", "Me"):
-        return 0
-    return 2 if unicodedata.east_asian_width(char) in "WF" else 1
-
-
-def shorten(text: str, room: int) -> str:
-    """Cuts out the middle, since ids and paths may differ at either end."""
-    kept = room
-    short = text
-    while kept > 0 and columns(short) > room:
-        kept -= 1
-        short = f"{text[: (kept + 1) // 2]}...{text[len(text) - kept // 2 :]}"
-    return short
-
-
 def encodable(text: str) -> str:
     """Spells out the characters that standard output's encoding lacks."""
     encoding = sys.stdout.encoding
@@ -44,12 +23,12 @@ def encodable(text: str) -> str:
 
 
 def screen_width() -> int | None:
-    """None for a pipe or a file."""
+    """Returns the terminal's width, or None for a pipe or a file."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def write(text: str, encoding: str | None = None) -> None:
-    """Write to standard output. A reader that has left, as `head` does, is no error."""
+    """Writes to standard output. A reader that has left, as `head` does, is no error."""
     try:
         sys.stdout.buffer.write(text.encode(encoding or sys.stdout.encoding, "backslashreplace"))
         sys.stdout.buffer.flush()

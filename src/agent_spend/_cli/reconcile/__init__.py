@@ -7,13 +7,13 @@ from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 
-from agent_spend._cli import ledger_reading
+from agent_spend._cli import ledger_reading, tables
 from agent_spend._cli.options import Once
 from agent_spend._cli.reconcile import csv_files, json_files, output
 from agent_spend._cli.reconcile.bills import BadFile, Day, Page, join
 from agent_spend._cli.reconcile.comparison import compare
 from agent_spend._cli.report.dimensions import filters
-from agent_spend._cli.terminal import printable, screen_width, write
+from agent_spend._cli.terminal import printable, write
 from agent_spend._ledger import open_store
 from agent_spend._ledger.store import StoreError
 
@@ -40,9 +40,9 @@ def main(argv: list[str]) -> int:
         write((output.as_json if args.json else output.as_csv)(result), "utf-8")
         sys.stderr.writelines(f"{note}\n" for note in output.notes(result) if args.csv)
     elif args.markdown:
-        write(output.as_markdown(result), "utf-8")
+        write(tables.as_markdown(output.as_table(result)), "utf-8")
     else:
-        write(output.as_table(result, screen_width()))
+        write(tables.as_text(output.as_table(result)))
     return 1 if beyond else 0
 
 

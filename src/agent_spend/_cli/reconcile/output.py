@@ -3,14 +3,13 @@
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent_spend._base.wire import dollars
-from agent_spend._cli import grid
-from agent_spend._cli.grid import Column, counted, money
 from agent_spend._cli.reconcile.comparison import Comparison, Pair
 from agent_spend._cli.report import data, table
 from agent_spend._cli.report.totals import Total
+from agent_spend._cli.tables import Table, counted, money, shown
 from agent_spend._cli.terminal import printable
 
 _FIGURES = ("billed_usd", "ledger_usd", "difference_usd", "unmetered_sends", "lower_bound")
@@ -28,29 +27,9 @@ class Result(NamedTuple):
         return sum(pair.billed for pair in self.comparison.pairs), self.comparison.ours.total
 
 
-def as_table(result: Result, screen: int | None) -> str:
-    lines = [line.rstrip() for line in grid.align(*_columns(result), screen)]
-    lines.insert(-1, "-" * len(lines[0]))
-    return grid.page(_title(result), lines, list(notes(result)), screen)
-
-
-def as_markdown(result: Result) -> str:
-    return grid.markdown(_title(result), *_columns(result), list(notes(result)))
-
-
 def as_json(result: Result) -> str:
-    rows = (
-        (
-            it.day.isoformat(),
-            it.provider,
-            it.model,
-            *_figures(it.billed, it.ours),
-            it in result.beyond,
-        )
-        for it in result.comparison.pairs
-    )
     document = {
-        "rows": [dict(zip(_FIELDS, row, strict=True)) for row in rows],
+        "rows": [dict(zip(_FIELDS, row, strict=True)) for row in _rows(result)],
         "total": dict(zip(_FIGURES, _figures(*result.total), strict=True)),
         "left_out_usd": {why: dollars(cost) for why, cost in result.comparison.left_out.items()},
     }
@@ -58,16 +37,12 @@ def as_json(result: Result) -> str:
 
 
 def as_csv(result: Result) -> str:
-    rows = (
-        (
-            it.day,
-            *map(data.cell, (it.provider, it.model)),
-            *_figures(it.billed, it.ours),
-            it in result.beyond,
-        )
-        for it in result.comparison.pairs
-    )
-    return data.csv_of(_FIELDS, rows)
+    return data.csv_of(_FIELDS, ((*map(data.cell, it[:3]), *it[3:]) for it in _rows(result)))
+
+
+def _rows(result: Result) -> Iterator[tuple[Any, ...]]:
+    for it in result.comparison.pairs:
+        yield str(it.day), it.provider, it.model, *_figures(it.billed, it.ours), it in result.beyond
 
 
 def notes(result: Result) -> Iterator[str]:
@@ -77,8 +52,7 @@ def notes(result: Result) -> Iterator[str]:
         sends = counted(ours.total.unmetered - ours.total.guessed, "unmetered send")
         yield f"+ means at least: {sends} may explain where the ledger has less."
     yield from table.caveats(ours)
-    if ours.total.estimated:
-        yield f"{money(ours.total.estimated)} of the ledger's total is estimated from tokens."
+    yield from (it.replace("he total", "he ledger's total") for it in table.price_note(ours.total))
     if left_out:
         parts = ", ".join(f"{money(cost)} {printable(why)}" for why, cost in left_out.items())
         yield f"Left out of the ledger's figures: {parts}."
@@ -105,11 +79,11 @@ def _title(result: Result) -> str:
     return f"The ledger compared with the {' and '.join(bills)} bill, {table.describe(query)} (UTC)"
 
 
-def _columns(result: Result) -> tuple[list[Column], list[Column]]:
+def as_table(result: Result) -> Table:
     pairs = result.comparison.pairs
     names = [
         ["day", *(pair.day.isoformat() for pair in pairs), "total"],
-        grid.shown(["model", *(pair.model for pair in pairs), " "]),
+        ["model", *(shown(pair.model) for pair in pairs), " "],
     ]
     if len({pair.provider for pair in pairs}) > 1:
         names.insert(1, ["bill", *(pair.provider or "CSV" for pair in pairs), " "])
@@ -122,7 +96,7 @@ def _columns(result: Result) -> tuple[list[Column], list[Column]]:
         ["% ", *(_percent(b, it.known) + flag for (b, it), flag in zip(rows, flags, strict=True))],
         ["unmetered", *(f"{it.unmetered:,}" for _, it in rows)],
     ]
-    return names, figures
+    return Table(_title(result), names, figures, list(notes(result)), has_total=True)
 
 
 def _difference(nanos: int) -> str:

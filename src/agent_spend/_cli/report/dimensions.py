@@ -1,4 +1,4 @@
-"""What spend can be grouped and filtered by, as `--by` and `--where` name it."""
+"""Defines the dimensions by which `--by` groups spend, and `--where` filters it."""
 
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from agent_spend._base.labels import unquoted
-from agent_spend._cli.grid import NONE
 from agent_spend._cli.report import dates
+from agent_spend._cli.tables import NONE
 from agent_spend._model import billing
 from agent_spend._model.record import Labels
 
@@ -34,7 +34,7 @@ class Field(NamedTuple):
 
     @property
     def title(self) -> str:
-        return self.name.removeprefix("label:")
+        return self.name.removeprefix("label:") if ":" in self.name else self.name.replace("_", " ")
 
 
 class Filter(NamedTuple):
@@ -76,7 +76,10 @@ def _one_label(name: str, labels: Labels) -> str | None:
 
 DAY = Field("day", ("day",), date.isoformat)
 _SESSION, _RUNTIME = Field("session", ("session_id",)), Field("runtime", ("runtime",))
-# The first field is the dimension's own. The others tell its values apart, or lead on from them.
+_PROJECT = Field("project", ("project",))
+SESSION_DETAILS = Field("last_day", ()), _PROJECT, Field("main_model", ())
+"""These describe each row of `--by session`, and do not divide it."""
+# The first field is the dimension's own. The others tell its values apart, or say more about them.
 _DIMENSIONS = {
     fields[0].name: fields
     for fields in (
@@ -87,8 +90,8 @@ _DIMENSIONS = {
         (_SESSION, _RUNTIME),
         (Field("send", ("send_id",)), Field("ended", ("ended_ns",), _second), _SESSION),
         (_RUNTIME,),
-        (Field("project", ("project",)),),
-        (Field("branch", ("branch",)), Field("project", ("project",))),
+        (_PROJECT,),
+        (Field("branch", ("branch",)), _PROJECT),
         (Field("provider", ("provider",)),),
         (Field("model", ("model",)),),
         (Field("agent", ("agent",)),),
@@ -123,7 +126,7 @@ def filters(typed: Iterable[str]) -> tuple[Filter, ...]:
 
 def _dimension(typed: str, verb: str) -> tuple[Field, ...]:
     kind, _, label = (part.strip() for part in typed.partition(":"))
-    kind = kind.lower().removesuffix("s")
+    kind = kind.lower().replace("branches", "branch").removesuffix("s")
     if kind == "label" and label:
         return (Field(f"label:{label}", ("labels",), partial(_one_label, label)),)
     if label or kind not in _DIMENSIONS:

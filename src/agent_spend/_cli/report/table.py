@@ -1,88 +1,92 @@
-"""Writes a report for a person to read, in a terminal or as Markdown."""
+"""Turns a report into a table for a person to read."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time, timedelta
+from itertools import groupby, pairwise
 
 from agent_spend._base.wire import NANOS_PER_USD
-from agent_spend._cli import grid
-from agent_spend._cli.grid import GAP, Column, counted, money
-from agent_spend._cli.report.totals import Query, Report, Total, combine
-from agent_spend._cli.terminal import columns, encodable
+from agent_spend._cli.report.totals import Key, Query, Report, Total, combine
+from agent_spend._cli.tables import NONE, Column, Table, counted, money, shown
 
 GUESSED = "~ includes guessed prices, so it may be above or below the bill."
 _SCREEN_ROWS = 40
-_LONGEST_BAR = 30
-_SHORTEST_BAR = 5
-_EIGHTHS = "▏▎▍▌▋▊▉█"
+_MOST_EMPTY_ROWS = 6
+_SHORTEST_ID = 8
 
 
-def as_table(report: Report, screen: int | None, *, tokens: bool) -> str:
-    """`screen` is the terminal's width. Without one, no row is left out and no name is cut."""
+def of(report: Report, *, tokens: bool = False, on_screen: bool = False) -> Table:
+    """Returns a report's table. A screen gets short session ids, and not thousands of rows."""
+    fields, ids = report.query.by.fields, short_ids(report) if on_screen else {}
     too_long = len(report.groups) > _SCREEN_ROWS + 1 and not report.query.by.periods
-    if screen and too_long and not report.left_out:
+    if on_screen and too_long and not report.left_out:
         report = report.top(_SCREEN_ROWS)
-    names, figures, totals = _columns(report)
-    figures = with_tokens(names, figures, totals, screen, asked=tokens)
-    lines = grid.align(names, figures, screen and screen - len(GAP) - _SHORTEST_BAR)
-    full = columns(lines[0])
-    room = min(_LONGEST_BAR, screen - full - len(GAP)) if screen else _LONGEST_BAR
-    # The row of those left out has no bar: its sum would dwarf those that it is compared with.
-    for index, bar in enumerate(_bars([total.known for _, total in report.groups], room), start=1):
-        lines[index] += bar
-    lines.insert(-1, "-" * full)
-    return grid.page(_title(report.query), lines, _notes(report), screen)
+    rows, blank = list(_with_empty_periods(report)), [" "] * (len(fields) - 1)
+    bars = [total.known for _, total in rows]
+    if report.left_out:
+        rows.append(((f"({len(report.left_out):,} more)", *blank), combine(report.left_out)))
+    rows.append((("total", *blank), report.total))
+    names = [[it.title, *(shown(key[at]) for key, _ in rows)] for at, it in enumerate(fields)]
+    names = [[ids.get(cell, cell) for cell in it] if it[0] == "session" else it for it in names]
+    totals = [total for _, total in rows]
+    figures, counts = [cost_column(totals)], count_columns(totals)
+    optional = [counts, token_columns(totals, asked=tokens)]
+    if tokens:
+        figures, optional = [*figures, *counts, *optional[1]], []
+    return Table(title(report.query), names, figures, notes(report), True, optional, bars)
 
 
-def as_markdown(report: Report, *, tokens: bool) -> str:
-    names, figures, totals = _columns(report)
-    figures = with_tokens(names, figures, totals, None, asked=tokens)
-    return grid.markdown(_title(report.query), names, figures, _notes(report))
-
-
-def with_tokens(
-    names: list[Column],
-    figures: list[Column],
-    totals: Sequence[Total],
-    screen: int | None,
-    *,
-    asked: bool,
-) -> list[Column]:
-    """Unless they are asked for, tokens are shown only if there are any and they cut no name."""
-    if not asked and not any(total.input or total.output for total in totals):
-        return figures
-    shares = (total.cache_share for total in totals)
-    wider = [
-        *figures,
-        ["input", *(_count(total.input) for total in totals)],
-        ["cached", *("-" if share is None else f"{share:.0%}" for share in shares)],
-        ["output", *(_count(total.output) for total in totals)],
-    ]
-    fits = not screen or grid.width(names + wider) + len(GAP) + _SHORTEST_BAR <= screen
-    return wider if asked or fits else figures
+def short_ids(report: Report) -> dict[str, str]:
+    """Shortens session ids to a length that tells them apart, which `--session` accepts."""
+    columns = [at for at, it in enumerate(report.query.by.fields) if it.name == "session"]
+    ids = sorted({key[at] or "" for key, _ in report.groups for at in columns})
+    lengths = dict.fromkeys(ids, _SHORTEST_ID)
+    for pair in pairwise(ids):
+        needed = len(os.path.commonprefix(pair)) + 1  # noqa: RUF071 - these are not paths
+        lengths |= {it: max(lengths[it], needed) for it in pair}
+    return {it: it[:length] for it, length in lengths.items()}
 
 
 def cost_column(totals: Sequence[Total]) -> Column:
-    decimals = _decimals(totals)
-    return ["cost ", *(_cost(total, decimals) for total in totals)]
+    places = decimals(totals)
+    cells = ("unknown " if it.cost is None else money(it.known, places) + it.sign for it in totals)
+    return ["cost ", *cells]
+
+
+def count_columns(totals: Sequence[Total]) -> list[Column]:
+    return [[it, *(f"{getattr(one, it):,}" for one in totals)] for it in ("sends", "unmetered")]
+
+
+def token_columns(totals: Sequence[Total], *, asked: bool = False) -> list[Column]:
+    if not asked and not any(total.input or total.output for total in totals):
+        return []
+    return [
+        ["input", *(_count(it.input) for it in totals)],
+        ["cached", *("-" if it.cache_share is None else f"{it.cache_share:.0%}" for it in totals)],
+        ["output", *(_count(it.output) for it in totals)],
+    ]
+
+
+def decimals(totals: Iterable[Total]) -> int:
+    smallest = min((abs(total.known) for total in totals if total.known), default=NANOS_PER_USD)
+    return 2 if smallest >= NANOS_PER_USD // 10 else 4
+
+
+def title(query: Query) -> str:
+    *others, last = (name.removeprefix("label:") for name in query.by.names)
+    return f"Spend by {', '.join(others)}{' and ' if others else ''}{last}, {describe(query)}"
 
 
 def describe(query: Query) -> str:
     """Describes the period and the filters."""
-    where = f", where {' and '.join(map(str, query.where))}" if query.where else ""
-    return describe_range(query.since, query.until) + where
-
-
-def describe_range(since: datetime | None, until: datetime | None) -> str:
+    since, until = query.since, query.until
     parts = [f"from {_moment(since)}"] if since else []
     if until and until.time() == time.min:
         parts.append(f"through {until.date() - timedelta(1)}")
     elif until:
         parts.append(f"until {_moment(until)}")
-    return " ".join(parts) or "all that the ledger holds"
-
-
-def describe_pruning(until: datetime) -> str:
-    return f"The ledger has pruned sends up to {until:%Y-%m-%d %H:%M}."
+    where = f", where {' and '.join(map(str, query.where))}" if query.where else ""
+    return (" ".join(parts) or "for all time") + where
 
 
 def describe_zone() -> str:
@@ -92,56 +96,68 @@ def describe_zone() -> str:
     return f"Days and times are local ({named})."
 
 
-def caveats(report: Report, decimals: int = 2) -> list[str]:
+def caveats(report: Report, places: int = 2) -> list[str]:
     """Returns the notes on what makes the total inexact, besides unmetered sends."""
-    notes, under_way = [], report.under_way
-    if report.total.approximate:
-        notes.append(GUESSED)
-    if under_way.incomplete:
-        sends, so_far = counted(under_way.sends, "send"), money(under_way.known, decimals)
-        notes.append(f"The total includes {sends} still open, with {so_far} so far.")
-    if report.pruned_until:
-        notes.append(f"{describe_pruning(report.pruned_until)} The total is a lower bound.")
-    return notes
+    found, still_open = [GUESSED] * report.total.approximate, report.still_open
+    if still_open.incomplete:
+        sends, so_far = counted(still_open.sends, "send"), money(still_open.known, places)
+        found.append(f"The total includes {sends} still open, with {so_far} so far.")
+    if until := report.pruned_until:
+        pruned = f"The ledger has pruned sends up to {until:%Y-%m-%d %H:%M}."
+        found.append(f"{pruned} The total is a lower bound.")
+    return found
 
 
-def _title(query: Query) -> str:
-    *others, last = (name.removeprefix("label:") for name in query.by.names)
-    return f"Spend by {', '.join(others)}{' and ' if others else ''}{last}, {describe(query)}"
+def cost_notes(report: Report) -> list[str]:
+    """Explains the signs beside the costs, and where the prices come from."""
+    total, totals = report.total, [it for _, it in report.groups]
+    found, places = [], decimals(totals)
+    if any(it.lower_bound and it.known for it in (total, *totals)):
+        why = ": some of that spend is unmetered" if report.incomplete else ""
+        found.append(f"+ means at least{why}.")
+    return found + caveats(report, places) + price_note(total, places)
+
+
+def price_note(total: Total, places: int = 2) -> list[str]:
+    part = "The" if total.estimated == total.known else f"{money(total.estimated, places)} of the"
+    own = ", or by your price file" if os.environ.get("AGENT_SPEND_PRICES") else ""
+    return [f"{part} total is priced from tokens at list price{own}."] if total.estimated else []
+
+
+def notes(report: Report) -> list[str]:
+    found, by = cost_notes(report), report.query.by
+    if (
+        sum(it.sends for it in (*dict(report.groups).values(), *report.left_out))
+        > report.total.sends
+    ):
+        each = "under each model that it used" if by.names == ("model",) else "in each of its rows"
+        found.append(f"A send counts {each}, and once in the total.")
+    for index, field in enumerate(by.fields):
+        missing = (key[index] is None for key, _ in report.groups)
+        if field.name.startswith("label:") and not report.left_out and all(missing):
+            which = "this label" if len(by.fields) == 1 else f"the label {field.title!r}"
+            found.append(f"No send has {which}; --by label shows the labels in use.")
+        elif field.name == "agent" and any(missing):
+            found.append(f"The agent is {NONE} where no request explains the spend.")
+    return [*found, describe_zone()]
+
+
+def _with_empty_periods(report: Report) -> Iterator[tuple[Key, Total]]:
+    """Adds the days, or other periods, without spend. A long run of them becomes one row."""
+    (period, *others), totals = report.query.by.fields, dict(report.groups)
+    is_cut = report.left_out or report.pruned_until
+    if others or not period.is_period or is_cut or any(f.is_period for f, _ in report.query.where):
+        yield from report.groups
+        return
+    keys: list[Key] = [(name,) for name in report.periods(period)]
+    for has_spend, same in groupby(keys, totals.__contains__):
+        if len(run := list(same)) > _MOST_EMPTY_ROWS and not has_spend:
+            run = [(f"({counted(len(run), period.name)})",)]
+        yield from ((key, totals.get(key, Total())) for key in run)
 
 
 def _moment(moment: datetime) -> str:
     return f"{moment.date()} {moment:%H:%M}".removesuffix(" 00:00")
-
-
-def _columns(report: Report) -> tuple[list[Column], list[Column], list[Total]]:
-    fields = report.query.by.fields
-    rows, blank = list(report.groups), [" "] * (len(fields) - 1)
-    if report.left_out:
-        rows.append(((f"({len(report.left_out):,} more)", *blank), combine(report.left_out)))
-    rows.append((("total", *blank), report.total))
-    totals = [total for _, total in rows]
-    names = [
-        grid.shown([field.title, *(key[index] for key, _ in rows)])
-        for index, field in enumerate(fields)
-    ]
-    figures = [
-        cost_column(totals),
-        ["sends", *(f"{total.sends:,}" for total in totals)],
-        ["unmetered", *(f"{total.unmetered:,}" for total in totals)],
-    ]
-    return names, figures, totals
-
-
-def _decimals(totals: Sequence[Total]) -> int:
-    smallest = min((abs(total.known) for total in totals if total.known), default=NANOS_PER_USD)
-    return 2 if smallest >= NANOS_PER_USD // 10 else 4
-
-
-def _cost(total: Total, decimals: int) -> str:
-    if total.cost is None:
-        return "unknown "
-    return money(total.known, decimals) + total.sign
 
 
 def _count(tokens: int) -> str:
@@ -149,36 +165,3 @@ def _count(tokens: int) -> str:
         if tokens >= size:
             return f"{tokens / size:.1f}{unit}"
     return str(tokens or "-")
-
-
-def _bars(amounts: list[int], room: int) -> list[str]:
-    """Draws a bar for each amount. Any amount above zero gets a visible one."""
-    blocks = _EIGHTHS if encodable(_EIGHTHS) == _EIGHTHS else "#"
-    by_length = [""]
-    for whole in range(room):
-        by_length += [GAP + blocks[-1] * whole + part for part in blocks]
-    steps, highest = len(by_length) - 1, max(amounts) or 1
-    return [by_length[-(-amount * steps // highest)] for amount in amounts]
-
-
-def _notes(report: Report) -> list[str]:
-    total, notes, by = report.total, [], report.query.by
-    totals = [it for _, it in report.groups]
-    decimals = _decimals(totals)
-    if any(it.lower_bound and it.known for it in (total, *totals)):
-        why = ": some of that spend is unmetered" if report.incomplete else ""
-        notes.append(f"+ means at least{why}.")
-    notes += caveats(report, decimals)
-    if total.estimated:
-        notes.append(f"{money(total.estimated, decimals)} of the total is estimated from tokens.")
-    if sum(it.sends for it in (*totals, *report.left_out)) > total.sends:
-        each = "under each model that it used" if by.names == ("model",) else "in each of its rows"
-        notes.append(f"A send counts {each}, and once in the total.")
-    for index, field in enumerate(by.fields):
-        missing = (key[index] is None for key, _ in report.groups)
-        if field.name.startswith("label:") and not report.left_out and all(missing):
-            which = "this label" if len(by.fields) == 1 else f"the label {field.title!r}"
-            notes.append(f"No send has {which}; --by label shows the labels in use.")
-        elif field.name == "agent" and any(missing):
-            notes.append(f"The agent is {grid.NONE} where no request explains the spend.")
-    return [*notes, describe_zone()]

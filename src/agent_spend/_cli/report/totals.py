@@ -4,16 +4,16 @@ A report reads the ledger's totals, which are complete for all time. It reads th
 only to tell sessions or sends apart, or to begin or end within a quarter of an hour.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from functools import cache
 from itertools import groupby
 from operator import add, attrgetter, itemgetter, neg
 from typing import Any, NamedTuple
 
-from agent_spend._cli.report.dimensions import TIMES, Field, Filter, Grouping
+from agent_spend._cli.report.dimensions import SESSION_DETAILS, TIMES, Field, Filter, Grouping
 from agent_spend._ledger import retention, totals
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.store import END_OF_TIME_NS, Store
@@ -28,7 +28,7 @@ _COUNTS = [Figures._fields.index(name) for name in ("sends", "unmetered", "guess
 
 @dataclass(slots=True, eq=False)
 class Total:
-    """Money is in nanodollars. The kinds of tokens do not overlap."""
+    """Holds one row's figures. Money is in nanodollars, and the kinds of tokens do not overlap."""
 
     known: int = 0
     estimated: int = 0
@@ -91,12 +91,14 @@ class Report(NamedTuple):
     groups: list[tuple[Key, Total]]
     """Periods in order, and within each the most expensive first."""
     total: Total
-    under_way: Total
+    still_open: Total
     """The part of `total` that open sends have spent so far."""
     incomplete: bool
     """Some closed send's spend is unmetered."""
     pruned_until: datetime | None
     """Set if sends that may be from the period have been pruned, and are missing."""
+    span: tuple[datetime, datetime]
+    """The first and last moment of the query's period for which the ledger can have spend."""
     left_out: Collection[Total] = ()
     """Groups that are in the total alone."""
 
@@ -106,10 +108,18 @@ class Report(NamedTuple):
         groups = [group for group in self.groups if group[1] not in rest]
         return self._replace(groups=groups, left_out=rest)
 
+    def periods(self, field: Field) -> list[str]:
+        """Names every hour, day, week or month of the report, with or without spend."""
+        (first, last), step = self.span, timedelta(hours=1 if field.name == "hour" else 12)
+        moments = [last, *(first + step * count for count in range((last - first) // step + 1))]
+        names = {field.period_of(it.astimezone(self.query.zone)) for it in moments}
+        return sorted(names | {str(key[0]) for key, _ in self.groups})
+
 
 def add_up(store: Store, query: Query) -> Report:
-    """Raises `StoreError`."""
-    closed, still_open, since_ns = _Sums(query), _Sums(query), query.period_ns[0]
+    """Returns the report for a query. Raises `StoreError`."""
+    sessions, quarters, since_ns = _Sessions(), store.quarters(), query.period_ns[0]
+    closed, open_sums = _Sums(query, sessions), _Sums(query, sessions)
     pruned_ns = store.number(retention.PRUNED_UNTIL)
     is_cut = any(it and _nanos(it) % _QUARTER_NS for it in (query.since, query.until))
     has_detail = pruned_ns is None or pruned_ns < since_ns
@@ -117,30 +127,37 @@ def add_up(store: Store, query: Query) -> Report:
         # With no end, because a send that ended after the period may have paid within it.
         closed.add_sends(store.history(since_ns))
     else:
-        closed.add_totals(store)
+        closed.add_totals(store, quarters)
         pruned_ns = store.number(retention.LOST_UNTIL)
     # After the closed ones, so that a send that ends meanwhile is not counted twice.
-    still_open.add_sends(open_rows(store))
-    groups, under_way = closed.groups(), still_open.total()
-    for key, part in still_open.groups().items():
-        part.incomplete = under_way.incomplete = True
+    open_sums.add_sends(open_rows(store))
+    groups, still_open = closed.groups(), open_sums.total()
+    for key, part in open_sums.groups().items():
+        part.incomplete = still_open.incomplete = True
         groups[key] = combine([groups.get(key, Total()), part])
-    total, pruned_until, periods = combine([closed.total(), under_way]), None, query.by.periods
+    total, pruned_until, periods = combine([closed.total(), still_open]), None, query.by.periods
     if pruned_ns is not None and since_ns <= pruned_ns:
         total.incomplete = True
         pruned_until = datetime.fromtimestamp(pruned_ns / 10**9).astimezone(query.zone)
         cut = {index: query.by.fields[index].period_of(pruned_until) for index in periods}
         for key, group in groups.items():
             group.incomplete |= all(str(key[index]) <= last for index, last in cut.items())
-    ordered = sorted(groups.items(), key=lambda group: -group[1].known)
+    ordered = sorted(groups.items(), key=lambda group: (-group[1].known, str(group[0])))
     if periods:
         period_of = itemgetter(*periods)
         ordered.sort(key=lambda group: period_of(group[0]))
-    return Report(query, ordered, total, under_way, closed.total().incomplete, pruned_until)
+    if query.by.names == ("session",):
+        ordered = [(key + sessions.details(key), group) for key, group in ordered]
+        query = query._replace(by=query.by._replace(fields=query.by.fields + SESSION_DETAILS))
+    now = datetime.now().astimezone()
+    first = datetime.fromtimestamp(quarters[0]).astimezone() if quarters else now
+    last = min(now, query.until - timedelta(seconds=1)) if query.until else now
+    span = min(last, max(first, query.since or first)), last
+    return Report(query, ordered, total, still_open, closed.total().incomplete, pruned_until, span)
 
 
 def open_rows(store: Store) -> list[Row]:
-    """Returns the sends under way. They are not unmetered yet, unless a price is a guess."""
+    """Returns the open sends. They are not unmetered yet, unless a price is a guess."""
     rows = (send.row._replace(cost=send.row.cost or 0) for send in store.open_sends())
     return [row if row.reason == "guessed_price" else row._replace(reason=None) for row in rows]
 
@@ -156,11 +173,33 @@ def _nanos(moment: datetime) -> int:
     return min(max(0, round(moment.timestamp() * 10**6) * 1000), END_OF_TIME_NS)
 
 
+class _Sessions:
+    """Finds each session's last day, and the project and model on which it spent most."""
+
+    def __init__(self) -> None:
+        self._last_ns: dict[Key, int] = {}
+        self._projects = defaultdict[Key, Counter[str | None]](Counter)
+        self._models = defaultdict[Key, Counter[str | None]](Counter)
+
+    def add(self, key: Key, at_ns: int, series: Series, cost: int) -> None:
+        self._last_ns[key] = max(at_ns, self._last_ns.get(key, 0))
+        self._models[key][series.model] += cost
+        if series.project:
+            self._projects[key][series.project] += cost
+
+    def details(self, key: Key) -> Key:
+        if key[0] is None:  # these sends have nothing in common
+            return None, None, None
+        main = (it[key].most_common(1) or [(None, 0)] for it in (self._projects, self._models))
+        day = datetime.fromtimestamp(self._last_ns[key] // 10**9).date().isoformat()
+        return day, *(it[0][0] for it in main)
+
+
 class _Sums:
     """Adds figures to the groups of a query."""
 
-    def __init__(self, query: Query) -> None:
-        self._query = query
+    def __init__(self, query: Query, sessions: _Sessions) -> None:
+        self._query, self._sessions = query, sessions
         self.sources = {source for field in query.fields for source in field.sources}
         self._readers = [(cache(field.read), field.sources) for field in query.fields]
         self._groups: defaultdict[tuple[Key, int], list[Sequence[int]]] = defaultdict(list)
@@ -169,18 +208,18 @@ class _Sums:
 
     def add_sends(self, rows: Iterable[Row]) -> None:
         since_ns, until_ns = self._query.period_ns
+        by_session = self._query.by.names == ("session",)
         for row in rows:
             of_send = {name: getattr(row, name) for name in _OF_A_SEND}
             for at_ns, series, figures in totals.split(row):
                 if since_ns <= at_ns < until_ns:
-                    self._add(
-                        of_send | self._times(at_ns // _QUARTER_NS * QUARTER), series, figures
-                    )
+                    values = of_send | self._times(at_ns // _QUARTER_NS * QUARTER)
+                    if (key := self._add(values, series, figures)) and by_session:
+                        self._sessions.add(key, at_ns, series, figures.cost)
 
-    def add_totals(self, store: Store) -> None:
+    def add_totals(self, store: Store, quarters: list[int]) -> None:
         """Adds the whole quarters of an hour that overlap the query's period."""
         since_ns, until_ns = self._query.period_ns
-        quarters = store.quarters()
         chosen = [at for at in quarters if since_ns - _QUARTER_NS < at * 10**9 < until_ns]
         in_use, views, known = set(quarters), self._views(), dict[str, Series]()
         for _, same in groupby(chosen, self._period_key()):
@@ -214,17 +253,20 @@ class _Sums:
             by_counts[counts & counted == counted] += figures
         return _total(_sum([Figures(), *(_sum(it, has_sends=k) for k, it in by_counts.items())]))
 
-    def _add(self, values: Mapping[str, Any], series: Series, figures: Sequence[int]) -> None:
+    def _add(self, values: Mapping[str, Any], series: Series, figures: Sequence[int]) -> Key | None:
+        """Adds figures to their group, and returns its key, unless a filter leaves them out."""
         cells = tuple(
             read(*(values[it] if it in values else getattr(series, it) for it in sources))
             for read, sources in self._readers
         )
         size, where = len(self._query.by.fields), self._query.where
-        if not where or all(it in f.values for it, f in zip(cells[size:], where, strict=True)):
-            added = self._groups[cells[:size], series.counts]
-            added.append(figures)
-            if len(added) >= 1000:
-                added[:] = [_sum(added)]
+        if where and any(it not in f.values for it, f in zip(cells[size:], where, strict=True)):
+            return None
+        added = self._groups[cells[:size], series.counts]
+        added.append(figures)
+        if len(added) >= 1000:
+            added[:] = [_sum(added)]
+        return cells[:size]
 
     def _times_at(self, quarter: int) -> dict[str, Any]:
         moment = datetime.fromtimestamp(quarter, self._query.zone)

@@ -53,7 +53,7 @@ class Summary(Allowance):
             reasons = ", ".join(sorted(self._unmetered))
             said.append(f"Unmetered: {self._unmetered.total()} ({reasons}).")
         if self._estimated:
-            said.append(f"Estimated from tokens: {money(self._estimated)}.")
+            said.append(f"Priced from tokens: {money(self._estimated)}.")
         if self._flat_rate:
             said.append(f"Covered by a subscription: {money(self._flat_rate)}.")
         return " ".join(said)

@@ -8,11 +8,12 @@ from contextlib import closing
 
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.status.picture import take_picture
-from agent_spend._cli.status.text import as_text
+from agent_spend._cli.status.text import as_text, budget_table
+from agent_spend._cli.tables import Table
 from agent_spend._cli.terminal import printable, write
 from agent_spend._engine.preflight import SETTING
 from agent_spend._ledger import open_store
-from agent_spend._ledger.store import StoreError
+from agent_spend._ledger.store import Store, StoreError
 from agent_spend._model.budget_setting import read_budgets
 
 
@@ -40,3 +41,12 @@ def main(argv: list[str]) -> int:
     else:
         write(as_text(picture))
     return 0
+
+
+def budget_tables(store: Store, most: int) -> list[Table]:
+    """Returns the table of the budgets that are nearest to their limits, if there are budgets."""
+    rules, _ = read_budgets(os.environ.get(SETTING, ""))
+    uses = take_picture(store, rules).budgets if rules else []
+    uses.sort(key=lambda use: -(use.used_usd or 0) / use.limit_usd if use.limit_usd else -1)
+    notes = [f"`agent-spend status` shows {len(uses) - most:,} more."] * (len(uses) > most)
+    return [budget_table(uses[:most])._replace(notes=notes)] if uses else []

@@ -1,25 +1,35 @@
 """Writes `status` for a person to read."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
+from agent_spend._cli import tables
 from agent_spend._cli.status.picture import BudgetUse, OpenSend, Picture, Undelivered
-from agent_spend._cli.terminal import columns, printable
+from agent_spend._cli.tables import Table, from_rows
 
 
 def as_text(picture: Picture) -> str:
-    lines = ["No send is under way."]
-    if sends := picture.open_sends:
-        head = ["runtime", "session", "age", "cost so far", "labels"]
-        lines = _table([head, *map(_send, sends)], right={2, 3})
-    if not all(send.process_alive for send in sends):
-        lines += ["", "* Its process is dead. `agent-spend flush` closes and exports it."]
+    found = [sends_table(picture.open_sends)]
     if picture.budgets:
-        head = ["budget", "for", "used", "left", "resets", "when used up"]
-        lines += ["", *_table([head, *map(_budget, picture.budgets)], right={2, 3})]
+        found.append(budget_table(picture.budgets))
     if picture.undelivered:
         head = ["not yet delivered to", "sends", "cost", "given up"]
-        lines += ["", *_table([head, *map(_undelivered, picture.undelivered)], right={1, 2})]
-    return "\n".join([*lines, ""])
+        found.append(from_rows(1, head, *map(_undelivered, picture.undelivered)))
+    return tables.as_text(*found)
+
+
+def sends_table(sends: Sequence[OpenSend]) -> Table:
+    if not sends:
+        return Table(notes=["No send is under way."])
+    dead = "* Its process is dead. `agent-spend flush` closes and exports it."
+    notes = [] if all(send.process_alive for send in sends) else [dead]
+    head = ["runtime", "session", "labels", "age", "cost so far"]
+    return from_rows(3, head, *map(_send, sends), notes=notes)
+
+
+def budget_table(uses: Sequence[BudgetUse]) -> Table:
+    head = ["budget", "for", "used", "left", "resets", "when used up"]
+    return from_rows(2, head, *map(_budget, uses))
 
 
 def _send(send: OpenSend) -> list[str]:
@@ -28,9 +38,9 @@ def _send(send: OpenSend) -> list[str]:
     return [
         send.runtime + ("" if send.process_alive else "*"),
         send.session or "-",
+        ",".join(map("=".join, labels.items())),
         f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
         "unknown" if send.cost_usd is None else _money(send.cost_usd),
-        ",".join(map("=".join, labels.items())),
     ]
 
 
@@ -47,14 +57,3 @@ def _undelivered(it: Undelivered) -> list[str]:
 
 def _money(usd: float) -> str:
     return f"${usd:,.4f}" if 0 < usd < 1 else f"${usd:,.2f}"
-
-
-def _table(rows: list[list[str]], *, right: set[int]) -> list[str]:
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(columns, cells)) for cells in zip(*rows, strict=True)]
-
-    def pad(index: int, cell: str) -> str:
-        room = " " * (widths[index] - columns(cell))
-        return room + cell if index in right else cell + room
-
-    return ["  ".join(pad(*cell) for cell in enumerate(row)).rstrip() for row in rows]

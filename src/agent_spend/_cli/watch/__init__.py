@@ -40,7 +40,8 @@ def main(argv: list[str]) -> int:
         asked, since_ns = _labels(args.label), _since_ns(args.since)
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    logging.basicConfig(format="%(message)s")
+    # This handler looks up stderr each time, so a warning goes above the live view.
+    logging.basicConfig(format="%(message)s", handlers=filter(None, [logging.lastResort]))
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stop.set())
@@ -74,7 +75,8 @@ def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once:
             watcher.finish()
     if not once:
         recover_in_background()
-        watcher.follow()
+        with progress.live_view():
+            watcher.follow()
     return [
         f"the {it.runtime} session {name} could not be read, so its spend is missing;"
         " it is read again on the next run"
@@ -119,13 +121,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="agent-spend watch",
         usage="%(prog)s [--once] [--since WHEN] [--label NAME=VALUE]",
-        description="Meter Claude Code, Codex, Copilot and OpenCode from their session files, and"
-        " export by the OTEL_* variables. What predates the first watch goes only into the ledger.",
+        description="Record spend from the agents' session files, and export it as the OTEL_*"
+        " variables say. Spend from before the first watch goes only into the ledger.",
         epilog=f"Write WHEN like {dates.EXAMPLES}.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--once", action="store_true", help="catch up, and exit")
+    add("--once", action="store_true", help="read what is new, and exit")
     add("--since", action=Once, nargs="+", metavar="WHEN", help="leave out earlier turns")
     add(
         "--label",

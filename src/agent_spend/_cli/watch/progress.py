@@ -1,49 +1,102 @@
-"""Shows a person at a terminal how far the watcher has caught up. Cron gets no output."""
+"""Shows a person at a terminal what the watcher is doing. A service or a pipe gets no output."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from datetime import datetime
 
-from agent_spend._cli.doctor.finding import counted
-from agent_spend._cli.terminal import printable
-from agent_spend._model.budgets import money
+from agent_spend._cli import ledger_reading, status, tables
+from agent_spend._cli.report import dates, table
+from agent_spend._cli.report.dimensions import grouping
+from agent_spend._cli.report.totals import Query, add_up
+from agent_spend._cli.status.picture import take_picture
+from agent_spend._cli.status.text import sends_table
+from agent_spend._cli.tables import Table, counted, money
+from agent_spend._cli.terminal import printable, screen_width
+from agent_spend._ledger import open_store
+from agent_spend._ledger.store import Store, StoreError
 from agent_spend._model.record import Origin
 from agent_spend._sources.watch.watcher import Watcher
 from agent_spend._sources.watch.writer import TurnWriter
 
-_CLEAR_LINE = "\r\x1b[K"
-_BOOKED: dict[Origin, str] = {
-    "history": "from before the first watch, for the ledger alone",
+_BUDGET_ROWS = 10
+_WHEN: dict[Origin, str] = {
+    "history": "from before the first watch, which is not exported",
     "watch": "since the last watch",
 }
 
 
 @contextmanager
 def shown(watcher: Watcher, writer: TurnWriter) -> Iterator[Callable[[float], object]]:
+    """Yields a function that shows how much has been read, and then prints what was recorded."""
     if not sys.stderr.isatty():
         yield bool
         return
-    last = None
+    last = ""
 
     def show(share: float) -> None:
         nonlocal last
-        if last != (last := f"{_CLEAR_LINE}Reading session files: {share:.0%}"):
-            print(last, end="", file=sys.stderr, flush=True)
+        if last != (last := f"Reading session files: {share:.0%}"):
+            print(f"\r{last}", end="", file=sys.stderr, flush=True)
 
     try:
         yield show
     finally:
-        print(_CLEAR_LINE, end="", file=sys.stderr)
-    print(*_summary(watcher, writer), sep="\n", file=sys.stderr)
+        print(f"\r{' ' * len(last)}\r", end="", file=sys.stderr)
+    print(*_summary(watcher, writer), "", sep="\n", file=sys.stderr)
+
+
+def live_view() -> AbstractContextManager[object]:
+    """Redraws today's spend, the open sends and the budgets every second, during the block."""
+    if not _has_terminal():
+        return nullcontext()
+    from rich.console import RenderableType
+    from rich.live import Live
+
+    def draw() -> RenderableType:
+        with closing(open_store()) as store:
+            try:
+                found = ledger_reading.checked(store, lambda: _tables(store))
+            except StoreError as error:
+                found = [Table(notes=ledger_reading.complaint(store, error).splitlines())]
+        return tables.drawn(found, screen_width() or 80)
+
+    shared = sys.stderr.isatty()
+    return Live(
+        get_renderable=draw, refresh_per_second=1, redirect_stdout=False, redirect_stderr=shared
+    )
+
+
+def _has_terminal() -> bool:
+    """Returns whether output goes to a terminal, and the process is not a background job of it."""
+    with suppress(OSError, AttributeError):  # Windows has no background jobs
+        return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
+    return sys.stdout.isatty()
+
+
+def _tables(store: Store) -> list[Table]:
+    midnight = dates.parse("today", datetime.now()).start
+    today = add_up(store, Query(grouping([]), since=midnight)).total
+    cost = table.cost_column([today])[1].strip()
+    return [
+        Table(f"Today: {cost} in {counted(today.sends, 'send')}"),
+        sends_table(take_picture(store, ()).open_sends),
+        *status.budget_tables(store, _BUDGET_ROWS),
+        Table(notes=["Watching. Press Ctrl+C to stop."]),
+    ]
 
 
 def _summary(watcher: Watcher, writer: TurnWriter) -> list[str]:
-    if not any(watched.files.known for watched in watcher.folders):
-        places = (f"  {it.runtime}: {printable(str(it.source.roots[0]))}" for it in watcher.folders)
+    folders = watcher.folders
+    if not any(it.files.known for it in folders):
+        places = (f"  {it.runtime}: {printable(str(it.source.roots[0]))}" for it in folders)
         return ["No session files yet in:", *places]
     lines = [
-        f"Booked {counted(writer.sends[origin], 'send')} of {money(writer.cost[origin])} {whence}."
-        for origin, whence in _BOOKED.items()
+        f"Recorded {counted(writer.sends[origin], 'send')} of {money(writer.cost[origin])} {when}."
+        for origin, when in _WHEN.items()
         if origin in writer.sends
     ]
-    return lines or ["Nothing new."]
+    if any(it.files.changed for it in folders):
+        lines.append("Stopped before all the session files were read.")
+    return lines or ["Nothing new in the session files."]

@@ -8,6 +8,7 @@ RUNTIME = Runtime(
     commands=("claude",),
     plan=lazy(f"{__name__}.command", "plan"),
     files=lazy(f"{__name__}.files", "folders"),
+    window_hours=5,
     idle="accept-program|auth|auto-mode (config|defaults|reset)|doctor|import|install|kill|logs"
     "|mcp(?! serve)|plugins?(?! eval| test)|purge|rm|setup-token|stop|update|upgrade",
     settings=lazy(f"{__name__}.agent_settings", "Settings"),

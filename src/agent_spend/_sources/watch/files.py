@@ -6,6 +6,7 @@ For each file the ledger keeps only a digest of its path, size and time, so it h
 import hashlib
 import json
 import os
+import socket
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,6 +17,9 @@ from typing import NamedTuple
 from agent_spend._base.folders import walk
 from agent_spend._base.guard import warn_once
 from agent_spend._contract.files import SessionFiles
+from agent_spend._ledger.entries import is_watched
+from agent_spend._ledger.store import Store
+from agent_spend._sources import registry
 
 _POLLED = 50
 
@@ -129,6 +133,27 @@ class FileIndex:
             self.groups[group].discard(path)
             self.changed.add(group)
             self.rewritten.add(group)
+
+
+def ledger_name(store: Store, source: SessionFiles) -> str:
+    """Return the name under which the ledger has a folder's checkpoints."""
+    # On a shared ledger, many machines have a folder with the same path.
+    where = f"{socket.gethostname() if store.remote else ''}:{source.roots[0]}"
+    return hashlib.sha256(os.fsencode(where)).hexdigest()[:24]
+
+
+def has_unread(store: Store, env: Mapping[str, str]) -> bool:
+    """Return whether a session file has changed since a watcher read it. It writes nothing."""
+    # A group with an open turn has no digests. Its send's row is as new as the last read.
+    watched = (it.row.ended_ns for it in store.open_sends() if is_watched(it.send_id))
+    read_ns = max(watched, default=0)
+    for _, source in registry.session_files(env):
+        kept = store.places(ledger_name(store, source))
+        files = FileIndex(source, {name: Checkpoint.of(text) for name, text in kept.items()})
+        files.scan()
+        if any(files.modified_ns(name) > read_ns for name in files.changed):
+            return True
+    return False
 
 
 def warn_unreadable(error: OSError) -> None:

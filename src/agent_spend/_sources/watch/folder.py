@@ -1,16 +1,13 @@
 """Records the turns in one folder of session files, and keeps a checkpoint for each group."""
 
-import hashlib
 import json
-import os
-import socket
 import time
 from collections.abc import Iterator
 
 from agent_spend._base.guard import log_fault
 from agent_spend._contract.files import SessionFiles
 from agent_spend._ledger.store import Store
-from agent_spend._sources.watch.files import Checkpoint, FileIndex, warn_unreadable
+from agent_spend._sources.watch.files import Checkpoint, FileIndex, ledger_name, warn_unreadable
 from agent_spend._sources.watch.group import Group
 from agent_spend._sources.watch.writer import TURNS_AT_ONCE, FoundTurn, TurnWriter
 
@@ -67,9 +64,7 @@ class WatchedFolder:
 
     def _open(self, store: Store) -> tuple[str, dict[str, str]]:
         """Return the folder's name in the ledger, and its checkpoints."""
-        # On a shared ledger, many machines have a folder with the same path.
-        where = f"{socket.gethostname() if store.remote else ''}:{self.source.roots[0]}"
-        name = hashlib.sha256(os.fsencode(where)).hexdigest()[:24]
+        name = ledger_name(store, self.source)
         if _FIRST_WATCH not in (kept := store.places(name)):
             store.keep_places(name, {_FIRST_WATCH: str(time.time_ns())}, only_new=True)
             kept = store.places(name)
