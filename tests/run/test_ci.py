@@ -163,6 +163,12 @@ def test_the_summary_adds_up_a_conversation(run):
     assert stderr == "agent-spend: toy cost $0.75 in 3 sends.\n"
 
 
+def test_the_summary_does_not_call_a_guess_a_lower_bound(run):
+    command = metered("sys.stdout.writelines(sys.stdin)", "--summary", runtime="toy")
+    line = b'{"prompt": "hi", "cost": 0.25, "usage": {"cost_source": "guessed"}}\n'
+    assert run.finish(command, line)[2].startswith("agent-spend: toy cost about $0.25 in 1 send.")
+
+
 def test_markdown_is_appended_and_a_name_stays_text(run):
     page = run.box.home / "summary.md"
     page.write_text("| earlier | table |")

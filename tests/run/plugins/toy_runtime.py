@@ -21,7 +21,7 @@ class ToyReader:
         trip(self.launch, "received")
         if "cost" in message:
             send = self.sends.pop(0)
-            send.report(agent_spend.Usage(cost_usd=message["cost"]))
+            send.report(agent_spend.Usage(cost_usd=message["cost"], **message.get("usage", {})))
             send.end("passed", ended_ns=at_ns)
 
     def skipped(self):

@@ -46,7 +46,9 @@ class Summary(Allowance):
 
     def _sentences(self) -> str:
         cost = money(self.cost)
-        if self._unmetered:
+        if "guessed_price" in self._unmetered:
+            cost = f"about {cost}"
+        elif self._unmetered:
             cost = f"at least {cost}" if self.cost else "an unknown amount"
         said = [f"cost {cost} in {self._ended} send{'' if self._ended == 1 else 's'}."]
         if self._unmetered:
