@@ -9,12 +9,12 @@ from contextlib import closing
 
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.doctor.finding import counted
+from agent_spend._cli.export import Export
 from agent_spend._cli.ledger_reading import patiently
 from agent_spend._cli.terminal import printable, write
 from agent_spend._engine import lifecycle
 from agent_spend._engine.output import NoOutput
 from agent_spend._export import telemetry
-from agent_spend._export.commands import Export
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Destination
 from agent_spend._ledger.store import UNDELIVERED, Store, StoreError

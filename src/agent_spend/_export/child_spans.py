@@ -40,12 +40,6 @@ class RateLimit:
         self._count += 1
         return self._count <= _AT_ONCE
 
-    def admits(self, started: Started) -> bool:
-        if not (room := self.has_room(started)):
-            message = "over %s requests in a second; some get no span, and their sends are right"
-            warn_once("request spans", message, f"{_AT_ONCE:,}")
-        return room
-
 
 class Children:
     """Starts the spans inside one send's."""
@@ -93,7 +87,7 @@ class RequestSpans:
                 self._waiting.setdefault(key, due)
 
     def resume(self, charges: list[Charge], *, ended: bool) -> None:
-        """The dead process has made the spans of all but the placeholders of an open send."""
+        """Skip what a dead process has exported, which is all but an open send's placeholders."""
         self._done.update(charge.key for charge in charges if charge.final or ended)
         for charge in sorted(charges, key=self._paid_ns):
             self._subagent(charge)
@@ -114,7 +108,9 @@ class RequestSpans:
     def _add(self, charge: Charge, record: Record) -> None:
         """Make a span with no length, since runtimes say only when a request was paid."""
         parent, at_ns = self._subagent(charge), self._paid_ns(charge)
-        if not self._limit.admits(self._children.started):
+        if not self._limit.has_room(self._children.started):
+            message = "over %s requests in a second; some get no span, and their sends are right"
+            warn_once("request spans", message, f"{_AT_ONCE:,}")
             return
         model = charge.model or record.model
         attributes: dict[str, spans.Value | None] = {
@@ -123,7 +119,7 @@ class RequestSpans:
             "agent_spend.request.tier": charge.tier,
             "agent_spend.request.provisional": not charge.final or None,
             **spans.conversation(record),
-            **spans.costing("agent_spend.request.cost.usd", charge.cost, charge.estimated),
+            **spans.cost_attributes("agent_spend.request.cost.usd", charge.cost, charge.estimated),
         }
         if charge.agent:
             attributes[names.AGENT_NAME] = charge.agent

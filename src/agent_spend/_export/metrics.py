@@ -5,12 +5,13 @@ The engine adds its sends' spend when the metrics are collected, so it knows wha
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
 
 from agent_spend._base.guard import warn_once
-from agent_spend._base.wire import NANOS_PER_USD, dollars
+from agent_spend._base.wire import dollars
 from agent_spend._engine import lifecycle
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.shared_budgets import Use
@@ -58,15 +59,13 @@ class ValueCap:
 
 
 class Sum:
-    """Keeps exact sums of integers, exported in units of `scale`. Only the worker adds to it.
+    """Keeps exact sums of integers, which are nanodollars for money. Only the worker adds to it.
 
     If an amount is taken back after its export, the counter stands still until it is reached again.
     """
 
-    def __init__(
-        self, meter: Meter, cap: ValueCap, name: str, unit: str, description: str, scale: int = 1
-    ) -> None:
-        self._cap, self._scale = cap, scale
+    def __init__(self, meter: Meter, cap: ValueCap, name: str, unit: str, description: str) -> None:
+        self._cap, self._is_money = cap, unit == "{USD}"
         self.clear()
         self.instrument = meter.create_observable_counter(name, [self._observe], unit, description)
 
@@ -91,32 +90,26 @@ class Sum:
         for series, total in self._sums.copy().items():
             amount = self._exported[series] = max(total, self._exported.get(series, 0))
             attributes = {key: value for key, value in series if value is not None}
-            yield Observation(amount if self._scale == 1 else amount / self._scale, attributes)
+            yield Observation(dollars(amount) if self._is_money else amount, attributes)
 
 
 class Metrics:
     """Implements the engine's `Counters`. Only the worker changes it."""
 
     def __init__(self, meter: Meter) -> None:
-        self._cap = cap = ValueCap()
+        self._cap = ValueCap()
         self._open_by_runtime: dict[str, int] = {}
         # First, since its callback brings all the others up to date.
         self._open = meter.create_observable_gauge(
             "agent_spend.sends.open", [self._collect], "{send}", "Sends under way"
         )
-        usd = NANOS_PER_USD
-        self._cost = Sum(meter, cap, "agent_spend.cost", "{USD}", "Spend", usd)
-        self._confirmed = Sum(
-            meter, cap, "agent_spend.cost.confirmed", "{USD}", "Estimates that proved right", usd
-        )
-        self._sends = Sum(meter, cap, "agent_spend.sends", "{send}", "Finished sends")
-        self._tokens = Sum(
-            meter, cap, "agent_spend.tokens", "{token}", "Tokens, by types that do not overlap"
-        )
-        self._phases = Sum(meter, cap, "agent_spend.phases", "{phase}", "Finished phases")
-        self._phase_cost = Sum(
-            meter, cap, "agent_spend.phase.cost", "{USD}", "Spend by phase outcome", usd
-        )
+        add = partial(Sum, meter, self._cap)
+        self._cost = add("agent_spend.cost", "{USD}", "Spend")
+        self._confirmed = add("agent_spend.cost.confirmed", "{USD}", "Estimates that proved right")
+        self._sends = add("agent_spend.sends", "{send}", "Finished sends")
+        self._tokens = add("agent_spend.tokens", "{token}", "Tokens, by types that do not overlap")
+        self._phases = add("agent_spend.phases", "{phase}", "Finished phases")
+        self._phase_cost = add("agent_spend.phase.cost", "{USD}", "Spend by phase outcome")
         self._send_cost = meter.create_histogram(
             "agent_spend.send.cost",
             "{USD}",

@@ -2,20 +2,12 @@
 
 from collections.abc import Mapping
 from copy import copy
+from types import SimpleNamespace
 from typing import Any, cast
 
+from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import (
-    INVALID_SPAN,
-    NonRecordingSpan,
-    Span,
-    SpanContext,
-    SpanKind,
-    StatusCode,
-    TraceFlags,
-    Tracer,
-    set_span_in_context,
-)
+from opentelemetry.trace import Span, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
 from agent_spend._base.wire import dollars
 from agent_spend._engine.groups import PhaseSums
@@ -45,34 +37,22 @@ def revive(tracer: Tracer, started: Started) -> Span:
     if (ids := started.trace) is None:
         return start(tracer, started, parent)
     if not ids.sampled:
-        return INVALID_SPAN
+        return trace.INVALID_SPAN
     if ids.parent_id is not None:
         above = SpanContext(ids.trace_id, ids.parent_id, True, TraceFlags(TraceFlags.SAMPLED))
-        parent = set_span_in_context(NonRecordingSpan(above), parent)
+        parent = trace.set_span_in_context(trace.NonRecordingSpan(above), parent)
     return start(with_ids(tracer, ids.trace_id, ids.span_id), started, parent)
 
 
 def with_ids(tracer: Tracer, trace_id: int, span_id: int) -> Tracer:
-    """A tracer that is not the SDK's own goes on making its own ids."""
+    """Return a tracer that gives spans these ids. One that is not the SDK's makes its own."""
     own: Any = copy(tracer)
-    own.id_generator = _GivenIds(trace_id, span_id)
+    own.id_generator = SimpleNamespace(
+        generate_trace_id=lambda: trace_id,
+        generate_span_id=lambda: span_id,
+        is_trace_id_random=lambda: False,
+    )
     return cast(Tracer, own)
-
-
-class _GivenIds:
-    """Stands in for the SDK's `IdGenerator`."""
-
-    def __init__(self, trace_id: int, span_id: int) -> None:
-        self._trace_id, self._span_id = trace_id, span_id
-
-    def generate_trace_id(self) -> int:
-        return self._trace_id
-
-    def generate_span_id(self) -> int:
-        return self._span_id
-
-    def is_trace_id_random(self) -> bool:
-        return False
 
 
 def end(span: Span, record: Record) -> None:
@@ -97,7 +77,7 @@ def _attributes(record: Record) -> dict[str, Value]:
         "agent_spend.session.cost.usd": usd(record.session_cost),
         "agent_spend.session.reported_cost.usd": usd(record.reported_total),
         **conversation(record),
-        **costing("agent_spend.cost.usd", record.cost, record.estimated),
+        **cost_attributes("agent_spend.cost.usd", record.cost, record.estimated),
     }
     shows_usage = settings.shows_usage(record)
     if shows_usage and (rows := [backend.on_send for backend in settings.backends()]):
@@ -108,14 +88,14 @@ def _attributes(record: Record) -> dict[str, Value]:
 
 
 def conversation(record: Record) -> dict[str, str | None]:
-    """For a send's span and all inside it. A label such as `session.id` is the user's to set."""
+    """Return the session and provider attributes. A user's label such as `session.id` wins."""
     labels = dict(record.labels)
     others = (it.session for it in settings.backends() if it.session and it.session not in labels)
     session = dict.fromkeys((names.SESSION, *others), record.session_id)
     return session | {"gen_ai.provider.name": record.provider}
 
 
-def costing(name: str, cost: int | None, estimated: bool) -> dict[str, Value]:
+def cost_attributes(name: str, cost: int | None, estimated: bool) -> dict[str, Value]:
     source = "estimated" if estimated else "reported"
     return {} if cost is None else {name: dollars(cost), names.COST_SOURCE: source}
 

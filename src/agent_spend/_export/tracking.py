@@ -37,6 +37,8 @@ _trackers: WeakSet["Tracker"] = WeakSet()
 class Tracker:
     """Wraps one exporter, for as long as that lives."""
 
+    _export: Callable[..., Any]
+
     def __init__(self, exporter: Any) -> None:
         self.exporter, self.endpoint = exporter, sdk_state.endpoint_of(exporter)
         self.is_quiet = False
@@ -63,9 +65,6 @@ class Tracker:
 
     def is_awaiting_answer(self) -> bool:
         return any(time.monotonic() < due for due in list(self._answer_due.values()))
-
-    def _export(self, data: Any, /, *args: Any, **options: Any) -> Any:
-        raise NotImplementedError
 
     def _attempt(self, send: Callable[[], Any], on_success: Callable[[], object]) -> Any:
         patience = _LATER_ANSWER_SECONDS if self._has_worked else _FIRST_ANSWER_SECONDS

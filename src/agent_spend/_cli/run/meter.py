@@ -15,12 +15,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from agent_spend._api.phase import Phase, PhaseOutcome
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.notices import Notice
+from agent_spend._cli.export import Export
 from agent_spend._cli.run.arguments import CiJob
 from agent_spend._cli.run.summary import Summary
 from agent_spend._cli.run.supervisor import Job
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import scope_of, with_scope
-from agent_spend._export.commands import Export
 from agent_spend._pricing import price_file
 from agent_spend._sources.launch import MAX_LINE
 from agent_spend._sources.lines import Feed, Splitter, give_hint

@@ -15,6 +15,7 @@ from agent_spend._base import labels
 from agent_spend._base.guard import warn_once
 from agent_spend._base.projects import checkout_of
 from agent_spend._cli import ledger_reading, recorder
+from agent_spend._cli.export import Export
 from agent_spend._cli.options import Once
 from agent_spend._cli.report import dates
 from agent_spend._cli.terminal import printable
@@ -22,7 +23,6 @@ from agent_spend._cli.watch import progress
 from agent_spend._contract.files import Turn
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import Scope, root_scope
-from agent_spend._export.commands import Export
 from agent_spend._ledger import open_store
 from agent_spend._ledger.store import StoreError
 from agent_spend._pricing import price_file
