@@ -6,6 +6,7 @@ from agent_spend._base.lazy_names import lazy_names as _lazy_names
 from agent_spend._version import __version__
 
 if TYPE_CHECKING:
+    from agent_spend import testing
     from agent_spend._api.adapters import send, wrap
     from agent_spend._api.budget import budget, check_budgets
     from agent_spend._api.configure import configure
@@ -31,6 +32,7 @@ __all__ = [
     "labels",
     "phase",
     "send",
+    "testing",
     "uninstrument",
     "wrap",
 ]
@@ -50,6 +52,7 @@ if not TYPE_CHECKING:
             "_api.phase": "PhaseSummary phase",
             "_model.refusal": "BudgetExceeded",
             "_model.usage": "Usage",
+            "testing": "testing",
         },
     )
 

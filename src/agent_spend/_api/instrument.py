@@ -54,6 +54,10 @@ def instrument(
                 wrapt.register_post_import_hook(partial(_patch, runtime, sdk), sdk.module)
 
 
+def is_instrumented() -> bool:
+    return _patches is not None
+
+
 def uninstrument() -> None:
     """Take the SDK hooks out, and go back to the global providers."""
     global _patches

@@ -15,7 +15,8 @@ def lazy_names(package: dict[str, Any], modules: Mapping[str, str]) -> Callable[
         if name not in homes:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
         with between_forks():
-            package[name] = getattr(import_module(f"agent_spend.{homes[name]}"), name)
+            module = import_module(f"agent_spend.{homes[name]}")
+            package[name] = module if homes[name] == name else getattr(module, name)
         return package[name]
 
     return load

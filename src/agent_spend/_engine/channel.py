@@ -120,7 +120,7 @@ class Channel(Lane, Generic[D]):
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
     ) -> Admission | None:
         """Post a check of the budgets. It does not wait for this channel's reads of files."""
-        if self.engine.worker.retired:  # a forked child goes on with a connection of its parent's
+        if self.engine is not lifecycle.current():  # a connection can outlive a fork or a test
             self._start()
         if not (scope := scope_of(get_current())).has_budgets:
             return None

@@ -5,8 +5,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from agent_spend._base import forks
 from agent_spend._base.guard import guarded
@@ -27,6 +27,8 @@ _EXIT_END_BY = 60.0
 class _Process:
     def __init__(self) -> None:
         self.engine: Engine | None = None
+        self.replacement: Engine | None = None
+        """Takes the new sends instead of `engine`, during a user's test."""
         self.making = threading.RLock()
         self.flushed = False
         self.forks: dict[int, threading.Event] = {}
@@ -37,6 +39,8 @@ _process = _Process()
 
 
 def engine(output: Callable[[], Output]) -> Engine:
+    if _process.replacement is not None:
+        return _process.replacement
     if _process.engine is None:
         with forks.between_forks(), _process.making:
             if _process.engine is None:
@@ -49,6 +53,37 @@ def engine(output: Callable[[], Output]) -> Engine:
 
 def running() -> Engine | None:
     return _process.engine
+
+
+def current() -> Engine | None:
+    """Return the engine that takes new sends, if it has been made."""
+    return _process.replacement or _process.engine
+
+
+@contextmanager
+def replaced(output: Callable[[], Output]) -> Iterator[None]:
+    """Give the new sends to an engine that lasts as long as the block, and ends those left open."""
+    before, temporary = _process.replacement, Engine(output)
+    temporary.worker.start()
+    _process.replacement = temporary
+    try:
+        yield
+    finally:
+        now = time.monotonic()
+        temporary.end_open(now + _HURRY_AT, now + _EXIT_END_BY)
+        temporary.worker.retire()
+        _process.replacement = before
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Keep the current engine's worker from doing anything until the block ends."""
+    released = threading.Event()
+    try:
+        _pause(released, None)
+        yield
+    finally:
+        released.set()
 
 
 def end_open(hurry_after: float = _EXIT_HURRY_AT, seconds: float = _EXIT_END_BY) -> None:
@@ -127,22 +162,26 @@ def _end_and_flush() -> None:
 @guarded
 def _pause_worker() -> None:
     """Pause the worker, so that a child inherits no SQLite connection and no half-done import."""
-    if (found := _process.engine) is None:
+    released = _process.forks[threading.get_ident()] = threading.Event()
+    _pause(released, forks.WAIT_SECONDS)
+
+
+def _pause(released: threading.Event, seconds: float | None) -> None:
+    if (found := current()) is None:
         return
-    paused, released = threading.Event(), threading.Event()
-    _process.forks[threading.get_ident()] = released
+    has_paused = threading.Event()
 
     def pause() -> None:
         if found.writer.is_open:
             found.writer.ledger.let_go()
-        paused.set()
-        released.wait(forks.WAIT_SECONDS)
+        has_paused.set()
+        released.wait(seconds)
         if found.worker.retired:  # a greenlet, in the child: the parent does the rest of its jobs
             threading.Event().wait()
 
     found.worker.post(Lane(), pause)
     found.worker.wake()
-    paused.wait(forks.WAIT_SECONDS)
+    has_paused.wait(forks.WAIT_SECONDS)
 
 
 def _after_fork_in_parent() -> None:
@@ -152,8 +191,8 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    if _process.engine is not None:
-        _process.engine.worker.retired = True
+    for inherited in filter(None, (_process.engine, _process.replacement)):
+        inherited.worker.retired = True
     _Process.__init__(_process)
     sigterm.unblock()  # last, or the handler would export the parent's spend again
 

@@ -9,6 +9,7 @@ from opentelemetry.context import Context, attach
 
 from agent_spend._base.finalisers import restore
 from agent_spend._contract.decoder import Decoder
+from agent_spend._engine import lifecycle
 from agent_spend._engine.channel import Channel
 from agent_spend._engine.limits import Admission
 from agent_spend._engine.output import Output
@@ -55,7 +56,7 @@ class RequestSend(Channel[Decoder]):
     def hold(self, holder: object) -> bool:
         """Keep the send open until `release`. Return False if it is too late for that."""
         self._holders.add(holder)
-        if self.ending is None and not self.engine.worker.retired:
+        if self.ending is None and self.engine is lifecycle.current():
             return True
         self.release(holder)
         return False

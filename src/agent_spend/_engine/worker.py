@@ -65,6 +65,13 @@ class _ReadThreads:
         self._tasks: deque[Callable[[], None]] = deque()
         self._asleep: deque[threading.Lock] = deque()
         self._threads = 0
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(IndexError):
+            while True:
+                self._asleep.pop().release()
 
     def run(self, task: Callable[[], None]) -> None:
         self._tasks.append(task)
@@ -87,10 +94,10 @@ class _ReadThreads:
                 self._tasks.popleft()()
 
     def _work(self) -> None:
-        while True:
+        while not self._is_closed:
             self._run_tasks()
             self._asleep.append(sleep := held_lock())
-            if self._tasks:
+            if self._tasks or self._is_closed:
                 with suppress(ValueError):  # it has just been woken
                     self._asleep.remove(sleep)
             else:
@@ -111,7 +118,7 @@ class Worker:
         self._overdue: Ticket | None = None
         self._is_idle = self._hurried = self._woken = self._has_no_thread = False
         self.retired = False
-        """Set in a forked child, which has a worker of its own."""
+        """Set once it takes no more jobs, as in a forked child, which has a worker of its own."""
 
     def start(self) -> None:
         try:
@@ -159,6 +166,11 @@ class Worker:
     def hurry(self, hurried: bool = True) -> None:
         """Make every slow read return nothing, also those under way."""
         self._hurried = hurried
+        self.wake()
+
+    def retire(self) -> None:
+        self.retired = True
+        self._read_threads.close()
         self.wake()
 
     def wake(self) -> None:

@@ -7,10 +7,10 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -281,22 +281,23 @@ class _Choice:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.current: Telemetry | None = None
+        self.replacement: Telemetry | None = None
         # A provider keeps the first callbacks registered under a name, so each gets one for good.
-        self.metrics: WeakKeyDictionary[MeterProvider, Metrics] = WeakKeyDictionary()
+        # The key is its id, because Logfire's provider cannot be hashed.
+        self.metrics: dict[int, Metrics] = {}
         self._global: Metrics | None = None
 
     def metrics_for(self, provider: MeterProvider | None) -> Metrics:
         provider = provider or get_meter_provider()
         is_global = provider is get_meter_provider()
-        if provider not in self.metrics:
+        if (key := id(provider)) not in self.metrics:
             # The global provider starts as a proxy, whose instruments carry over to the real one.
             carried = self._global if is_global else None
-            self.metrics[provider] = carried or Metrics(
-                provider.get_meter(names.SCOPE, __version__)
-            )
+            self.metrics[key] = carried or Metrics(provider.get_meter(names.SCOPE, __version__))
+            finalize(provider, self.metrics.pop, key).atexit = False
         if is_global:
-            self._global = self.metrics[provider]
-        return self.metrics[provider]
+            self._global = self.metrics[key]
+        return self.metrics[key]
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -311,7 +312,17 @@ if hasattr(os, "register_at_fork"):
 
 def current() -> Telemetry:
     """Return what new sends export to: the providers given to `use`, else the global ones."""
-    return _choice.current or use(None, None)
+    return _choice.replacement or _choice.current or use(None, None)
+
+
+@contextmanager
+def replaced(by: Telemetry) -> Iterator[None]:
+    """Export new sends to `by` until the block ends, even if the program calls `use` in it."""
+    before, _choice.replacement = _choice.replacement, by
+    try:
+        yield
+    finally:
+        _choice.replacement = before
 
 
 def use(tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None) -> Telemetry:
