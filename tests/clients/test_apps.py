@@ -168,7 +168,14 @@ def test_a_client_raises_the_refusal_itself_and_pays_nothing(run, app, mode):
     result = run(app, mode, "say", {"max_cost_usd": 0})
     assert "is used up" in result.refused
     assert result.bill == result.sends == result.warnings == []
-    assert result.attempts == 1
+    assert result.attempts == (2 if "router" in mode else 1)  # a router tries its fallback
+
+
+@each_mode([(OLD, "litellm", "openai-router")])
+def test_refusals_do_not_close_a_router_to_callers_that_have_budget_left(run, app, mode):
+    for _ in range(12):
+        assert run(app, mode, "say", {"max_cost_usd": 0}).refused
+    assert [request["api"] for request in run(app, mode, "say").bill] == ["chat"]
 
 
 @each_mode(FRAMEWORKS)

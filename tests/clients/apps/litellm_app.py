@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import cache
 
 import litellm
 
@@ -22,6 +23,16 @@ async def streamed(request):
     return len([chunk async for chunk in await litellm.acompletion(**request, stream=True)])
 
 
+@cache
+def router():
+    deployments = [
+        {"model_name": name, "litellm_params": {"model": MODELS[name], "api_key": key}}
+        for name in ("openai", "anthropic")
+        for key in ("dummy-1", "dummy-2")
+    ]
+    return litellm.Router(deployments, fallbacks=[{"openai": ["anthropic"]}])
+
+
 def run(prompt, mode):
     name, _, how = mode.partition("-")
     request = {
@@ -30,12 +41,7 @@ def run(prompt, mode):
         "api_base": BASES.get(name),
     }
     if how == "router":
-        deployments = [
-            {"model_name": it, "litellm_params": {"model": MODELS[it]}}
-            for it in (name, "anthropic")
-        ]
-        router = litellm.Router(deployments, fallbacks=[{name: ["anthropic"]}])
-        return router.completion(model=name, messages=request["messages"]).id
+        return router().completion(model=name, messages=request["messages"]).id
     if how == "async":
         return asyncio.run(streamed(request))
     return (

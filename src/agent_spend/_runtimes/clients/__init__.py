@@ -32,6 +32,7 @@ RUNTIME = Runtime(
         _sdk("websockets", "websockets.sync.client", "websocket_hooks", "sync_hooks"),
         _sdk("github-copilot-sdk", "copilot.copilot_request_handler", "calls", "copilot"),
         _sdk("litellm", "litellm", "refusals", "litellm"),
+        _sdk("crewai", "crewai.agent.core", "refusals", "crewai"),
         *_FRAMEWORKS,
         _sdk("strands-agents", "strands.multiagent.graph", "frameworks", "strands_team"),
         _sdk("strands-agents", "strands.multiagent.swarm", "frameworks", "strands_team"),

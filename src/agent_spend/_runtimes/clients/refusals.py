@@ -24,7 +24,8 @@ def _refusal_class(*client_errors: type) -> type[BudgetExceeded]:
     members = {
         "__module__": "agent_spend",
         "__reduce__": lambda self: (BudgetExceeded, self.args, vars(self)),
-        "status_code": 402,  # "Payment Required", which routers and frameworks do not retry
+        # With most other codes, LiteLLM's router takes the model away from all its callers.
+        "status_code": 400,
     }
     return type("BudgetExceeded", (BudgetExceeded, *client_errors), members)
 
@@ -35,8 +36,13 @@ def litellm(module: str) -> list[Hook]:
     return [Hook(user, "exception_type", _keep_refusal) for user in users]
 
 
+def crewai(module: str) -> list[Hook]:
+    """CrewAI starts a task again after any error, unless this function raises it."""
+    return [Hook(module, "Agent._check_execution_error", _keep_refusal)]
+
+
 def _keep_refusal(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    error = kwargs.get("original_exception")
+    error = kwargs.get("original_exception") or next(iter(args), None)
     for _step in range(_LONGEST_CHAIN):
         if isinstance(error, BudgetExceeded):
             raise error from None
