@@ -1,1 +1,1 @@
-"""Runs the real Claude Agent SDK on a loopback provider, and prints each send beside the bill."""
+"""Runs real agents on a loopback provider, and prints what each send cost beside the bill."""

@@ -1,4 +1,4 @@
-"""Starts `app.py` under `opentelemetry-instrument`, in a sandbox, and shows what it exported."""
+"""Runs two programs under `opentelemetry-instrument`, in sandboxes, and shows what they export."""
 
 import argparse
 import os
@@ -11,17 +11,20 @@ import requests
 
 import demo
 from agent_spend._base.otlp_settings import Endpoint
-from demo.table import lines
+from demo.table import framework_lines, lines
+from harness import libraries
 from harness.otlp import OtlpSink
 from harness.providers.anthropic import wait_until_hung_and_written
 from harness.sandbox import PIPE, Sandbox
 
 APP = Path(__file__).with_name("app.py")
+FRAMEWORK_APP = APP.with_name("framework_app.py")
+FRAMEWORK = "openai3", "openai-agents"
 SETTINGS = {"OTEL_SERVICE_NAME": "agent-spend-demo", "AGENT_SPEND_LABELS": "team=demo"}
 
 
 def run_app(box: Sandbox, sink: OtlpSink) -> list[tuple[str, float]]:
-    """Each send's description, and what the provider billed while it ran."""
+    """Return each send's description, and what the provider billed while it ran."""
     command = ["opentelemetry-instrument", sys.executable, APP]
     app = box.popen(command, stdin=PIPE, stderr=None, **sink.env(), **SETTINGS)
     names, totals = [], []
@@ -36,6 +39,16 @@ def run_app(box: Sandbox, sink: OtlpSink) -> list[tuple[str, float]]:
         sys.exit("The demo's program failed.")
     totals.append(box.provider.billed_usd())
     return [(name, totals[n + 1] - totals[n]) for n, name in enumerate(names)]
+
+
+def run_framework_app(sink: OtlpSink) -> float:
+    """Return what the provider billed."""
+    with libraries.sandbox(*FRAMEWORK) as box:
+        command = ["opentelemetry-instrument", "python", FRAMEWORK_APP]
+        env = {**sink.env(), **SETTINGS, "AGENT_SPEND_DETAIL": "requests"}
+        if box.popen(command, stderr=None, **env).wait():
+            sys.exit("The demo's program failed.")
+        return box.provider.billed_usd()
 
 
 def pass_on(sink: OtlpSink) -> None:
@@ -64,9 +77,15 @@ def replay(body: bytes, to: Endpoint) -> None:
 def main() -> None:
     argparse.ArgumentParser(prog="dev.py demo", description=demo.__doc__).parse_args()
     print("Six sends to the real Claude Code CLI, with a loopback provider...\n", flush=True)
-    with OtlpSink() as sink, Sandbox("claude") as box:
-        billed = run_app(box, sink)
-    print(*lines(sink, billed), sep="\n")
+    with OtlpSink() as sink:
+        with Sandbox("claude") as box:
+            billed = run_app(box, sink)
+        print(*lines(sink, billed), sep="\n")
+        print(
+            "\nOne run of the real OpenAI Agents SDK, with no code for agent-spend...\n", flush=True
+        )
+        bill = run_framework_app(sink)
+        print(*framework_lines(sink, bill), sep="\n")
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
         try:
             pass_on(sink)

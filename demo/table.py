@@ -1,4 +1,4 @@
-"""The demo's output."""
+"""Lays out the demo's output."""
 
 from collections.abc import Iterator
 
@@ -35,3 +35,13 @@ def lines(sink: OtlpSink, billed: list[tuple[str, float]]) -> Iterator[str]:
     yield ""
     counter, gauge = sink.total("agent_spend.cost"), sink.total("agent_spend.session.cost")
     yield f"The cost counter says {usd(counter)}, and the session's gauge {usd(gauge)}."
+
+
+def framework_lines(sink: OtlpSink, bill: float) -> Iterator[str]:
+    send = sink.sends[-1].attributes
+    agent, session = send["gen_ai.agent.name"], send["gen_ai.conversation.id"]
+    cost = send["agent_spend.cost.usd"]
+    yield f"agent {agent}, session {session}: exported {usd(cost)}, billed {usd(bill)}"
+    for span in sink.spans:
+        if part := span.attributes.get("agent_spend.subagent.cost.usd"):
+            yield f"  of which its subagent {span.attributes['gen_ai.agent.name']}: {usd(part)}"

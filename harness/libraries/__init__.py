@@ -26,24 +26,25 @@ _ROOT = Path(__file__).resolve().parents[2]
 _PROJECT = tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]
 
 
-def environment(name: str) -> Path:
-    """Return the virtual environment that holds one set of libraries."""
+def environment(name: str, *only: str) -> Path:
+    """Return the virtual environment that holds one set of libraries, or `only` some of them."""
     pins = Path(__file__).with_name(f"{name}.txt")
     ours = [*_PROJECT["dependencies"], *_PROJECT["optional-dependencies"]["redis"]]
     digest = hashlib.sha256(f"{pins.read_text()}{ours}{sys.base_prefix}".encode()).hexdigest()
+    wanted = ["-c" if only else "-r", str(pins), *only, *ours]
 
     def install(folder: Path) -> None:
         uv = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
         subprocess.run([*uv, "venv", "--relocatable", "-p", sys.executable, folder], check=True)
-        subprocess.run([*uv, "pip", "install", "-p", folder, "-r", pins, *ours], check=True)
+        subprocess.run([*uv, "pip", "install", "-p", folder, *wanted], check=True)
 
-    return cached(f"libraries-{name}-{digest[:8]}", install)
+    return cached("-".join(("libraries", name, *only, digest[:8])), install)
 
 
 @contextmanager
-def sandbox(name: str) -> Iterator[Sandbox]:
+def sandbox(name: str, *only: str) -> Iterator[Sandbox]:
     """Open a sandbox whose `python` has one set of libraries, pointed at a loopback provider."""
-    scripts = environment(name) / "bin"
+    scripts = environment(name, *only) / "bin"
     with FakeModels() as provider, Sandbox() as box:
         box.provider = provider
         box.env |= provider.environment()
