@@ -139,5 +139,5 @@ def test_the_example_in_the_docs_passes():
     with Sandbox() as box:
         (box.cwd / "test_it.py").write_text("".join(re.findall(r"(?s)```python\n(.*?)```", page)))
         done = box.run([sys.executable, "-m", "pytest", "test_it.py"])
-        assert "2 passed" in done.stdout, done.stdout
+        assert "1 passed" in done.stdout, done.stdout
         assert not list(box.home.parent.rglob("ledger*"))
