@@ -101,6 +101,7 @@ def isolated(
     parse_budgets(budgets)  # a mistake would leave the test with no limit
     given = {"BUDGETS": budgets, "LABELS": labels, "BAGGAGE": baggage, "BILLING": billing}
     given |= {"PRICES": os.fspath(prices), "STREAM_USAGE": stream_usage, "LEDGER": "memory"}
+    given["SETTINGS"] = os.devnull  # for an `agent-spend` command that the test starts
     with ExitStack() as stack:
         stack.enter_context(lifecycle.paused())  # so that it never reads the block's settings
         stack.callback(_set, _set({_PREFIX + name: it for name, it in given.items() if it}))
