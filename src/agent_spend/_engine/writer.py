@@ -102,7 +102,9 @@ class LedgerWriter:
         return _Draft(Open(send_id, started.started_ns, row, *common), found, so_far)
 
     def _tally(self, send: Send) -> Tally:
-        events = [send.about, *send.evidence.in_order()]
+        evidence = send.evidence
+        events = evidence.in_order() if send.ended or send.taken else evidence.summed()
+        events.insert(0, send.about)
         if send.taken:
             taken = [it for it in events if isinstance(it, Charge) and it.key in send.taken]
             events = [FREE if isinstance(e, Charge) and e.key in send.taken else e for e in events]

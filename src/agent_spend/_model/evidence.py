@@ -1,44 +1,39 @@
-"""The facts of one send. Adding one twice changes nothing, and nor does the order of adding.
+"""Holds the events of one send, and counts a request once however often it is reported.
 
-This is the defence against double counting within a send. Between sends it is the ledger, which
-gives each charge's key to one send only.
+Between sends the ledger does that, by giving each request's key to one send only.
 """
 
-from collections.abc import Iterable
+from bisect import bisect
+from operator import attrgetter
 
-from agent_spend._model.events import Charge, Event, Nested, Numbered, SendInfo, Unmetered
+from agent_spend._model.events import Charge, Event, Nested, Numbered, SessionTotal, Unmetered
+from agent_spend._model.parts import QUARTER_HOUR_NS
+from agent_spend._model.totals import MAX_SEND_COST
+
+_PLACE = attrgetter("place")
 
 
 class Evidence:
-    def __init__(self, events: Iterable[Numbered] = ()) -> None:
+    """Events must be added in the order of their places."""
+
+    def __init__(self) -> None:
         self.charges: dict[str, Numbered] = {}
         self._others: dict[object, Numbered] = {}
-        for told in events:
-            self.add(told)
+        self._totals: list[tuple[int, SessionTotal]] = []
+        self._sums: list[tuple[int, Charge]] = []
+        self._unsummed: dict[str, tuple[int, Charge]] = {}
 
-    def add(self, told: Numbered) -> Numbered | None:
-        """Returns what is now kept in its stead, or None if it changed nothing."""
-        place, event = told
+    def add(self, numbered: Numbered) -> Numbered | None:
+        """Adds an event. Returns what is now kept for it, or None if it changed nothing."""
+        place, event = numbered
         if isinstance(event, Charge) and event.key is not None:
             return self._add_charge(event.key, place, event)
+        if isinstance(event, SessionTotal):
+            self._add_total(place, event)
         key: object = event.reason if isinstance(event, Unmetered) else place
         if isinstance(event, Nested):  # a sum that only grows, so the latest is enough
-            key = Nested
-            if key in self._others and self._others[key].place < place:
-                del self._others[key]
-        elif (
-            isinstance(event, Unmetered) and key in self._others and self._others[key].place > place
-        ):
-            del self._others[key]
-        return told if self._others.setdefault(key, told) is told else None
-
-    def _add_charge(self, key: str, place: int, charge: Charge) -> Numbered | None:
-        before = self.charges.get(key)
-        if before is not None and isinstance(known := before.event, Charge):
-            place = min(place, before.place)
-            charge = charge if charge.fullness > known.fullness else known
-        kept = self.charges[key] = Numbered(place, charge)
-        return None if kept == before else kept
+            self._others.pop(key := Nested, None)
+        return numbered if self._others.setdefault(key, numbered) is numbered else None
 
     @property
     def others(self) -> list[Numbered]:
@@ -46,13 +41,58 @@ class Evidence:
         return list(self._others.values())
 
     def in_order(self) -> list[Event]:
-        events = [*self.charges.values(), *self._others.values()]
-        return [told.event for told in sorted(events, key=lambda told: told.place)]
+        return [it.event for it in sorted([*self.charges.values(), *self.others], key=_PLACE)]
 
-    @property
-    def about(self) -> SendInfo:
-        found = SendInfo()
-        for _, event in sorted(self._others.values(), key=lambda told: told.place):
-            if isinstance(event, SendInfo):
-                found = found.updated(event)
-        return found
+    def summed(self) -> list[Event]:
+        """Returns the events in order, with requests of the same kind added up.
+
+        An open send is tallied again and again. This keeps each tally short in a long send.
+        """
+        totals, sums = [place for place, _ in self._totals], dict[object, tuple[int, Charge]]()
+        final = [key for key, (_, charge) in self._unsummed.items() if charge.final]
+        for place, charge in [*self._sums, *map(self._unsummed.pop, final)]:
+            kind = bisect(totals, place), _kind(charge)
+            first, before = sums.get(kind, (place, None))
+            sums[kind] = min(first, place), _plus(before, charge) if before else charge
+        self._sums = list(sums.values())
+        charges = map(Numbered._make, [*self._sums, *self._unsummed.values()])
+        return [it.event for it in sorted([*charges, *self.others], key=_PLACE)]
+
+    def _add_charge(self, key: str, place: int, charge: Charge) -> Numbered | None:
+        if (before := self.charges.get(key)) and isinstance(before.event, Charge):
+            if charge.fullness <= before.event.fullness:
+                return None
+            place = before.place
+            if key not in self._unsummed:  # a sum has the old copy, so they are all made again
+                charges = self.charges.items()
+                self._sums = []
+                self._unsummed = {k: (at, it) for k, (at, it) in charges if isinstance(it, Charge)}
+        self._unsummed[key] = place, charge
+        self.charges[key] = Numbered(place, charge)
+        return self.charges[key]
+
+    def _add_total(self, place: int, total: SessionTotal) -> None:
+        """Drops the previous total if it is only a step on the way from an earlier one to this."""
+        if len(self._totals) >= 2:
+            (_, start), (middle, step) = self._totals[-2:]
+            grows = start.amount <= step.amount <= total.amount <= start.amount + MAX_SEND_COST
+            alike = {it._replace(amount=0) for it in (self._totals[0][1], start, step, total)}
+            if grows and len(alike) == 1 and total.start is None and not total.baseline_only:
+                del self._totals[-1], self._others[middle]
+        self._totals.append((place, total))
+
+
+def _kind(it: Charge) -> object:
+    """Returns a value that is equal for the charges which a tally and a report treat alike."""
+    if not 0 <= (it.cost or 0) <= MAX_SEND_COST:
+        return it.key
+    rest = it._replace(key=None, at_ns=it.at_ns // QUARTER_HOUR_NS, tokens=None, cost=None)
+    return rest, it.tokens is None, it.cost is None, not it.cost
+
+
+def _plus(one: Charge, other: Charge) -> Charge:
+    return one._replace(
+        at_ns=max(one.at_ns, other.at_ns),
+        tokens=one.tokens and other.tokens and one.tokens.plus(other.tokens),
+        cost=one.cost and other.cost and one.cost + other.cost,
+    )
