@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from agent_spend._ledger import backlog, health, open_store
+from agent_spend._ledger import backlog, open_store, retries
 from agent_spend._ledger.entries import Account, Counted, Exported
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.page import Wanted
@@ -120,7 +120,7 @@ def test_a_total_that_was_in_doubt_is_recovered(server, ledger):
 
 def test_a_server_that_hangs_is_asked_once_and_then_only_by_the_probe(server, monkeypatch):
     def run(*args, real, **named):
-        callers.append(health.threading.current_thread().name)
+        callers.append(retries.threading.current_thread().name)
         return real(*args, **named)
 
     callers, store = [], open_store(server.url.replace(PATIENT, "socket_timeout=2"))
@@ -144,7 +144,7 @@ def test_a_write_whose_answer_was_lost_is_not_repeated(server, ledger, monkeypat
     def update(*args, real=ledger._store.update):
         real(*args)
         monkeypatch.delattr(ledger._store, "update")
-        raise health.StoreError("timed out")
+        raise retries.StoreError("timed out")
 
     monkeypatch.setitem(vars(ledger._store), "update", update)
     assert costs(ledger, total(5, accounts=(TEAM,))) == [None]
@@ -157,7 +157,7 @@ def test_a_lock_is_waited_for_once(ledger, monkeypatch):
     with locked():
         costs(ledger, entry(own=1))
         spent(ledger, prove=True)
-        monkeypatch.setattr(health.time, "sleep", pytest.fail)
+        monkeypatch.setattr(retries.time, "sleep", pytest.fail)
         for _ in range(20):
             costs(ledger, entry(own=1))
             spent(ledger, prove=True)
@@ -199,7 +199,7 @@ def test_an_exit_waits_as_long_as_others_get_through(ledger, path, monkeypatch, 
     with locked():
         ledger.post([entry(own=USD)])
     turns = [*range(30)]
-    monkeypatch.setattr(health, "AT_EXIT", health.Patience(0.005, float("inf")))
+    monkeypatch.setattr(retries, "AT_EXIT", retries.Timeout(0.005, float("inf")))
     monkeypatch.setattr(ledger._store, "update", update)
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         ledger.close()

@@ -137,7 +137,7 @@ def test_a_server_that_restarts_empty_does_not_book_a_total_again(service, serve
     do(worker, BEGIN, reports(50), END)
     server.restart_empty()
     do(worker, BEGIN, reports(51), END)
-    finish([worker])
+    assert "Redis has less than this process has seen" in worker.communicate(timeout=120)[1]
     assert (service.costs, service.sink.total("agent_spend.cost")) == ([50, 1], 51)
     assert service.values("agent_spend.cost.source") == ["reported", "estimated"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from msgspec import msgpack
 
-from agent_spend._ledger import backlog, health
+from agent_spend._ledger import backlog, retries
 from agent_spend._ledger.ledger import Ledger
 from tests.core.support import spend
 from tests.exported import restart
@@ -55,7 +55,7 @@ def test_a_locked_file_does_not_hold_up_an_event_loop(exported, run, monkeypatch
             spend("s", session_cost_usd=total)
 
     for name in ("BRIEF", "FIRST"):
-        monkeypatch.setattr(health, name, health.Patience(math.inf, math.inf))
+        monkeypatch.setattr(retries, name, retries.Timeout(math.inf, math.inf))
     with locked():
         run(main)
         assert (booked(), len(exported.spans_so_far)) == ([1], 1)

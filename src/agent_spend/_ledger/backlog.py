@@ -4,7 +4,6 @@ While the store cannot be written, the usual rule is applied to a page that is m
 the engine gets its answers, and this process's budgets count what waits.
 """
 
-import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,20 +13,12 @@ from typing import TypeVar
 from agent_spend._base.guard import warn_once
 from agent_spend._base.recent import Recent
 from agent_spend._ledger.entries import Closing, Counted, Entry, Exported, Open, Receipt
-from agent_spend._ledger.page import (
-    Changes,
-    Page,
-    SessionKey,
-    StoredSend,
-    Wanted,
-    session_key,
-    wanted_by,
-)
-from agent_spend._ledger.posting import Posting, believable
+from agent_spend._ledger.page import Changes, Page, StoredSend, Wanted
+from agent_spend._ledger.posting import Posting, wanted_by, without_future_time
 from agent_spend._ledger.totals import FULL, Cell, Figures, Sums
 from agent_spend._model.events import Numbered
 from agent_spend._model.tally import ROUNDING
-from agent_spend._model.totals import Claim, Session, Settlement
+from agent_spend._model.totals import Claim, Session, SessionKey, Settlement
 
 K = TypeVar("K", bound=Hashable)
 
@@ -49,8 +40,8 @@ class Cache:
         self.spent: Recent[Cell, tuple[int, int]] = Recent(4 * _REMEMBERED)
         """What closed sends count for in a budget's row, which never falls, and what open do."""
 
-    def follow(self, page: Page, owner: str) -> None:
-        """Takes in a page that the store has given, with the changes that it has accepted."""
+    def remember(self, page: Page, wanted: Wanted, owner: str) -> None:
+        """Remembers a page that the store has given, with the changes that it has accepted."""
         for key, session in page.sessions.items():
             self.sessions.put(key, session)
         for charge_key, send_id in page.holders.items():
@@ -64,15 +55,13 @@ class Cache:
                 self.open[send_id] = send
             else:
                 self.closed.put(send_id, send)
-        for cell, it in page.changes.totals.sums.items():
+        for cell in wanted.totals:
+            it = page.totals.get(cell, Figures())
+            self.spent.put(cell, (it.cost + it.extra, it.open))
+        for cell, it in page.changes.totals.sums().items():
             if not cell[0].endswith(FULL):
                 closed, under_way = self.spent.get(cell, (0, 0))
                 self.spent.put(cell, (closed + it.cost + it.extra, under_way + it.open))
-
-    def follow_totals(self, page: Page, wanted: Wanted) -> None:
-        for cell in wanted.totals:
-            it = page.totals.get(cell, _NOTHING)
-            self.spent.put(cell, (it.cost + it.extra, it.open))
 
     def lost_sessions(self, page: Page, wanted: Wanted) -> dict[SessionKey, Session]:
         """Returns the sessions that a store lacks after it restarted empty, or from an old copy."""
@@ -90,13 +79,10 @@ class Cache:
         """Returns how much less the store's totals hold than this process has seen in them."""
         lost = Sums()
         for cell in wanted.totals:
-            it = page.totals.get(cell, _NOTHING)
+            it = page.totals.get(cell, Figures())
             if (missing := self.spent.get(cell, (0, 0))[0] - it.cost - it.extra) > ROUNDING:
                 lost[cell] = Figures(extra=missing)
         return lost
-
-
-_NOTHING = Figures()
 
 
 @dataclass
@@ -109,7 +95,7 @@ class _Waiting:
     """The send as it will be once these are written."""
     settlement: Settlement | None = None
     """What the engine was answered, if a `Closing` waits."""
-    owed: Counter[Cell] = field(default_factory=Counter)
+    unwritten: Counter[Cell] = field(default_factory=Counter)
 
     def in_order(self) -> list[Entry]:
         entries = [self.entries[kind] for kind in (Open, Counted, Exported) if kind in self.entries]
@@ -127,9 +113,9 @@ class Backlog:
         self._charges = 0
         self._sessions: Recent[SessionKey, Session] = Recent(_REMEMBERED)  # with the sends here
         self._closings: Counter[SessionKey] = Counter()
-        self.owed: Counter[Cell] = Counter()
+        self.unwritten: Counter[Cell] = Counter()
         """What the entries will add to the rows that budgets read."""
-        self.dropped_sends = self.dropped_cost = 0
+        self._dropped = 0, 0
 
     def __len__(self) -> int:
         return len(self._sends)
@@ -144,18 +130,18 @@ class Backlog:
 
     def session(self, key: SessionKey, stored: Session | None) -> Session | None:
         """Returns a session with the sends that wait, unless other processes have gone further."""
-        stored = believable(stored, time.time_ns())
+        stored = without_future_time(stored)
         ahead = self._sessions.get(key) if key in self._closings else None
         if ahead and (stored is None or ahead.total_at_us >= stored.total_at_us):
             return ahead
         return stored
 
     def defer(
-        self, entries: Sequence[Entry], page: Page, *, blind: bool, shared: bool
+        self, entries: Sequence[Entry], page: Page, *, unread: bool, shared: bool
     ) -> list[Receipt]:
         """Answers from `page`, which is what could be read, and keeps the entries for later.
 
-        If `blind`, the store may know more. If `shared`, others may have changed what we remember.
+        If `unread`, the store may know more. If `shared`, others may have changed what we remember.
         """
         cache, wanted = self._cache, wanted_by(entries)
         page.sessions |= cache.lost_sessions(page, wanted)
@@ -167,26 +153,29 @@ class Backlog:
             ours = self._sends[send_id].send if send_id in self._sends else None
             if send := (stored if stored and stored.owner != self._owner else ours or stored):
                 page.sends[send_id] = send
-        posting = Posting(page, self._owner, time.time_ns())
-        return [self._defer(it, page, posting, blind=blind, shared=shared) for it in entries]
+        posting = Posting(page, self._owner)
+        return [self._defer(it, page, posting, unread=unread, shared=shared) for it in entries]
 
     def remove(self, send_id: str) -> None:
         if (waiting := self._sends.pop(send_id, None)) is not None:
             self._charges -= len(waiting.charges)
-            if waiting.settlement and waiting.send and (key := session_key(waiting.send.row)):
+            if waiting.settlement and waiting.send and (key := waiting.send.row.session):
                 _add(self._closings, key, -1)
-            for cell, amount in waiting.owed.items():
-                _add(self.owed, cell, -amount)
+            for cell, amount in waiting.unwritten.items():
+                _add(self.unwritten, cell, -amount)
 
-    def drop_all(self) -> None:
+    def drop_all(self) -> tuple[int, int]:
+        """Returns the number and the cost of all sends that were dropped since the last call."""
         for send_id in list(self._sends):
             self._drop(send_id)
+        dropped, self._dropped = self._dropped, (0, 0)
+        return dropped
 
     def _defer(
-        self, entry: Entry, page: Page, posting: Posting, *, blind: bool, shared: bool
+        self, entry: Entry, page: Page, posting: Posting, *, unread: bool, shared: bool
     ) -> Receipt:
-        key = session_key(entry.row) if isinstance(entry, Closing) else None
-        in_doubt = key is not None and blind and (shared or key not in page.sessions)
+        key = entry.row.session if isinstance(entry, Closing) else None
+        in_doubt = key is not None and unread and (shared or key not in page.sessions)
         if key is not None and in_doubt:
             # Only what needs no baseline is exported now. The store will work out the rest.
             page.sessions[key] = page.sessions.get(key, Session())._replace(total=None)
@@ -222,19 +211,18 @@ class Backlog:
         for key, session in changes.sessions.items():
             self._sessions.put(key, session)
             self._closings[key] += 1
-        for cell, it in changes.totals.sums.items():
+        for cell, it in changes.totals.sums().items():
             if not cell[0].endswith(FULL):
-                _add(waiting.owed, cell, it.cost + it.extra + it.open)
-                _add(self.owed, cell, it.cost + it.extra + it.open)
+                _add(waiting.unwritten, cell, it.cost + it.extra + it.open)
+                _add(self.unwritten, cell, it.cost + it.extra + it.open)
 
     def _drop(self, send_id: str) -> None:
         waiting = self._sends[send_id]
-        if waiting.settlement and len(self.owed) <= 10 * MAX_SENDS:
-            waiting.owed.clear()  # it stays owed, or a long outage would refill a budget
+        if waiting.settlement and len(self.unwritten) <= 10 * MAX_SENDS:
+            waiting.unwritten.clear()  # budgets must still count it, however long the outage
         self.remove(send_id)
         if waiting.send and Open in waiting.entries:
-            self.dropped_sends += 1
-            self.dropped_cost += waiting.send.row.cost or 0
+            self._dropped = self._dropped[0] + 1, self._dropped[1] + (waiting.send.row.cost or 0)
 
 
 def _add(counter: Counter[K], key: K, amount: int) -> None:

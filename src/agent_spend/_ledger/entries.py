@@ -12,7 +12,7 @@ from agent_spend._model.budgets import Period
 from agent_spend._model.events import Numbered
 from agent_spend._model.parts import Part, with_cost
 from agent_spend._model.record import Billing, Labels, Outcome, Reason
-from agent_spend._model.totals import Claim, Session, Settlement
+from agent_spend._model.totals import Claim, Session, SessionKey, Settlement
 
 WATCHED = "watch-"
 """Begins the id of a send that was found in session files. Every watcher gives it the same id."""
@@ -44,6 +44,10 @@ class Row(NamedTuple):
     """Once the row is settled, their costs add up to its own."""
     project: str | None = None
     branch: str | None = None
+
+    @property
+    def session(self) -> SessionKey | None:
+        return (self.runtime, self.session_id) if self.session_id else None
 
     def settled(self, settlement: Settlement) -> "Row":
         reason = self.reason

@@ -5,24 +5,16 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 from agent_spend._base.guard import logger, warn_once
-from agent_spend._ledger import health, retention, store
+from agent_spend._ledger import retention, retries, store
 from agent_spend._ledger.backlog import Backlog, Cache
-from agent_spend._ledger.entries import (
-    Closing,
-    Destination,
-    Entry,
-    Exported,
-    Open,
-    Pending,
-    Receipt,
-    Recovered,
-)
-from agent_spend._ledger.page import Page, StoredSend, Wanted, wanted_by
-from agent_spend._ledger.posting import Posting
+from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, Recovered
+from agent_spend._ledger.page import Page, StoredSend, Wanted
+from agent_spend._ledger.posting import Posting, is_urgent, wanted_by
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
 from agent_spend._ledger.totals import Figures
 from agent_spend._model.budgets import money
@@ -45,7 +37,7 @@ class Ledger:
         """Why the last `adopt` failed."""
         self._store = store
         self._owner = os.urandom(6).hex()
-        self._health = health.Health(store)
+        self._retries = retries.Retries(store)
         self._cache = Cache()
         self._backlog = Backlog(self._owner, self._cache)
         self._recovered: list[Recovered] = []
@@ -57,8 +49,8 @@ class Ledger:
     def busy(self) -> bool:
         """Says whether `upkeep` has, or will have, something to do."""
         lease = self._store.remote and self._cache.pending
-        unwell = self._health.fault or self._until_pruning <= 0
-        return bool(self._backlog or self._recovered or lease or unwell)
+        has_work = self._retries.fault or self._until_pruning <= 0
+        return bool(self._backlog or self._recovered or lease or has_work)
 
     @property
     def is_behind(self) -> bool:
@@ -90,22 +82,21 @@ class Ledger:
         proven = not prove
         if prove:
             with suppress(StoreError):
-                self._prove()
+                self._check_writable()
                 proven = True
         try:
-            page = self._health.read(lambda: self._store.read(wanted))
+            page = self._retries.read(lambda: self._store.read(wanted))
             lost = self._cache.lost_sessions(page, wanted)
             if self._store.remote and (lost or self._cache.lost_totals(page, wanted)):
-                self._write((), (), health.FIRST, wanted=wanted)
+                self._write((), (), retries.FIRST, wanted=wanted)
             else:
                 page.sessions |= lost
-                self._cache.follow_totals(page, wanted)
-                self._cache.follow(page, self._owner)
+                self._cache.remember(page, wanted, self._owner)
         except StoreError:
             return self.last_known(wanted), False
         known = self.last_known(wanted)
         known.unpriced = page.unpriced
-        return known, proven and self._health.fault is None
+        return known, proven and self._retries.fault is None
 
     def last_known(self, wanted: Wanted) -> Page:
         """Returns the same as `read`, from what the store last said. A total is all in `cost`."""
@@ -114,7 +105,7 @@ class Ledger:
             if session := backlog.session(key, cache.sessions.get(key)):
                 page.sessions[key] = session
         for cell in wanted.totals:
-            if amount := sum(cache.spent.get(cell, ())) + backlog.owed.get(cell, 0):
+            if amount := sum(cache.spent.get(cell, ())) + backlog.unwritten.get(cell, 0):
                 page.totals[cell] = Figures(max(0, amount))
         return page
 
@@ -123,20 +114,21 @@ class Ledger:
 
         It is for `watch`, which can read its files again later. All that waited is written first.
         """
-        if self._backlog or self._health.fault:
-            self._prove()
-        return self._health.read(lambda: use(self._store))
+        if self._backlog or self._retries.fault:
+            self._check_writable()
+        return self._retries.read(lambda: use(self._store))
 
     def upkeep(self) -> list[Recovered]:
         """Writes the backlog, renews the lease and prunes. Returns the sends written late."""
-        if self.busy and self._health.worth_trying():
+        if self.busy and self._retries.may_try():
             with suppress(StoreError):
-                self._catch_up(health.BRIEF)
-                if self._lease_is_due():
-                    self._health.write(lambda: self._store.touch(self._owner), health.BRIEF)
+                self._catch_up(retries.BRIEF)
+                age = time.monotonic() - (self._written_at or 0)
+                if self._store.remote and self._cache.pending and age > store.LEASE_SECONDS / 6:
+                    self._retries.write(lambda: self._store.touch(self._owner), retries.BRIEF)
                     self._written_at = time.monotonic()
-                elif self._health.fault:
-                    self._health.write(self._store.touch, health.NONE)
+                elif self._retries.fault:
+                    self._retries.write(self._store.touch, retries.NONE)
                 self._prune()
         return self._take_recovered()
 
@@ -168,24 +160,20 @@ class Ledger:
 
     def close(self, deadline: float = math.inf) -> list[Recovered]:
         """Drains the backlog, gives up the rest of it, and leaves what is pending to an adopter."""
-        problem, backlog = self._drain(deadline), self._backlog
-        backlog.drop_all()
-        if count := backlog.dropped_sends:
+        problem, (count, cost) = self._drain(deadline), self._backlog.drop_all()
+        if count:
             logger.warning(
                 "agent-spend: %s costing %s could not be written to the ledger (%s), and may be"
                 " missing from reports and shared budgets",
-                "1 send" if count == 1 else f"{count:,} sends",
-                money(backlog.dropped_cost),
-                problem,
+                *("1 send" if count == 1 else f"{count:,} sends", money(cost), problem),
             )
-        backlog.dropped_sends = backlog.dropped_cost = 0
         if self._written_at is not None or not self._store.remote:
             with suppress(StoreError):
-                if time.monotonic() < deadline and not self._health.fault:
+                if time.monotonic() < deadline and not self._retries.fault:
                     self._prune()
             with suppress(StoreError):
-                if not self._health.resting:
-                    self._store.resign(self._owner)
+                if not self._retries.is_down:
+                    self._store.release(self._owner)
         self._cache.pending.clear()
         self._store.close()
         return self._take_recovered()
@@ -194,7 +182,7 @@ class Ledger:
         """Returns why some entries still wait, if any do."""
         try:
             while self._backlog:
-                self._write(self._backlog.oldest(_AT_ONCE), (), health.AT_EXIT, deadline)
+                self._write(self._backlog.oldest(_AT_ONCE), (), retries.AT_EXIT, deadline)
                 if time.monotonic() >= deadline:
                     break
         except StoreError as error:
@@ -207,42 +195,42 @@ class Ledger:
 
     def _prune(self) -> None:
         if self._until_pruning <= 0:
-            more = self._health.write(lambda: retention.prune(self._store), health.BRIEF)
+            more = self._retries.write(lambda: retention.prune(self._store), retries.BRIEF)
             self._until_pruning = 0 if more else SENDS_PER_PRUNING
 
     def _post(self, entries: Sequence[Entry]) -> list[Receipt]:
-        patience = health.FIRST if any(map(_is_worth_a_wait, entries)) else health.BRIEF
+        timeout = retries.FIRST if any(map(is_urgent, entries)) else retries.BRIEF
         with suppress(StoreError):
-            if self._catch_up(patience, leave=_AT_ONCE):
-                return self._write(self._backlog.oldest(_AT_ONCE), entries, patience)
+            if self._catch_up(timeout, leave=_AT_ONCE):
+                return self._write(self._backlog.oldest(_AT_ONCE), entries, timeout)
         page, shared = Page(), self._store.remote
-        blind = shared
+        unread = shared
         try:
             page = page if shared else self._store.read(wanted_by(entries))
         except StoreError as error:
-            blind = isinstance(error, StoreBusyError)  # a damaged file has nothing more to give
-        return self._backlog.defer(entries, page, blind=blind, shared=shared)
+            unread = isinstance(error, StoreBusyError)  # a damaged file has nothing more to give
+        return self._backlog.defer(entries, page, unread=unread, shared=shared)
 
-    def _prove(self) -> None:
+    def _check_writable(self) -> None:
         if not self._backlog:
-            self._health.write(self._store.touch, health.THOROUGH)
+            self._retries.write(self._store.touch, retries.THOROUGH)
         while self._backlog:
-            self._catch_up(health.THOROUGH)
+            self._catch_up(retries.THOROUGH)
 
-    def _catch_up(self, patience: health.Patience, leave: int = 0) -> bool:
+    def _catch_up(self, timeout: retries.Timeout, leave: int = 0) -> bool:
         """Writes some of the backlog. Returns True once no more than `leave` sends wait."""
-        if self._backlog and (self._health.stuck or self._health.fault):
-            self._health.write(self._store.touch, patience)  # cheaper to fail than a batch
+        if self._backlog and (self._retries.is_locked or self._retries.fault):
+            self._retries.write(self._store.touch, timeout)  # cheaper to fail than a batch
         until = time.monotonic() + _CATCH_UP_SECONDS
         while len(self._backlog) > leave and time.monotonic() < until:
-            self._write(self._backlog.oldest(_AT_ONCE), (), patience)
+            self._write(self._backlog.oldest(_AT_ONCE), (), timeout)
         return len(self._backlog) <= leave
 
     def _write(
         self,
         waited: Sequence[Entry],
         fresh: Sequence[Entry],
-        patience: health.Patience,
+        timeout: retries.Timeout,
         deadline: float = math.inf,
         wanted: Wanted | None = None,
     ) -> list[Receipt]:
@@ -253,28 +241,32 @@ class Ledger:
         entries, cache = [*waited, *fresh], self._cache
         needed = wanted or wanted_by(entries)
 
-        def rule(page: Page) -> tuple[Page, list[Receipt], bool]:
+        def rule(page: Page) -> tuple[list[Receipt], bool]:
             sessions, totals = cache.lost_sessions(page, needed), cache.lost_totals(page, needed)
             page.sessions |= sessions
             page.changes.sessions |= sessions
-            page.changes.totals.sums.update(totals)
-            posting = Posting(page, self._owner, time.time_ns(), sessions)
-            return page, [posting.post(entry) for entry in entries], bool(sessions or totals)
+            page.changes.totals.added |= {cell: [figures] for cell, figures in totals.items()}
+            posting = Posting(page, self._owner, sessions)
+            return [posting.post(entry) for entry in entries], bool(sessions or totals)
 
-        page, receipts, restored = self._health.write(
-            lambda: self._store.update(self._owner, needed, rule), patience, deadline
-        )
-        self._written_at = time.monotonic()
+        receipts, restored = self._update(needed, rule, timeout, deadline)
         if restored and self._store.remote:
             warn_once("restored", _RESTORED)
         for entry, receipt in zip(waited, receipts, strict=False):
             if isinstance(entry, Closing):
                 self._note_recovery(entry, receipt)
             self._backlog.remove(entry.send_id)
-        cache.follow_totals(page, needed)
-        cache.follow(page, self._owner)
         self._until_pruning -= sum(isinstance(entry, Closing) for entry in entries)
         return receipts[len(waited) :]
+
+    def _update(
+        self, wanted: Wanted, rule: Callable[[Page], T], timeout: retries.Timeout, deadline: float
+    ) -> T:
+        update = partial(self._store.update, self._owner, wanted, rule)
+        page, result = self._retries.write(update, timeout, deadline)
+        self._written_at = time.monotonic()
+        self._cache.remember(page, wanted, self._owner)
+        return result
 
     def _note_recovery(self, entry: Closing, receipt: Receipt) -> None:
         if answer := self._backlog.answer(entry.send_id):
@@ -286,16 +278,12 @@ class Ledger:
                 Recovered(entry.send_id, row, left_out, settlement.session.spent)
             )
 
-    def _lease_is_due(self) -> bool:
-        age = time.monotonic() - (self._written_at or 0)
-        return self._store.remote and bool(self._cache.pending) and age > store.LEASE_SECONDS / 6
-
     def _adopt(self, limit: int, turn: str | None) -> list[Pending]:
         if turn is not None or not self._adopting:
-            found = self._health.read(self._store.orphans)
-            if self._store.remote and self._health.was_faulty_within(store.LEASE_SECONDS / 3):
-                self.failure = self._health.fault
-                return []  # the living could not renew their leases either
+            found = self._retries.read(self._store.orphans)
+            if self._store.remote and self._retries.was_faulty_within(store.LEASE_SECONDS / 3):
+                self.failure = self._retries.fault
+                return []  # live owners could not renew their leases either
             chosen = (
                 (send_id, it.owner)
                 for send_id, it in found.items()
@@ -306,18 +294,14 @@ class Ledger:
         if not (orphans := self._adopting):
             return []
 
-        def rule(page: Page) -> tuple[Page, dict[str, StoredSend]]:
-            posting, as_watcher = Posting(page, self._owner, time.time_ns()), turn is not None
+        def rule(page: Page) -> dict[str, StoredSend]:
+            posting, as_watcher = Posting(page, self._owner), turn is not None
             sends = {it: posting.adopt(it, by, as_watcher=as_watcher) for it, by in orphans.items()}
-            return page, {send_id: send for send_id, send in sends.items() if send}
+            return {send_id: send for send_id, send in sends.items() if send}
 
-        page, ours = self._health.write(
-            lambda: self._store.update(self._owner, Wanted(tuple(orphans)), rule), health.THOROUGH
-        )
-        self._written_at = time.monotonic()
-        charges = self._health.read(lambda: self._store.charges_of(list(ours)))
+        ours = self._update(Wanted(tuple(orphans)), rule, retries.THOROUGH, math.inf)
+        charges = self._retries.read(lambda: self._store.charges_of(list(ours)))
         self._adopting = {}
-        self._cache.follow(page, self._owner)
         return [
             Pending(
                 *(send_id, it.row, it.notes, it.accounts, tuple(charges[send_id])),
@@ -331,7 +315,3 @@ _RESTORED = (
     "Redis has less than this process has seen in it, as after a restart. The budgets and sessions"
     " that this process knows are restored, but reports lack the lost sends. Turn on persistence"
 )
-
-
-def _is_worth_a_wait(entry: Entry) -> bool:
-    return bool(entry.charges) if isinstance(entry, Open) else not isinstance(entry, Exported)

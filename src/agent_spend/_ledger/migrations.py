@@ -12,6 +12,7 @@ import re
 import sqlite3
 import time
 from calendar import timegm
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,7 +20,7 @@ from typing import Any
 
 from agent_spend._ledger import redis, retention, sqlite, store
 from agent_spend._ledger.entries import Account, Row, is_watched
-from agent_spend._ledger.page import Changes, SessionKey, StoredSend, hooked_key, session_key
+from agent_spend._ledger.page import Changes, StoredSend, hooked_key
 from agent_spend._ledger.redis_server import TAG, Command, RedisServer
 from agent_spend._ledger.store import Address, StoreBusyError, StoreError, Writes
 from agent_spend._ledger.totals import Figures, account_cell
@@ -28,7 +29,7 @@ from agent_spend._model.encoding import decode, digest, encode, storable
 from agent_spend._model.events import Charge
 from agent_spend._model.parts import Part
 from agent_spend._model.record import Tokens
-from agent_spend._model.totals import Session, Settlement
+from agent_spend._model.totals import Session, SessionKey, Settlement
 
 _AT_ONCE = 200
 _DAY_NS = 86_400 * 10**9
@@ -66,14 +67,19 @@ class _Batch:
     def __init__(self, fetch: Callable[[list[Address]], dict[Address, bytes]]) -> None:
         self._fetch = fetch
         self._changes, self._records = Changes(), Writes().records
-        self._subscriptions: dict[SessionKey, int] = {}
+        self._subscriptions = Counter[SessionKey]()
+        self._watched = defaultdict[Address, list[int]](list)
 
     def writes(self) -> Writes:
         addresses = {(store.SESSIONS, digest(key)): key for key in self._subscriptions}
-        for address, value in self._fetch(list(addresses)).items() if addresses else ():
+        for address, value in self._fetch(list(addresses)).items():
             key, session = addresses[address], decode(value, Session) or Session()
             covered = min(session.spent, session.subscription + self._subscriptions[key])
             self._changes.sessions[key] = session._replace(subscription=covered)
+        stored = self._fetch(list(self._watched))
+        for address, times in self._watched.items():
+            times.extend(decode(stored.get(address, b""), list[int]) or ())
+            self._records[address] = encode((min(times), max(times))), None
         writes = store.writes_for(self._changes, {})
         writes.records |= self._records
         return writes
@@ -86,15 +92,18 @@ class _Batch:
     ) -> None:
         """Converts a closed send. Its session must have been converted in an earlier batch."""
         row = _row(fields).settled(settled) if settled else _row(fields)
-        changes, key = self._changes, session_key(row)
+        changes, key = self._changes, row.session
         changes.sends[send_id] = StoredSend("", row)
         changes.totals.add_closed(row)
         if is_watched(send_id):
+            # Not every old key can be converted, so the times show what must not be read again.
             changes.holders[send_id] = send_id
+            times = self._watched[store.OLD_WATCHED, storable(row.session_id or "")]
+            times += row.ended_ns, *(row.ended_ns - part.before_ns for part in row.parts)
         elif row.session_id:
             changes.holders[hooked_key(row.session_id)] = ""
         if key and row.billing == "subscription":
-            self._subscriptions[key] = self._subscriptions.get(key, 0) + (row.cost or 0)
+            self._subscriptions[key] += row.cost or 0
 
     def pending(self, send_id: str, kept: str | bytes) -> None:
         owner, pending, _, started_ns, fields, notes, old, mark, settled = json.loads(kept)
@@ -127,7 +136,7 @@ class _Batch:
 
     def account(self, name: str, spent: int) -> None:
         if found := _account(name):
-            self._changes.totals.sums.add(account_cell(*found, None), Figures(extra=spent))
+            self._changes.totals.added[account_cell(*found, None)].append(Figures(extra=spent))
 
     def position(self, folder: str, name: str, position: str) -> None:
         self._records[store.positions(folder), storable(name)] = encode(position), None

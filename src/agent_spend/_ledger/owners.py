@@ -56,11 +56,11 @@ class Owners:
             self._make_folder()
             self._locks[owner] = _Lock(self._folder / owner)
 
-    def resign_all(self) -> None:
+    def release_all(self) -> None:
         for owner in list(self._locks):
-            self.resign(owner)
+            self.release(owner)
 
-    def resign(self, owner: str) -> None:
+    def release(self, owner: str) -> None:
         if lock := self._locks.pop(owner, None):
             lock.release()
             with suppress(OSError):

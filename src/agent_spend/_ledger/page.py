@@ -3,25 +3,13 @@
 A store reads a page, the rule in `posting` changes it, and the store writes the changes.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from agent_spend._ledger.entries import Account, Closing, Destination, Entry, Open, Row, is_watched
-from agent_spend._ledger.totals import (
-    Additions,
-    Cell,
-    Scope,
-    Sums,
-    account_scope,
-    scopes_of,
-    session_account,
-)
+from agent_spend._ledger.entries import Account, Destination, Row
+from agent_spend._ledger.totals import Additions, Cell, Scope, Sums
 from agent_spend._model.events import Charge
-from agent_spend._model.totals import Session, Settlement
-
-SessionKey = tuple[str, str]
-"""A runtime and its id for a session."""
+from agent_spend._model.totals import Session, SessionKey, Settlement
 
 
 class StoredSend(NamedTuple):
@@ -88,46 +76,9 @@ class Page:
     changes: Changes = field(default_factory=Changes)
 
 
-def session_key(row: Row) -> SessionKey | None:
-    return (row.runtime, row.session_id) if row.session_id else None
-
-
 def hooked_key(session_id: str) -> str:
     """Returns the key which shows that a session was metered from a running total, as it ran.
 
     It outlasts the session's sends, so that a watcher does not count their requests again.
     """
     return f"hooked-session/{session_id}"
-
-
-def charges_in(entry: Open | Closing) -> list[tuple[str, int, Charge]]:
-    return [(it.key, at, it) for at, it in entry.charges if isinstance(it, Charge) and it.key]
-
-
-def shared_keys(entry: Open | Closing) -> list[str]:
-    """Returns the keys that another send might have. One that is made from this send's id is not.
-
-    The id of a watched send is such a key too, so that no turn is recorded twice.
-    """
-    keys = [key for key, _, _ in charges_in(entry) if not key.startswith(entry.send_id)]
-    return [*keys, entry.send_id] if is_watched(entry.send_id) else keys
-
-
-def budget_scopes(entry: Closing) -> list[Scope]:
-    accounts = [account for account in entry.accounts if not account.assumed]
-    if key := session_key(entry.row):
-        accounts.append(session_account(*key))
-    return [*scopes_of(entry.row), *(account_scope(account.name) for account in accounts)]
-
-
-def wanted_by(entries: Iterable[Entry]) -> Wanted:
-    sends, sessions, keys, unpriced = set(), set(), set[str](), set[Scope]()
-    for entry in entries:
-        sends.add(entry.send_id)
-        if isinstance(entry, Open | Closing):
-            keys.update(shared_keys(entry))
-            if key := session_key(entry.row):
-                sessions.add(key)
-        if isinstance(entry, Closing) and entry.unpriced:
-            unpriced.update(budget_scopes(entry))
-    return Wanted(tuple(sends), tuple(sessions), tuple(keys), (), tuple(unpriced))

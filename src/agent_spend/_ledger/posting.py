@@ -1,27 +1,13 @@
 """What each entry does to the ledger. This is the only copy of the rule, and it does no I/O."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterable
 
-from agent_spend._ledger.entries import (
-    Closing,
-    Counted,
-    Entry,
-    Open,
-    Receipt,
-    is_watched,
-)
-from agent_spend._ledger.page import (
-    Page,
-    SessionKey,
-    StoredSend,
-    Unpriced,
-    budget_scopes,
-    charges_in,
-    hooked_key,
-    session_key,
-    shared_keys,
-)
-from agent_spend._model.totals import Session, Settlement, settle
+from agent_spend._ledger.entries import Closing, Counted, Entry, Open, Receipt, is_watched
+from agent_spend._ledger.page import Page, StoredSend, Unpriced, Wanted, hooked_key
+from agent_spend._ledger.totals import Scope, account_scope, accounts_of, scopes_of
+from agent_spend._model.events import Charge
+from agent_spend._model.totals import Session, SessionKey, Settlement, settle
 
 _CLOCK_SLACK_NS = 600 * 10**9
 _LEFT_TO_WATCHERS_NS = 86_400 * 10**9
@@ -34,10 +20,8 @@ class Posting:
     The `restored` sessions are those that the store had lost, and that came from memory.
     """
 
-    def __init__(
-        self, page: Page, owner: str, now_ns: int, restored: Collection[SessionKey] = ()
-    ) -> None:
-        self._page, self._owner, self._now_ns = page, owner, now_ns
+    def __init__(self, page: Page, owner: str, restored: Collection[SessionKey] = ()) -> None:
+        self._page, self._owner = page, owner
         self._restored = set(restored)
         self._refused: set[object] = set()  # sends and sessions whose entries must stay in order
 
@@ -65,7 +49,7 @@ class Posting:
         send = self._page.sends.get(send_id)
         if send is None or not send.pending or send.owner not in (dead_owner, self._owner):
             return None
-        is_recent = send.row.ended_ns > self._now_ns - _LEFT_TO_WATCHERS_NS
+        is_recent = send.row.ended_ns > time.time_ns() - _LEFT_TO_WATCHERS_NS
         if send.is_open and is_watched(send_id) and is_recent and not as_watcher:
             return None
         self._store(send_id, send._replace(owner=self._owner, adopted=not as_watcher))
@@ -80,8 +64,8 @@ class Posting:
         self._store(send_id, StoredSend(send.owner, send.row))
 
     def _write(self, entry: Open | Closing, before: StoredSend | None) -> Receipt:
-        page, key = self._page, session_key(entry.row)
-        keys = shared_keys(entry)
+        page, key = self._page, entry.row.session
+        keys = _shared_keys(entry)
         taken = frozenset(it for it in keys if page.holders.get(it, entry.send_id) != entry.send_id)
         if not entry.late and (taken or (key or entry.send_id) in self._refused):
             self._refused.add(key or entry.send_id)
@@ -89,7 +73,7 @@ class Posting:
             return Receipt(again=True, taken=taken, watched=watched)
         for new in (it for it in keys if it not in page.holders):
             page.holders[new] = page.changes.holders[new] = entry.send_id
-        for charge_key, place, charge in charges_in(entry):
+        for charge_key, place, charge in _charges_in(entry):
             if charge_key not in taken:
                 page.changes.charges[entry.send_id, place] = charge
         send = StoredSend(self._owner, entry.row, True, 0, entry.notes, entry.accounts)
@@ -105,7 +89,7 @@ class Posting:
         return Receipt(session=self._session(key))
 
     def _close(self, entry: Closing, send: StoredSend) -> Settlement:
-        page, key = self._page, session_key(entry.row)
+        page, key = self._page, entry.row.session
         settlement = settle(self._session(key), entry.claim, entry.at_us, entry.late)
         if key in self._restored and entry.claim.first is not None:
             # Another process may have moved the baseline before the store lost it.
@@ -130,7 +114,7 @@ class Posting:
     def _repeat(self, send: StoredSend) -> Receipt:
         """Answers an entry for a send that is closed already."""
         row = send.row
-        session = self._session(session_key(row))
+        session = self._session(row.session)
         no_baseline = row.reason == "no_baseline"
         settlement = Settlement(session or Session(), row.cost, no_baseline, row.estimated)
         return Receipt(session=session, settlement=send.settlement or settlement)
@@ -139,7 +123,7 @@ class Posting:
         row, page = entry.row, self._page
         hour, on_subscription = row.ended_ns // (3600 * 10**9) * 3600, row.billing == "subscription"
         new = [Unpriced(m, row.provider, tier, on_subscription, hour) for m, tier in entry.unpriced]
-        for scope in budget_scopes(entry):
+        for scope in _budget_scopes(entry):
             known = page.unpriced.get(scope, [])
             latest = {it[:-1]: it for it in sorted([*known, *new], key=lambda it: it.hour)}
             if set(latest.values()) != set(known):
@@ -147,14 +131,50 @@ class Posting:
                 page.unpriced[scope] = page.changes.unpriced[scope] = newest
 
     def _session(self, key: SessionKey | None) -> Session | None:
-        return believable(self._page.sessions.get(key), self._now_ns) if key else None
+        return without_future_time(self._page.sessions.get(key)) if key else None
 
     def _store(self, send_id: str, send: StoredSend) -> None:
         self._page.sends[send_id] = self._page.changes.sends[send_id] = send
 
 
-def believable(session: Session | None, now_ns: int) -> Session | None:
-    """Drops the time of a total from a clock that was ahead, which would overtake every send."""
-    if session and session.total_at_us * 1000 > now_ns + _CLOCK_SLACK_NS:
+def wanted_by(entries: Iterable[Entry]) -> Wanted:
+    """Returns what must be read before these entries can be applied."""
+    sends, sessions, keys, unpriced = set(), set[SessionKey](), set[str](), set[Scope]()
+    for entry in entries:
+        sends.add(entry.send_id)
+        if isinstance(entry, Open | Closing):
+            keys.update(_shared_keys(entry))
+            sessions.update(filter(None, [entry.row.session]))
+        if isinstance(entry, Closing) and entry.unpriced:
+            unpriced.update(_budget_scopes(entry))
+    return Wanted(tuple(sends), tuple(sessions), tuple(keys), (), tuple(unpriced))
+
+
+def is_urgent(entry: Entry) -> bool:
+    """Says whether an entry is worth waiting for a locked store."""
+    return bool(entry.charges) if isinstance(entry, Open) else isinstance(entry, Closing | Counted)
+
+
+def _charges_in(entry: Open | Closing) -> list[tuple[str, int, Charge]]:
+    return [(it.key, at, it) for at, it in entry.charges if isinstance(it, Charge) and it.key]
+
+
+def _shared_keys(entry: Open | Closing) -> list[str]:
+    """Returns the keys that another send might have. One that is made from this send's id is not.
+
+    The id of a watched send is such a key too, so that no turn is recorded twice.
+    """
+    keys = [key for key, _, _ in _charges_in(entry) if not key.startswith(entry.send_id)]
+    return [*keys, entry.send_id] if is_watched(entry.send_id) else keys
+
+
+def _budget_scopes(entry: Closing) -> list[Scope]:
+    accounts = accounts_of(entry.row, entry.accounts)
+    return [*scopes_of(entry.row), *(account_scope(account.name) for account in accounts)]
+
+
+def without_future_time(session: Session | None) -> Session | None:
+    """Drops a total's time if it came from a clock that was ahead. Later totals would seem old."""
+    if session and session.total_at_us * 1000 > time.time_ns() + _CLOCK_SLACK_NS:
         return session._replace(total_at_us=0)
     return session

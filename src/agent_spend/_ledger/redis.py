@@ -21,7 +21,7 @@ from agent_spend._ledger.store import (
     Total,
     Writes,
 )
-from agent_spend._ledger.totals import Cell, Figures, Sums
+from agent_spend._ledger.totals import Cell, Figures
 from agent_spend._model.encoding import decode, encode
 
 _PREFIX = f"{TAG}{FORMAT}:"
@@ -101,7 +101,7 @@ class RedisStore(Store):
         leases = self.server.run([("EXISTS", _lease(owner)) for owner in owners])
         return {owner for owner, alive in zip(owners, leases, strict=True) if not alive}
 
-    def resign(self, owner: str) -> None:
+    def release(self, owner: str) -> None:
         self.server.run([("DEL", _lease(owner))])
 
     def progress(self) -> object:
@@ -142,7 +142,7 @@ class _Reads:
             {(name, key): it for name, keys in hashes for key in keys if (it := next(values))}
             for hashes in (self._records, self._totals)
         )
-        return Found(records, Sums((cell, _figures(value)) for cell, value in totals.items()))
+        return Found(records, {cell: _figures(value) for cell, value in totals.items()})
 
 
 def _by_hash(fields: Sequence[tuple[str, str]]) -> list[tuple[str, list[str]]]:

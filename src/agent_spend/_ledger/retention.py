@@ -7,6 +7,7 @@ has a lower one, must not delete the year that another asked for.
 import os
 import re
 import time
+from collections import defaultdict
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -16,9 +17,9 @@ from agent_spend._ledger import store as layout
 from agent_spend._ledger.entries import Waiting
 from agent_spend._ledger.page import Page, Wanted
 from agent_spend._ledger.posting import Posting
-from agent_spend._ledger.store import Address, Found, Store, Writes
+from agent_spend._ledger.store import Found, Store, Writes
 from agent_spend._model.budgets import money
-from agent_spend._model.encoding import decode, digest, encode
+from agent_spend._model.encoding import decode, encode
 
 SETTING = "AGENT_SPEND_RETENTION_DAYS"
 DEFAULT_DAYS, MAX_DAYS = 90, 400
@@ -39,21 +40,25 @@ KEYS_LOST_UNTIL = "keys-lost-until-ns"
 """Requests up to this time may be in the totals although an old release pruned their keys."""
 
 _DAY_US = 86_400 * 10**6
+_GAVE_UP = (
+    "agent-spend: gave up delivering sends to %s (%d, costing %s), because they have waited too"
+    " long; reports and budgets still count them"
+)
 
 
-class Wish(NamedTuple):
+class Setting(NamedTuple):
     days: int
     shorten: bool
 
 
-def read(setting: str) -> Wish | None:
+def read(setting: str) -> Setting | None:
     """Parses the setting. Raises `ValueError`."""
     if not (typed := unquoted(setting).lower()):
         return None
     found = re.fullmatch(r"(\d{1,9}) *(?:d|days?)?( +shorten)?", typed)
     if not found or not 1 <= int(found[1]) <= MAX_DAYS:
         raise ValueError(f"{SETTING} must be 1 to {MAX_DAYS} days, not {setting!r:.40}")
-    return Wish(int(found[1]), bool(found[2]))
+    return Setting(int(found[1]), bool(found[2]))
 
 
 def days(store: Store) -> int:
@@ -65,12 +70,11 @@ def prune(store: Store) -> bool:
     """Deletes a little of what is too old or too much. Returns True if there may be more."""
     remembered = store.number(DAYS)
     if (kept_days := _to_remember(remembered)) != remembered:
-        writes = Writes({(layout.NUMBERS, DAYS): (encode(kept_days), None)})
-        store.transact((), lambda _: writes)
+        store.put(layout.NUMBERS, DAYS, kept_days)
     kept_days = kept_days or DEFAULT_DAYS
     most = MAX_SENDS * max(kept_days, DEFAULT_DAYS) // DEFAULT_DAYS
     most = MAX_SENDS_IN_MEMORY if store.in_memory else most
-    stale_us = _sure_time_us(store) - kept_days * _DAY_US
+    stale_us = _trusted_time_us(store) - kept_days * _DAY_US
     deleted = [
         _give_up(store, stale_us),
         _delete(store, layout.MARKERS, time.time_ns() // 1000, most),
@@ -98,7 +102,7 @@ def _to_remember(remembered: int | None) -> int | None:
     return remembered
 
 
-def _sure_time_us(store: Store) -> int:
+def _trusted_time_us(store: Store) -> int:
     """Returns a time that has surely passed: when the newest send ended that is a day old.
 
     So a clock that jumps ahead ages nothing, unless it stays there for a day.
@@ -129,16 +133,13 @@ def _delete(store: Store, table: str, stale_us: int, most: int) -> int:
             # A pending send keeps its requests. Its row comes back when it is delivered.
             finished = (key for key in unchanged if (layout.PENDING, key) not in found.records)
             writes.emptied = list(map(layout.requests, finished))
-            until_ns = max(_number(found, horizon), min(due[-1][1] * 1000 + 999, time.time_ns()))
-            writes.records[horizon] = encode(until_ns), None
+            until_ns = min(due[-1][1] * 1000 + 999, time.time_ns())
+            before_ns = decode(found.records.get(horizon, b""), int) or 0
+            writes.records[horizon] = encode(max(before_ns, until_ns)), None
         return writes
 
     store.transact(addresses, delete)
     return len(due)
-
-
-def _number(found: Found, address: Address) -> int:
-    return decode(found.records.get(address, b""), int) or 0
 
 
 def _give_up(store: Store, stale_us: int) -> int:
@@ -149,36 +150,17 @@ def _give_up(store: Store, stale_us: int) -> int:
     if not due:
         return 0
 
-    def finish(page: Page) -> list[Waiting]:
-        posting, given_up = Posting(page, "", time.time_ns()), []
+    def finish(page: Page) -> dict[tuple[str, str], list[int]]:
+        posting, costs = Posting(page, ""), defaultdict(list)
         for send_id, send in list(page.sends.items()):
             if send.pending:
                 posting.finish(send_id)
-                endpoint, name, _ = send.destination or layout.UNKNOWN
-                given_up.append(Waiting(endpoint, name, 0, 0, 1, send.row.cost or 0))
-        return [it for it in given_up if it.endpoint]
+                costs[(send.destination or layout.UNKNOWN)[:2]].append(send.row.cost or 0)
+        return costs
 
-    given_up = store.update(None, Wanted(tuple(due)), finish)
-    for endpoint, name in {it[:2] for it in given_up}:
-        costs = [it.given_up_cost for it in given_up if it.endpoint == endpoint]
-        _note_given_up(store, Waiting(endpoint, name, 0, 0, len(costs), sum(costs)))
+    for (endpoint, name), costs in store.update("", Wanted(tuple(due)), finish)[1].items():
+        if endpoint:
+            logger.warning(_GAVE_UP, name, len(costs), money(sum(costs)))
+            given_up = Waiting(endpoint, name, 0, 0, len(costs), sum(costs))
+            store.put(layout.GIVEN_UP, os.urandom(6).hex(), given_up)
     return len(due)
-
-
-def _note_given_up(store: Store, more: Waiting) -> None:
-    logger.warning(
-        "agent-spend: gave up delivering sends to %s (%d, costing %s), because they have waited"
-        " too long; reports and budgets still count them",
-        *(more.name, more.given_up_sends, money(more.given_up_cost)),
-    )
-    address = layout.GIVEN_UP, digest(more.endpoint)
-
-    def note(found: Found) -> Writes:
-        before = decode(found.records.get(address, b""), Waiting) or Waiting("", "")
-        total = more._replace(
-            given_up_sends=before.given_up_sends + more.given_up_sends,
-            given_up_cost=before.given_up_cost + more.given_up_cost,
-        )
-        return Writes({address: (encode(total), time.time_ns() // 1000)})
-
-    store.transact([address], note)

@@ -95,7 +95,7 @@ class SqliteStore(Store):
         with self._translating():
             db = self._connect(create=True)
             assert db is not None
-            if owner is not None:
+            if owner:
                 (self._owners.keep_alive if self._owners else self._owners_in_memory.add)(owner)
             with db:
                 db.execute("BEGIN IMMEDIATE")
@@ -134,8 +134,8 @@ class SqliteStore(Store):
         with self._translating():
             return set(owners) - (self._owners.alive() if self._owners else self._owners_in_memory)
 
-    def resign(self, owner: str) -> None:
-        (self._owners.resign if self._owners else self._owners_in_memory.discard)(owner)
+    def release(self, owner: str) -> None:
+        (self._owners.release if self._owners else self._owners_in_memory.discard)(owner)
 
     def progress(self) -> object:
         return self._number("PRAGMA data_version")
@@ -208,7 +208,7 @@ class SqliteStore(Store):
             self.close()
             self._identity = identity
             if self._owners:
-                self._owners.resign_all()
+                self._owners.release_all()
         if self._ready:
             return self._db
         if self.path is not None and self._identity is None:

@@ -34,10 +34,11 @@ OPEN, UNDELIVERED = "open", "undelivered"  # by id: a `Summary` of a pending sen
 SESSIONS = "sessions"  # by digest: a `Session`. One with a running total has no time, and stays
 KEYS = "keys"  # by digest: the id of the send that has a key. They stay for good
 UNPRICED = "unpriced"  # by the digest of a budget's scope: a list of `Unpriced`
-GIVEN_UP = "given-up"  # by endpoint: a `Waiting`
+GIVEN_UP = "given-up"  # by a random key: a `Waiting`
 MARKERS = "markers"  # by digest: when it expires
 SERIES = "series"  # by id: a `Series` of the totals
 QUARTERS = "quarters"  # by their starts: those that have totals
+OLD_WATCHED = "old-watched"  # by session id: the first and last times that old watchers recorded
 NUMBERS = "numbers"  # by name
 TIMED = frozenset({SENDS, UNDELIVERED, SESSIONS, UNPRICED, GIVEN_UP, MARKERS})
 
@@ -130,7 +131,7 @@ class Store(ABC):
         """Returns those of the owners whose processes are gone."""
 
     @abstractmethod
-    def resign(self, owner: str) -> None:
+    def release(self, owner: str) -> None:
         """Lets others adopt the owner's sends."""
 
     @abstractmethod
@@ -154,14 +155,14 @@ class Store(ABC):
         addresses = _Addresses(wanted)
         return addresses.page(self.fetch(addresses.all, wanted.totals))
 
-    def update(self, owner: str | None, wanted: Wanted, rule: Callable[[Page], T]) -> T:
+    def update(self, owner: str, wanted: Wanted, rule: Callable[[Page], T]) -> tuple[Page, T]:
         """Reads a page, applies the rule and writes the page's changes, atomically."""
         addresses, results = _Addresses(wanted), []
 
         def write(found: Found) -> Writes:
             page = addresses.page(found)
             before = dict(page.sends)
-            results.append(rule(page))
+            results.append((page, rule(page)))
             return writes_for(page.changes, before)
 
         self.transact(addresses.all, write, wanted.totals, owner)
@@ -169,8 +170,7 @@ class Store(ABC):
 
     def touch(self, owner: str | None = None) -> None:
         """Writes something that changes no figure. It also renews the owner's lease."""
-        writes = Writes({(NUMBERS, "touched"): (encode(time.time_ns()), None)})
-        self.transact((), lambda _: writes, owner=owner)
+        self.put(NUMBERS, "touched", time.time_ns(), owner=owner)
 
     def history(self, since_ns: int = 0, until_ns: int = END_OF_TIME_NS) -> Iterator[Row]:
         """Yields the sends that ended from `since_ns` up to, but not at, `until_ns`."""
@@ -211,13 +211,13 @@ class Store(ABC):
         under_way, closed, given_up = self.tables([OPEN, UNDELIVERED, GIVEN_UP])
         sends = decoded(under_way | closed, Summary)
         dead = self.dead({send.owner for send in sends.values()})
-        found = {it.endpoint: it for it in decoded(given_up, Waiting).values()}
+        parts, found = list(decoded(given_up, Waiting).values()), dict[str, Waiting]()
         for send_id, (owner, endpoint, name, cost) in sends.items():
-            waits, is_orphan = send_id in closed, owner in dead
-            if endpoint and (waits or is_orphan):
-                before = found.get(endpoint, Waiting(endpoint, name))
-                more = waits, waits * cost, 0, 0, is_orphan, is_orphan * cost
-                found[endpoint] = Waiting(endpoint, name, *map(add, before[2:], more))
+            waits, orphan = int(send_id in closed), int(owner in dead)
+            parts.append(Waiting(endpoint, name, waits, waits * cost, 0, 0, orphan, orphan * cost))
+        for it in (part for part in parts if part.endpoint and any(part[2:])):
+            before = found.get(it.endpoint, Waiting("", ""))
+            found[it.endpoint] = Waiting(it.endpoint, it.name, *map(add, before[2:], it[2:]))
         return sorted(found.values())
 
     # Totals
@@ -227,14 +227,20 @@ class Store(ABC):
         return sorted(map(int, self.tables([QUARTERS])[0]))
 
     def series(self, ids: Collection[str]) -> dict[str, Series]:
-        records = self.fetch([(SERIES, it) for it in ids]).records if ids else {}
-        return decoded({it: value for (_, it), value in records.items()}, Series)
+        return self.get(SERIES, ids, Series)
 
-    # Small things
+    # Single records
+
+    def get(self, table: str, keys: Collection[str], kind: type[T]) -> dict[str, T]:
+        records = self.fetch([(table, key) for key in keys]).records if keys else {}
+        return decoded({key: value for (_, key), value in records.items()}, kind)
+
+    def put(self, table: str, key: str, value: object, owner: str | None = None) -> None:
+        at_us = time.time_ns() // 1000 if table in TIMED else None
+        self.transact((), lambda _: Writes({(table, key): (encode(value), at_us)}), owner=owner)
 
     def number(self, name: str) -> int | None:
-        value = self.fetch([(NUMBERS, name)]).records.get((NUMBERS, name))
-        return None if value is None else decode(value, int)
+        return self.get(NUMBERS, [name], int).get(name)
 
     def is_first(self, name: str, seconds: float) -> bool:
         """Returns True to only one caller with this name, in any process, until `seconds` pass."""
@@ -301,10 +307,8 @@ def writes_for(changes: Changes, before: Mapping[str, StoredSend]) -> Writes:
             records[PENDING, send_id] = encode(send), None
             records[_summary_table(send), send_id] = summary, None if send.is_open else ended_us
         if not send.is_open:
-            records[SENDS, send_id] = (
-                encode((send.owner, send.row._replace(send_id=None))),
-                ended_us,
-            )
+            value = encode((send.owner, send.row._replace(send_id=None)))
+            records[SENDS, send_id] = value, ended_us
     for key, session in changes.sessions.items():
         records[SESSIONS, digest(key)] = encode(session), now_us if session.total is None else None
     for charge_key, send_id in changes.holders.items():
@@ -315,7 +319,7 @@ def writes_for(changes: Changes, before: Mapping[str, StoredSend]) -> Writes:
         records[UNPRICED, digest(tuple(scope))] = encode(models), now_us
     records.update(((SERIES, series_id(it)), (encode(it), None)) for it in totals.series)
     records.update(((QUARTERS, str(start)), (b"", None)) for start in totals.quarters)
-    return Writes(records, Sums(item for item in totals.sums.items() if any(item[1])))
+    return Writes(records, totals.sums())
 
 
 class _Addresses:

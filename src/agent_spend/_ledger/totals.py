@@ -11,9 +11,10 @@ many other labels there are, and a budget finds its rows in them without a searc
 
 import time
 from calendar import timegm
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from operator import add, attrgetter
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from agent_spend._ledger.entries import Account, Row
@@ -33,12 +34,8 @@ BILLINGS: tuple[Billing | None, ...] = None, "api", "subscription"
 FOR_SEND, FOR_MODEL, FOR_AGENT = 1, 2, 4
 
 _SECONDS = {"quarter": QUARTER, "day": DAY, "month": 30 * DAY}
-_LEVEL_OF: dict[Period | None, Level] = {
-    "hour": "quarter",
-    "day": "day",
-    "month": "month",
-    None: "ever",
-}
+_LEVEL_OF: dict[Period | None, Level]
+_LEVEL_OF = {"hour": "quarter", "day": "day", "month": "month", None: "ever"}
 
 
 class Series(NamedTuple):
@@ -78,10 +75,7 @@ class Figures(NamedTuple):
     output: int = 0
 
 
-class Sums(dict[Cell, Figures]):
-    def add(self, cell: Cell, figures: Figures) -> None:
-        before = self.get(cell)
-        self[cell] = figures if before is None else Figures._make(map(add, before, figures))
+Sums = dict[Cell, Figures]
 
 
 class Scope(NamedTuple):
@@ -121,6 +115,12 @@ def account_cell(account: Account, at: int, billing: Billing | None) -> Cell:
 
 def scopes_of(row: Row) -> list[Scope]:
     return [Scope(), *(label_scope(*label) for label in row.labels)]
+
+
+def accounts_of(row: Row, accounts: Iterable[Account]) -> list[Account]:
+    """Returns the accounts that count an open send's cost, with its session's."""
+    found = [account for account in accounts if not account.assumed]
+    return [*found, session_account(*row.session)] if row.session else found
 
 
 @lru_cache(maxsize=4096)
@@ -163,10 +163,17 @@ class Additions:
     """What a batch of entries adds to the totals."""
 
     def __init__(self) -> None:
-        self.sums = Sums()
+        self.added = defaultdict[Cell, list[Figures]](list)
         self.series: set[Series] = set()
         self.quarters: set[int] = set()
         """When each quarter of an hour began in which a closed send paid something."""
+
+    def sums(self) -> Sums:
+        """Returns the sum for each row that changes."""
+        for added in self.added.values():
+            if len(added) > 1:
+                added[:] = [Figures._make(map(sum, zip(*added, strict=True)))]
+        return {cell: added[0] for cell, added in self.added.items() if any(added[0])}
 
     def add_closed(self, row: Row, accounts: Iterable[Account] = ()) -> None:
         scopes = [(view, Series(row.billing, labels)) for view, labels in scopes_of(row)]
@@ -182,30 +189,27 @@ class Additions:
                 self._add(view, at, brief, figures)
             for account in accounts:
                 if not account.assumed:
-                    self.sums.add(account_cell(account, at, row.billing), figures)
+                    self.added[account_cell(account, at, row.billing)].append(figures)
         for account in accounts:
             if row.reason and (extra := account.assumed - (row.cost or 0)) > 0:
                 cell = account_cell(account, _second(row.ended_ns), row.billing)
-                self.sums.add(cell, Figures(extra=extra))
+                self.added[cell].append(Figures(extra=extra))
 
     def add_open(self, row: Row, accounts: Iterable[Account], sign: int = 1) -> None:
         """Adds an open send's cost so far to what budgets read. A `sign` of -1 takes it back."""
         if not row.cost:
             return
-        accounts = [account for account in accounts if not account.assumed]
-        if row.session_id:
-            accounts.append(session_account(row.runtime, row.session_id))
         for part in row.parts or whole(row.cost, row.weights):
             at, figures = _second(row.ended_ns - part.before_ns), Figures(open=sign * part.cost)
             for view, labels in scopes_of(row):
                 self._add(view, at, Series(row.billing, labels), figures)
-            for account in accounts:
-                self.sums.add(account_cell(account, at, row.billing), figures)
+            for account in accounts_of(row, accounts):
+                self.added[account_cell(account, at, row.billing)].append(figures)
 
     def _add(self, view: str, at: int, series: Series, figures: Figures) -> None:
         name = series_id(series)
         for each in _buckets(view, at // QUARTER):
-            self.sums.add((each, name), figures)
+            self.added[each, name].append(figures)
 
 
 def cover(

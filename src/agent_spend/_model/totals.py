@@ -10,6 +10,8 @@ from agent_spend._model.record import discounted
 
 MAX_SEND_COST = 100_000 * NANOS_PER_USD
 """A send said to cost more than this is a corrupt report."""
+SessionKey = tuple[str, str]
+"""A runtime and its id for a session."""
 
 
 class Session(NamedTuple):

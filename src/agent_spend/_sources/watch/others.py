@@ -11,6 +11,7 @@ import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 from agent_spend._base import processes
 from agent_spend._base.notices import Posted, read_notices
@@ -19,7 +20,8 @@ from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.page import Wanted, hooked_key
-from agent_spend._ledger.store import OPEN, Store
+from agent_spend._ledger.store import OLD_WATCHED, OPEN, Store
+from agent_spend._model.encoding import storable
 
 GRACE_NS = 2 * 10**9
 """On a shared server, how long a new turn waits for a hook whose notice we may be unable to see."""
@@ -49,8 +51,8 @@ class OtherProcesses:
         self._open: list[Open] = []
         self._is_remote = False
         self._pruned_ns = 0
-        self.keys_lost_ns = 0
-        """The ledger may have counted requests up to this time, although it lacks their keys."""
+        self._keys_lost_ns = 0
+        self._old_watched = cache(self._read_old_watched)
         self._ends: defaultdict[str, list[tuple[int, int | None]]] = defaultdict(list)
         self._ends_since_ns = math.inf
         self._ends_until_ns = self._refreshed_ns = 0
@@ -108,6 +110,15 @@ class OtherProcesses:
         ends = self._ends.get(session_id, ())
         return any(chain.opened_ns <= at < until_ns and (cost or not paid) for at, cost in ends)
 
+    def counted_until(self, turn: Turn) -> int:
+        """Return the time up to which the ledger has a turn's requests, even without their keys."""
+        first_ns, last_ns = self._old_watched(storable(turn.session_id))
+        return max(self._keys_lost_ns, last_ns if turn.last_ns >= first_ns else 0)
+
+    def _read_old_watched(self, key: str) -> tuple[int, int]:
+        found = self._writer.ledger.directly(lambda it: it.get(OLD_WATCHED, [key], tuple[int, int]))
+        return found.get(key, (0, 0))
+
     def open_watched(self, turn_id: str) -> str | None:
         """Returns the id of the turn's send, if a watcher has one open."""
         return next((it.send_id for it in self._open if it.send_id.startswith(turn_id)), None)
@@ -115,7 +126,7 @@ class OtherProcesses:
     def _read_open(self, store: Store) -> None:
         self._is_remote, self._open = store.remote, store.open_sends()
         self._pruned_ns = store.number(retention.PRUNED_UNTIL) or 0
-        self.keys_lost_ns = store.number(retention.KEYS_LOST_UNTIL) or 0
+        self._keys_lost_ns = store.number(retention.KEYS_LOST_UNTIL) or 0
         # A dead process's send for another endpoint may stay open for weeks. Do not wait for it.
         may_adopt = self._writer.ledger.may_adopt
         if any(it.destination and not may_adopt(it.destination.endpoint) for it in self._open):

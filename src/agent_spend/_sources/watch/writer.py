@@ -138,7 +138,8 @@ class TurnWriter:
         keys = set(_keys(turn.events))
         holders = {page.holders[key] for key in keys if key in page.holders}
         found.chain.is_hooked |= not all(map(is_watched, holders))
-        rest = [it for it in turn.events if not _is_recorded(it, page, others.keys_lost_ns)]
+        counted_ns = others.counted_until(turn)
+        rest = [it for it in turn.events if not _is_recorded(it, page, counted_ns)]
         is_begun = found.id in page.holders or bool(holders)
         is_missing = any(_keys(rest)) if keys else found.is_new and not is_begun
         found.recorded, past_ns = len(turn.events), found.history_until_ns
@@ -199,11 +200,11 @@ def _report(found: FoundTurn, send: Send, events: Iterable[Report]) -> None:
         send.report(report)
 
 
-def _is_recorded(event: Report, page: Page, keys_lost_ns: int) -> bool:
-    """Return whether the ledger has a request, or had it until an old release pruned it."""
+def _is_recorded(event: Report, page: Page, counted_ns: int) -> bool:
+    """Return whether the ledger has a request, by its key or by its time."""
     if not isinstance(event, Usage) or event.request_id is None:
         return False
-    return event.request_id in page.holders or 0 < event.at_ns <= keys_lost_ns
+    return event.request_id in page.holders or 0 < event.at_ns <= counted_ns
 
 
 def _digest(*parts: str) -> str:

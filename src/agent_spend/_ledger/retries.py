@@ -17,7 +17,7 @@ RETRY_SECONDS = 0.5
 _QUIET_SECONDS = 1.0  # a lock held for less is ordinary contention, not worth a warning
 
 
-class Patience(NamedTuple):
+class Timeout(NamedTuple):
     """Seconds to wait for a busy store."""
 
     stalled: float
@@ -25,21 +25,21 @@ class Patience(NamedTuple):
     in_all: float
 
 
-NONE = Patience(0, 0)
-BRIEF = Patience(0.005, 0.005)
-FIRST = Patience(0.5, 0.5)
-THOROUGH = Patience(2, 5)
-AT_EXIT = Patience(3, math.inf)
+NONE = Timeout(0, 0)
+BRIEF = Timeout(0.005, 0.005)
+FIRST = Timeout(0.5, 0.5)
+THOROUGH = Timeout(2, 5)
+AT_EXIT = Timeout(3, math.inf)
 
 
-class Health:
+class Retries:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.fault: StoreError | None = None
         """Why the last write failed, unless it only met a lock."""
-        self.stuck = False
+        self.is_locked = False
         """A lock has outlasted a full wait, and nothing has been written since."""
-        self._locked: tuple[float, object] | None = None  # since when, and at what progress
+        self._wait: tuple[float, object] | None = None  # since when, and at what progress
         self._retry_at = 0.0
         self._recovered_at = -math.inf
         self._probe: threading.Thread | None = None
@@ -47,7 +47,7 @@ class Health:
         self._jitter = random.Random()
 
     @property
-    def resting(self) -> bool:
+    def is_down(self) -> bool:
         """Says whether a server has failed. It is not called until a probe has reached it."""
         return self.fault is not None and self._store.remote and not self._answers.is_set()
 
@@ -56,29 +56,31 @@ class Health:
 
     def read(self, reading: Callable[[], T]) -> T:
         """Reads, also after a failed write: a file that cannot be written can often be read."""
-        if self.fault is not None and self.resting:
+        if self.fault is not None and self.is_down:
             raise StoreError(str(self.fault))
         try:
-            return self._patiently(reading, NONE if self.stuck else FIRST, math.inf)
+            return self._retrying(reading, NONE if self.is_locked else FIRST, math.inf)
         except StoreBusyError:
-            self.stuck = True
+            self.is_locked = True
             raise
         except StoreError as error:
             self._fail(error)
             raise
 
-    def write(self, writing: Callable[[], T], patience: Patience, deadline: float = math.inf) -> T:
-        last_chance = patience is AT_EXIT
-        if self.fault is not None and self.resting and not last_chance:
+    def write(self, writing: Callable[[], T], timeout: Timeout, deadline: float = math.inf) -> T:
+        is_last = timeout is AT_EXIT
+        if self.fault is not None and self.is_down and not is_last:
             raise StoreError(str(self.fault))
-        waited = self.stuck and not self._moves() and self._locked_for() >= patience.stalled
-        if waited and not last_chance:
-            patience = NONE
+        waited = (
+            self.is_locked and not self._others_write() and self._stalled_for() >= timeout.stalled
+        )
+        if waited and not is_last:
+            timeout = NONE
         try:
-            result = self._patiently(writing, patience, deadline)
+            result = self._retrying(writing, timeout, deadline)
         except StoreBusyError as error:
-            self.stuck |= patience.stalled >= FIRST.stalled
-            if not self._moves() and self._locked_for() > _QUIET_SECONDS:
+            self.is_locked |= timeout.stalled >= FIRST.stalled
+            if not self._others_write() and self._stalled_for() > _QUIET_SECONDS:
                 _warn(error)
             raise
         except StoreError as error:
@@ -86,23 +88,25 @@ class Health:
             raise
         if self.fault is not None:
             self._recovered_at = time.monotonic()
-        self.fault, self.stuck, self._locked = None, False, None
+        self.fault, self.is_locked, self._wait = None, False, None
         return result
 
-    def worth_trying(self) -> bool:
+    def may_try(self) -> bool:
         """Says whether to try a write that nobody waits for. It may start a probe."""
-        if self.fault is None or (self._store.remote and not self.resting):
+        if self.fault is None or (self._store.remote and not self.is_down):
             return True
         if time.monotonic() < self._retry_at or (self._probe and self._probe.is_alive()):
             return False
         self._retry_at = time.monotonic() + RETRY_SECONDS
         if self._store.remote:
-            self._probe = threading.Thread(target=self._ask, name="agent-spend-probe", daemon=True)
+            self._probe = threading.Thread(
+                target=self._probe_server, name="agent-spend-probe", daemon=True
+            )
             with suppress(RuntimeError):  # no new threads while the interpreter exits
                 self._probe.start()
         return not self._store.remote
 
-    def _ask(self) -> None:
+    def _probe_server(self) -> None:
         with suppress(StoreError):
             self._store.touch()
             self._answers.set()
@@ -112,34 +116,34 @@ class Health:
         self._answers.clear()
         _warn(error)
 
-    def _patiently(self, action: Callable[[], T], patience: Patience, deadline: float) -> T:
+    def _retrying(self, action: Callable[[], T], timeout: Timeout, deadline: float) -> T:
         began, pause = time.monotonic(), 0.0005
-        if self._store.remote and patience is FIRST:
-            patience = THOROUGH  # it has no lock to wait for, only a turn among those who succeed
+        if self._store.remote and timeout is FIRST:
+            timeout = THOROUGH  # it has no lock to wait for, only a turn among those who succeed
         while True:
             try:
                 return action()
             except StoreBusyError:
-                self._moves()
+                self._others_write()
                 now = time.monotonic()
-                stalled = min(now - began, self._locked_for()) >= patience.stalled
-                if stalled or now >= min(deadline, began + patience.in_all):
+                stalled = min(now - began, self._stalled_for()) >= timeout.stalled
+                if stalled or now >= min(deadline, began + timeout.in_all):
                     raise
             time.sleep(pause * self._jitter.random())
             pause = min(2 * pause, 0.01)
 
-    def _moves(self) -> bool:
+    def _others_write(self) -> bool:
         """Says whether anyone has written since the last call."""
-        progress = self._locked and self._locked[1]
+        progress = self._wait and self._wait[1]
         with suppress(StoreError):
             progress = self._store.progress()
-        moved = self._locked is not None and progress != self._locked[1]
-        if moved or self._locked is None:
-            self._locked = time.monotonic(), progress
+        moved = self._wait is not None and progress != self._wait[1]
+        if moved or self._wait is None:
+            self._wait = time.monotonic(), progress
         return moved
 
-    def _locked_for(self) -> float:
-        return time.monotonic() - self._locked[0] if self._locked else 0
+    def _stalled_for(self) -> float:
+        return time.monotonic() - self._wait[0] if self._wait else 0
 
 
 def _warn(error: StoreError) -> None:
