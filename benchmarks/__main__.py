@@ -14,6 +14,7 @@ MODULES = {
     "run": "run_overhead",
     "watch": "watch",
     "report": "report",
+    "ledger": "ledger",
 }
 
 parser = argparse.ArgumentParser(prog="python3 dev.py bench", description=__doc__)

@@ -12,9 +12,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 
 import agent_spend
+from agent_spend._engine import lifecycle
 from agent_spend._ledger.sqlite import SqliteStore
 
 
@@ -29,21 +31,25 @@ def usage() -> agent_spend.Usage:
 
 def size(path: Path) -> int:
     with closing(sqlite3.connect(path)) as db:
-        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        query = """SELECT (page_count - freelist_count) * page_size
+            FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         return int(db.execute(query).fetchone()[0])
 
 
-def short_sends(path: Path, sends: int) -> None:
+def short_sends(path: Path, sends: int, reader: InMemoryMetricReader) -> None:
     """Each has one request and two labels, and five make a session."""
     transact = SqliteStore.transact
     with patch.object(SqliteStore, "transact", autospec=True, side_effect=transact) as spy:
         for number in range(sends):
-            session = str(uuid.UUID(int=hash((number // 5,)) % 2**128))
+            session = str(uuid.uuid5(uuid.NAMESPACE_OID, str(number // 5)))
             with (
                 agent_spend.labels(team=f"team-{number % 12}", env="production"),
                 agent_spend.send("acme", session_id=session) as send,
             ):
                 send.report(usage())
+            if number % 100 == 99:
+                reader.get_metrics_data()
+        lifecycle.end_open()  # so that no send is still waiting to be delivered
     print(f"A send with one request: {size(path) / sends:.0f} bytes,", end=" ")
     print(f"{spy.call_count / sends:.2f} transactions")
 
@@ -64,8 +70,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AGENT_SPEND_LEDGER"] = path = f"{folder}/ledger.sqlite3"
-        agent_spend.instrument(tracer_provider=TracerProvider(), meter_provider=MeterProvider())
-        short_sends(Path(path), args.sends)
+        meters = MeterProvider([reader := InMemoryMetricReader()])
+        agent_spend.instrument(tracer_provider=TracerProvider(), meter_provider=meters)
+        short_sends(Path(path), args.sends, reader)
         for reports in 400, 1600:
             long_send(reports)
 

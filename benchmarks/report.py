@@ -1,4 +1,4 @@
-"""Times the whole `agent-spend report` command on 100,000 sends, in SQLite and in Redis."""
+"""Times the whole `agent-spend report` command on a year of sends. Allow 15 minutes."""
 
 import argparse
 import os
@@ -11,39 +11,42 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 
+from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.entries import Closing, Row
+from agent_spend._ledger.page import Changes
+from agent_spend._ledger.store import NUMBERS, writes_for
 from agent_spend._model.parts import Part
 from agent_spend._model.totals import Claim
 from tests.ledger.servers import Redis
 from tests.ledger.support import fill
 
 CASES = (
-    "--by day",
-    "--by day --by model",
     "--by month --by label:team",
-    "--by label:customer --by model",
+    "--by month --by label:customer --csv",
+    "--by day --by label:team",
+    "--by month --by model",
     "--by agent --where label:team=team-1",
-    "--by session --csv",
-    "--since 7d",
-    "--session 0000001",
 )
-MONTH_NS = 30 * 86_400 * 10**9
+WHOLE_SENDS = 10_000
+YEAR_NS = 365 * 86_400 * 10**9
 
 
-def closings(sends: int, per_session: int) -> Iterator[Closing]:
-    """A month of sends for 5,000 customers. A third have a subagent, and 2% are unmetered."""
-    chance, start = random.Random(1), time.time_ns() - MONTH_NS
+def closings(sends: int, customers: int) -> Iterator[Closing]:
+    """Yields a year of sends. A third have a subagent, and 2% are unmetered."""
+    chance, start = random.Random(1), time.time_ns() - YEAR_NS
     for number in range(sends):
-        cost, session = chance.randrange(10**6, 10**9), number // per_session
+        cost, session = chance.randrange(10**6, 10**9), number // 5
         tokens = cost // 10**5, cost // 10**3, cost // 10**4, cost // 10**5
         parts = [Part(10**8, "gpt-5.5", "main", cost, *tokens)]
         if not number % 3:
             parts.append(Part(10**9, "claude-haiku-4-5", "explore", cost // 9, *tokens))
-        customer = chance.randrange(5000)
+        customer = chance.randrange(customers)
         row = Row(
-            ended_ns=start + MONTH_NS * number // sends,
+            ended_ns=start + YEAR_NS * number // sends,
             runtime=("claude", "codex", "copilot")[session % 3],
             session_id=f"{session:07x}{0:029}",
             phase=chance.choice(("plan", "implement", "review", None)),
@@ -61,9 +64,23 @@ def closings(sends: int, per_session: int) -> Iterator[Closing]:
         yield Closing(send_id, row, Claim(own=sum(part.cost for part in parts)))
 
 
+def write(sends: Iterator[Closing], count: int, setting: str) -> None:
+    """Writes the latest sends whole. Of the others it writes what retention leaves: the totals."""
+    old = islice(sends, max(0, count - WHOLE_SENDS))
+    with closing(open_store(setting)) as store:
+        while batch := list(islice(old, 2000)):
+            changes = Changes()
+            for send in batch:
+                changes.totals.add_closed(send.row._replace(cost=send.claim.own))
+            store.transact((), lambda _, changes=changes: writes_for(changes, {}))
+        store.put(NUMBERS, retention.PRUNED_UNTIL, time.time_ns())
+    fill(sends, setting)
+
+
 def timed(case: str, setting: str) -> tuple[float, float]:
     """Wall and CPU seconds, from the start of the process to its exit. Redis's CPU is not in it."""
     command = [str(Path(sysconfig.get_path("scripts"), "agent-spend")), "report", *case.split()]
+    command += "--since", "366d"
     env = os.environ | {"AGENT_SPEND_LEDGER": setting}
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True)
@@ -73,19 +90,22 @@ def timed(case: str, setting: str) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sends", type=int, default=100_000)
-    parser.add_argument("--per-session", type=int, default=5)
+    parser.add_argument("--sends", type=int, default=5_000_000)
+    parser.add_argument("--customers", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--redis", action="store_true", help="use Redis instead of SQLite")
     args = parser.parse_args()
     print(f"{args.sends:,} sends, Python {sys.version.split()[0]}, median of {args.rounds} rounds")
-    with tempfile.TemporaryDirectory() as folder, Redis(Path(folder, "redis")) as server:
-        for store, setting in ("SQLite", f"{folder}/ledger.sqlite3"), ("Redis", server.url):
-            fill(closings(args.sends, args.per_session), setting)
-            rounds = [[timed(case, setting) for case in CASES] for _ in range(args.rounds)]
-            print(f"\n{store:40}{'wall s':>8}{'CPU s':>8}")
-            for case, times in zip(CASES, zip(*rounds, strict=True), strict=True):
-                wall, cpu = map(statistics.median, zip(*times, strict=True))
-                print(f"{case:40}{wall:8.2f}{cpu:8.2f}")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
+        setting = f"{folder}/ledger.sqlite3"
+        if args.redis:
+            setting = servers.enter_context(Redis(Path(folder, "redis"))).url
+        write(closings(args.sends, args.customers), args.sends, setting)
+        rounds = [[timed(case, setting) for case in CASES] for _ in range(args.rounds)]
+        print(f"{'':40}{'wall s':>8}{'CPU s':>8}")
+        for case, times in zip(CASES, zip(*rounds, strict=True), strict=True):
+            wall, cpu = map(statistics.median, zip(*times, strict=True))
+            print(f"{case:40}{wall:8.2f}{cpu:8.2f}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ a process that was killed: one of $4 that had ended, and an open one with a runn
 
 import json
 import os
+import re
 import signal
 import sqlite3
 from contextlib import closing
@@ -27,6 +28,7 @@ from agent_spend._ledger.totals import account_scope
 from tests.core.support import spend
 from tests.ledger.support import OLD, USD, booked, finish, held, make, start_owner, stored
 
+SESSION = "5f0c9e6b-7f3a-4d10-8a55-3f0c9e6b2d41"
 BILLS = {1: 2.75, 2: 14.81}
 
 
@@ -88,16 +90,36 @@ def test_what_a_killed_process_left_is_delivered(service, load, costs):
     assert (costs("runtime")["acme"], held("key:None:release")) == (14.5, [14.5 * USD])
 
 
-def test_a_session_that_was_watched_is_not_counted_again(service, load, costs):
-    """Although the keys of Claude's requests have changed, and the file seems to be new."""
-    load(2)
-    transcript = (OLD / "transcript.jsonl").read_text()
+def watch(service, *sessions):
+    """Reads the old ledger's transcript again. A session is a name and a function on its lines."""
     folder = service.box.home / ".claude/projects/-app"
     folder.mkdir(parents=True)
-    session = json.loads(transcript.splitlines()[0])["sessionId"]
-    (folder / f"{session}.jsonl").write_text(transcript)
+    for name, changed in sessions:
+        transcript = (OLD / "transcript.jsonl").read_text().replace(SESSION, name)
+        (folder / f"{name}.jsonl").write_text(changed(transcript))
     command(service, "watch", "--once")
+
+
+def test_what_was_watched_is_not_counted_again_even_in_a_copy(service, load, costs):
+    load(2)
+    watch(service, (SESSION, str), (SESSION.replace("5f", "6a"), str))
     assert costs("runtime")["claude"] == 0.06
+
+
+def test_only_the_turns_that_an_old_watcher_lacked_are_added(service, load, costs):
+    """A request's key may not be convertible, as for Copilot's credits. Here none of them is."""
+
+    def with_two_more_turns(turn):
+        days = "2026-11-30", "2026-12-01", "2026-12-02"
+        turns = (turn.replace("2026-12-01", day).replace("AAAA", day[-2:] * 2) for day in days)
+        return "".join(
+            re.sub(r'"(p1|u1|a1|a2|s1|req_.|gateway-7)"', rf'"\1-{number}"', text)
+            for number, text in enumerate(turns)
+        )
+
+    load(2)
+    watch(service, (SESSION, with_two_more_turns))
+    assert costs("runtime")["claude"] == 0.18
 
 
 KILLED = """
