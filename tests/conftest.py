@@ -50,9 +50,17 @@ def sink():
         yield started
 
 
+@pytest.fixture
+def redis_folder(tmp_path):
+    """A test is marked `stack` if its name, or the name of one of its fixtures, has "redis"."""
+    return tmp_path / "redis"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "redis" in f"{item.nodeid} {item.fixturenames}":
+            item.add_marker("stack")
         if not any(map(item.get_closest_marker, ("live", "stack", "slow"))):
             item.add_marker("quick")
 

@@ -154,6 +154,7 @@ def test_fail_closed_refuses_while_a_lock_stays():
         assert admitted(cost_usd=1) == 3
 
 
+@pytest.mark.slow
 def test_sigterm_at_any_line_of_an_admission_loses_no_open_send(service):
     """Each forked child gets the signal at another line, whatever lock is held there."""
     output = service.run_quietly(
@@ -179,7 +180,7 @@ def test_sigterm_at_any_line_of_an_admission_loses_no_open_send(service):
             signal.raise_signal(signal.SIGTERM)
 
         agent_spend.configure()
-        for line in range(1, 200, 8):
+        for line in range(1, 500, 20):
             if (pid := os.fork()) == 0:
                 child(line)
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM

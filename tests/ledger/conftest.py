@@ -19,9 +19,9 @@ def path():
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(redis_folder, monkeypatch):
     """Makes the ledger a Redis server."""
-    with Redis(tmp_path / "redis") as started:
+    with Redis(redis_folder) as started:
         monkeypatch.setenv("AGENT_SPEND_LEDGER", started.url)
         yield started
         restart()

@@ -43,12 +43,12 @@ def ledger():
         yield opened_ledger
 
 
-@pytest.fixture(params=["locked", "stopped", "full", "replica"])
+@pytest.fixture(params=["locked", "redis stopped", "redis full", "redis replica"])
 def fault(request):
     """Ask for it before `ledger`."""
     if request.param == "locked":
         return locked
-    return getattr(request.getfixturevalue("server"), request.param)
+    return getattr(request.getfixturevalue("server"), request.param.removeprefix("redis "))
 
 
 def catch_up(ledger):
@@ -97,7 +97,7 @@ def test_a_batch_that_was_overtaken_gets_a_turn_in_which_others_wait(server, mon
         spend_one("slow", page)
 
     def spend_one(owner, page):
-        Posting(page, owner, time.time_ns()).post(entry(own=1))
+        Posting(page, owner).post(entry(own=1))
 
     monkeypatch.setattr("agent_spend._ledger.redis_server._TURN_MS", 600_000)
     wanted, waited = Wanted(sessions=(("acme", "s"),)), []

@@ -164,6 +164,13 @@ def test_a_send_is_adopted_only_for_its_endpoint_and_keeps_its_resource(store, l
     assert [(it.send_id, it.destination) for it in ledger.adopt()] == [("a", CHECKOUT)]
 
 
+def test_an_open_turn_is_left_to_watchers_and_holds_up_no_other_send(store, ledger, other):
+    ledger.post([opened("watch-1", 1), opened("watch-2", 1), opened("z", 2)])
+    ledger.close()
+    assert [(it.orphaned_sends, it.orphaned_cost) for it in store.outbox()] == [(1, 2)]
+    assert [it.send_id for it in other.adopt(1)] == ["z"]
+
+
 def test_what_waits_is_bounded_and_what_is_given_up_is_recorded(
     store, ledger, monkeypatch, warnings
 ):

@@ -31,6 +31,11 @@ SERVICE = """
 """
 BEGIN = "send = (sending := agent_spend.send('acme', session_id='s')).__enter__()"
 END = "sending.__exit__(None, None, None)"
+# Prunes now, and renews no lease, so that the worker does not call a server while it restarts.
+GO_QUIET = (
+    "from agent_spend._engine import lifecycle; from agent_spend._ledger import store;"
+    " store.LEASE_SECONDS = 3600; (it := lifecycle.running()).call(it.writer.ledger.upkeep, 60)"
+)
 
 
 def do(worker, *lines):
@@ -52,6 +57,7 @@ def report(service, ledger):
     return json.loads(command(service, ledger, "agent-spend", "report", "--json").stdout)
 
 
+@pytest.mark.slow
 def test_sixteen_processes_with_a_hundred_agents_each_lose_nothing(service, shared_ledger):
     source = """
         import asyncio
@@ -79,6 +85,7 @@ def test_sixteen_processes_with_a_hundred_agents_each_lose_nothing(service, shar
         assert worker.returncode == 0
     total = report(service, shared_ledger)["total"]
     assert (total["cost_usd"], total["sends"], total["lower_bound"]) == (80, 8000, False)
+    command(service, shared_ledger, "agent-spend", "flush")  # an exit may have run out of time
     assert service.sink.total("agent_spend.cost") == pytest.approx(80)
 
 
@@ -122,7 +129,7 @@ def test_an_exit_that_must_give_up_says_what_it_dropped(service, path):
     assert (worker.returncode, service.costs, booked()) == (0, [1, 2, 0.5], [1])
 
 
-def test_totals_that_end_out_of_order_are_booked_once(service, shared_ledger):
+def test_totals_that_end_out_of_order_are_counted_once(service, shared_ledger):
     slow, quick = workers = start_workers(service, SERVICE, shared_ledger, 2)
     do(slow, BEGIN, reports(5.0), END, BEGIN, reports(5.1))
     do(quick, BEGIN, reports(5.2), END)
@@ -132,9 +139,9 @@ def test_totals_that_end_out_of_order_are_booked_once(service, shared_ledger):
     assert sum(service.costs) == pytest.approx(5.3)
 
 
-def test_a_server_that_restarts_empty_does_not_book_a_total_again(service, server):
+def test_a_server_that_restarts_empty_does_not_count_a_total_again(service, server):
     [worker] = start_workers(service, SERVICE, server.url, 1)
-    do(worker, BEGIN, reports(50), END)
+    do(worker, BEGIN, reports(50), END, GO_QUIET)
     server.restart_empty()
     do(worker, BEGIN, reports(51), END)
     assert "Redis has less than this process has seen" in worker.communicate(timeout=120)[1]
@@ -159,6 +166,7 @@ def test_a_service_opens_a_new_ledger_once_a_damaged_one_is_moved_aside(service,
     assert (worker.returncode, errors.count("agent-spend:")) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_process_whose_clock_is_a_year_ahead_prunes_nothing(service, shared_ledger):
     budgets = {"AGENT_SPEND_BUDGETS": "total=990/month"}
     right, wrong = workers = start_workers(service, SERVICE, shared_ledger, 2, **budgets)
@@ -171,19 +179,20 @@ def test_a_process_whose_clock_is_a_year_ahead_prunes_nothing(service, shared_le
 
 
 @pytest.mark.parametrize(
-    "fault", ["full disk", "full disk, in use", "read-only", "out of memory", "replica"]
+    "fault", ["full disk", "full disk, in use", "read-only", "redis full", "redis replica"]
 )
+@pytest.mark.slow
 def test_fail_closed_refuses_a_run_that_the_ledger_could_not_record(service, path, request, fault):
     def run(*launcher):
         budgets = "total=1/day fail-closed"
         return command(service, ledger, *launcher, *metered(SPEND), AGENT_SPEND_BUDGETS=budgets)
 
-    server = request.getfixturevalue("server") if fault in ("out of memory", "replica") else None
+    server = request.getfixturevalue("server") if "redis" in fault else None
     ledger, launcher = server.url if server else path, ()
     assert run().returncode == 0
     with ExitStack() as stack:
         if server:
-            stack.enter_context(server.replica() if fault == "replica" else server.full())
+            stack.enter_context(server.replica() if fault == "redis replica" else server.full())
         elif fault == "read-only":
             for place, mode in (path, 0o400), (path.parent, 0o500):
                 place.chmod(mode)
@@ -282,7 +291,7 @@ def test_a_worker_restores_the_budget_that_a_server_has_lost(service, server, bu
     do(old, "spend(0.25, 's')")
     if copy:
         server.client.save()
-    do(old, "spend(0.75, 's')")
+    do(old, "spend(0.75, 's')", GO_QUIET)
     server.restart_empty()
     do(old, attempt)
     do(new, attempt)

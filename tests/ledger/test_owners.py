@@ -125,6 +125,7 @@ def test_upkeep_renews_a_lease_while_a_send_is_pending(server, adopter, monkeypa
     monkeypatch.setattr(limits, "LEASE_SECONDS", 3)
     until(lambda: adopter.busy and not adopter.upkeep() and server.client.exists(lease))
     adopter.post([entry(send_id="a"), Exported("a")])
+    adopter.upkeep()  # which prunes
     assert not adopter.busy
 
 

@@ -92,11 +92,13 @@ def test_a_session_that_moved_on_during_an_outage_is_not_counted_twice(exported,
     until(caught_up)
     spend("s", session_cost_usd=8)
     assert exported.costs == [1, None, 1]
-    assert booked() == [1, 6, None, 1]
+    assert booked() == [1, None, 6, 1]
 
 
-def test_a_restart_between_sends_goes_unnoticed(exported, server, warnings):
+def test_a_restart_between_sends_goes_unnoticed(exported, server, warnings, monkeypatch):
+    monkeypatch.setattr("agent_spend._ledger.store.LEASE_SECONDS", 3600)
     spend("s", session_cost_usd=1)
+    assert caught_up()  # so that no pruning or renewal of the lease falls within the restart
     with server.stopped():
         pass
     spend("s", session_cost_usd=3)

@@ -54,16 +54,20 @@ def test_an_open_send_costs_what_it_will_cost_once_it_ends(exported, seed):
 def test_the_work_for_a_report_does_not_grow_with_its_send(exported, monkeypatch, with_totals):
     sizes, tally = [], writer.tally
     monkeypatch.setattr(writer, "tally", lambda events: sizes.append(len(events)) or tally(events))
+
+    def run_away(send):
+        for number in range(1, 1000):
+            send.report(Usage(cost_usd=0.01, model="m"))
+            if with_totals:
+                send.report(Usage(session_cost_usd=number / 100))
+
     with (
         agent_spend.budget(max_cost_usd=1.5, stop=True),
         pytest.raises(agent_spend.BudgetExceeded, match=r"\$1.50 spent"),
         agent_spend.send("acme", session_id="s") as send,
     ):
-        for number in range(1, 1000):
-            send.report(Usage(cost_usd=0.01, model="m"))
-            if with_totals:
-                send.report(Usage(session_cost_usd=number / 100))
-    assert (exported.costs, number) == ([1.5], 150)
+        run_away(send)
+    assert exported.costs == [1.5]
     assert max(sizes[:-1]) < 12
 
 

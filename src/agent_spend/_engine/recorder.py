@@ -118,16 +118,23 @@ class Recorder:
                 self.webhook.note(send.shares)
             if send.request_spans is not None:
                 send.request_spans.note(send.unwritten)
-        for send, record in zip(
-            sends, self.writer.write(sends, self._shown_by_others), strict=True
-        ):
-            self._undo_update(send)
-            if record is None:
-                self._start_over(send)
-            elif send.ended:
-                self._close(send, record)
-            else:
-                self._update_open(send, record)
+        if records := attempt(self.writer.write, sends, self._shown_by_others):
+            for send, record in zip(sends, records, strict=True):
+                attempt(self._take_record, send, record)
+        elif len(sends) > 1:  # a faulty send must not keep the others out of the ledger
+            for send in sends:
+                self._write([send])
+        elif sends[0].ended:
+            self.open.pop(sends[0].started.id, None)
+
+    def _take_record(self, send: Send, record: Record | None) -> None:
+        self._undo_update(send)
+        if record is None:
+            self._start_over(send)
+        elif send.ended:
+            self._close(send, record)
+        else:
+            self._update_open(send, record)
 
     def _update_open(self, send: Send, record: Record) -> None:
         send.record = record

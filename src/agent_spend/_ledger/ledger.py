@@ -12,7 +12,15 @@ from typing import TypeVar
 from agent_spend._base.guard import logger, warn_once
 from agent_spend._ledger import retention, retries, store
 from agent_spend._ledger.backlog import Backlog, Cache
-from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, Recovered
+from agent_spend._ledger.entries import (
+    Closing,
+    Destination,
+    Entry,
+    Pending,
+    Receipt,
+    Recovered,
+    is_watched,
+)
 from agent_spend._ledger.page import Page, StoredSend, Wanted
 from agent_spend._ledger.posting import Posting, is_urgent, wanted_by
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
@@ -284,9 +292,9 @@ class Ledger:
             if self._store.remote and self._retries.was_faulty_within(store.LEASE_SECONDS / 3):
                 self.failure = self._retries.fault
                 return []  # live owners could not renew their leases either
-            chosen = (
+            chosen = (  # open turns come last, since most are left to the next watcher
                 (send_id, it.owner)
-                for send_id, it in found.items()
+                for send_id, it in sorted(found.items(), key=lambda item: is_watched(item[0]))
                 if it.owner != self._owner
                 and (self.may_adopt(it.endpoint) if turn is None else send_id == turn)
             )

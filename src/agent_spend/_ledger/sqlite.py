@@ -308,7 +308,7 @@ def _json(cursor: sqlite3.Cursor) -> Any:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         found = path.stat()
         return found.st_dev, found.st_ino
     return None

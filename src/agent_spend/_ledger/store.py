@@ -12,7 +12,7 @@ from operator import add, attrgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from agent_spend._ledger.entries import Destination, Open, Row, Waiting
+from agent_spend._ledger.entries import Destination, Open, Row, Waiting, is_watched
 from agent_spend._ledger.page import Changes, Page, StoredSend, Unpriced, Wanted
 from agent_spend._ledger.totals import Cell, Series, Sums, series_id
 from agent_spend._model.encoding import decode, digest, encode, storable
@@ -199,7 +199,7 @@ class Store(ABC):
             found[send_id] = [Numbered(int(place), charge) for place, charge in charges]
         return found
 
-    def orphans(self, tables: Sequence[str] = (OPEN, UNDELIVERED)) -> dict[str, Summary]:
+    def orphans(self, tables: Sequence[str] = (UNDELIVERED, OPEN)) -> dict[str, Summary]:
         """Returns the pending sends whose owners are dead."""
         # In this order, because an owner is alive before it writes.
         sends = {k: v for it in self.tables(tables) for k, v in decoded(it, Summary).items()}
@@ -213,7 +213,8 @@ class Store(ABC):
         dead = self.dead({send.owner for send in sends.values()})
         parts, found = list(decoded(given_up, Waiting).values()), dict[str, Waiting]()
         for send_id, (owner, endpoint, name, cost) in sends.items():
-            waits, orphan = int(send_id in closed), int(owner in dead)
+            waits = int(send_id in closed)  # an open turn is left to the next watcher
+            orphan = int(owner in dead and (waits or not is_watched(send_id)))
             parts.append(Waiting(endpoint, name, waits, waits * cost, 0, 0, orphan, orphan * cost))
         for it in (part for part in parts if part.endpoint and any(part[2:])):
             before = found.get(it.endpoint, Waiting("", ""))
@@ -310,7 +311,7 @@ def writes_for(changes: Changes, before: Mapping[str, StoredSend]) -> Writes:
             value = encode((send.owner, send.row._replace(send_id=None)))
             records[SENDS, send_id] = value, ended_us
     for key, session in changes.sessions.items():
-        records[SESSIONS, digest(key)] = encode(session), now_us if session.total is None else None
+        records[SESSIONS, digest(key)] = encode(session), None if session.total else now_us
     for charge_key, send_id in changes.holders.items():
         records[KEYS, digest(charge_key)] = encode(send_id), None
     for (send_id, place), charge in changes.charges.items():
