@@ -58,7 +58,7 @@ def main() -> None:
             done = box.run(["agent-spend", *args])
             print(done.stdout, done.stderr, end="")
             done.check_returncode()
-        open_page(box.cwd / "spend.html", PICTURE, height=900)
+        open_page(box.cwd / "spend.html", PICTURE, height=535)
 
 
 if __name__ == "__main__":

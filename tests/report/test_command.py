@@ -21,7 +21,7 @@ def test_a_missing_ledger_says_how_to_start_and_is_not_made():
         done = box.run(["agent-spend", "report"])
         assert (done.returncode, done.stderr) == (0, "")
         assert f"No sends yet in {box.home}/.local/state/agent-spend" in done.stdout
-        assert done.stdout.index("agent-spend\n") < done.stdout.index("agent-spend run")
+        assert "agent-spend run" in done.stdout
         assert not list(box.home.iterdir())
 
 

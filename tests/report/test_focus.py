@@ -22,6 +22,7 @@ FIXED = {
     "ChargeCategory": "Usage",
     "ChargeClass": "",
     "ChargeFrequency": "Usage-Based",
+    "CommitmentDiscountStatus": "",
     "InvoiceId": "",
     "ServiceCategory": "AI and Machine Learning",
     "ServiceSubcategory": "Generative AI",

@@ -62,7 +62,7 @@ def days_ago(days, hours=0):
 
 def test_an_empty_ledger_says_how_to_start(page):
     found = page()
-    assert (found.texts["p"][0][:12], found.tags["svg"]) == ("No sends yet", 0)
+    assert (found.texts["pre"][0][:12], found.tags["svg"]) == ("No sends yet", 0)
 
 
 def test_one_day_is_drawn_by_the_hour_and_labels_stay_text(page, monkeypatch):
@@ -82,7 +82,7 @@ def test_one_day_is_drawn_by_the_hour_and_labels_stay_text(page, monkeypatch):
         ("2026-06-30 12:00", "(none)", 0.5),
     ]
     assert found.texts["li"] == ["検索", label, "(none)"]
-    assert found.texts["dd"] == ["$7.50+", "4", "25.0%"]
+    assert found.texts["dd"] == ["$7.50+", "4", "1 (25.0%)"]
     assert {label, "total=$10.00/day", "$10.00"} <= set(found.texts["td"])
 
 

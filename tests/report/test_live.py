@@ -40,3 +40,57 @@ def test_a_session_with_a_subagent_is_explained_and_matches_the_bill(sink):
     assert by_agent["general-purpose"] == subagent["cost_usd"] == exactly(sum(usd[2:4]))
     assert report["total"]["output_tokens"] == sum(it["output_tokens"] for it in bill)
     assert [send["cost_usd"], total["ledger_usd"], total["billed_usd"]] == exactly([sum(usd)] * 3)
+
+
+CLAUDE_SDK = """
+import anyio, sys
+from claude_agent_sdk import ClaudeAgentOptions, query
+async def main():
+    async for _ in query(prompt="script: say", options=ClaudeAgentOptions(cwd=sys.argv[1])):
+        pass
+anyio.run(main)
+"""
+CODEX_SDK = """
+import sys, openai_codex
+with openai_codex.Codex() as codex:
+    codex.thread_start(cwd=sys.argv[1]).run("Hello")
+"""
+COPILOT_SDK = """
+import asyncio, os, sys, copilot
+async def main():
+    url = os.environ["COPILOT_PROVIDER_BASE_URL"]
+    provider = {"type": "openai", "base_url": url, "api_key": "dummy", "wire_api": "responses"}
+    async with copilot.CopilotClient() as client:
+        session = await client.create_session(
+            on_permission_request=copilot.session.PermissionHandler.approve_all,
+            model="gpt-5.4", provider=provider, working_directory=sys.argv[1],
+        )
+        await session.send_and_wait("play answer")
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("runtime", "command"),
+    [
+        ("claude", CLAUDE_SDK),
+        ("codex", CODEX_SDK),
+        ("copilot", COPILOT_SDK),
+        ("codex", ["exec", "--json", "--skip-git-repo-check", "Hello", "-C"]),
+        ("copilot", ["-p", "play answer", "-C"]),
+        ("opencode", ["run", "--format", "json", "play answer", "--dir"]),
+    ],
+    ids=lambda it: it if it in ("claude", "codex", "copilot", "opencode") else type(it).__name__,
+)
+def test_a_send_belongs_to_the_folder_that_the_agent_works_in(runtime, command):
+    if isinstance(command, str):
+        command = ["python", "-c", f"import agent_spend; agent_spend.instrument()\n{command}"]
+    else:
+        command = ["agent-spend", "run", "--", runtime, *command]
+    with Sandbox(runtime) as box:
+        (folder := box.home / "elsewhere").mkdir()
+        done = box.run([*command, str(folder)])
+        assert done.returncode == 0, done.stderr
+        report = box.run(["agent-spend", "report", "--by", "project", "--json"])
+        rows = [(it["project"], it["cost_usd"]) for it in json.loads(report.stdout)["rows"]]
+        assert rows == [("~/elsewhere", pytest.approx(box.provider.billed_usd()))]

@@ -160,6 +160,8 @@ class Runtime(NamedTuple):
     libraries: tuple[Library, ...] = ()
     window_hours: int | None = None
     """How long a usage window of its subscription lasts, from the hour of its first request."""
+    default_provider: str | None = None
+    """Who bills a send that names no provider, unless it used the person's own key."""
     profiles: "Mapping[str, Callable[[str | None], AgentProfile]]" = MappingProxyType({})
     """For protocol clients, by the name that the agent gives itself. Each is given its version."""
     settings: "Callable[[Mapping[str, str]], AgentSettings] | None" = None

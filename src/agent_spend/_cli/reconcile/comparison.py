@@ -13,6 +13,7 @@ from agent_spend._cli.reconcile.bills import ANTHROPIC, GITHUB, OPENAI, Day
 from agent_spend._cli.report.dimensions import DAY, Field, Filter, Grouping
 from agent_spend._cli.report.totals import Query, Report, Total, add_up
 from agent_spend._ledger.store import Store
+from agent_spend._sources import registry
 
 ALL_MODELS = "(all)"
 NO_MODEL = "(no model)"
@@ -20,6 +21,7 @@ NO_MODEL = "(no model)"
 _CENT = NANOS_PER_USD // 100
 _FAMILIES = {ANTHROPIC: re.compile("claude"), OPENAI: re.compile(r"gpt|chatgpt|codex|o\d")}
 _VERSION = re.compile(r"(?:[- ]20\d\d-?\d\d-?\d\d|-latest)?(?:\[\w+\]| \(.{0,40}\))?$")
+_runtime_named = cache(registry.named)
 _SOURCES = ("day", "model", "provider", "runtime", "billing")
 
 
@@ -159,8 +161,8 @@ def _plain(model: str) -> str:
 
 def _seller(model: str, provider: str | None, runtime: str, billing: str | None) -> str | None:
     """Returns who bills for a model. A send's subagents may use another provider's models."""
-    if provider is None and runtime == "copilot" and billing != "api":
-        return GITHUB
+    if provider is None and billing != "api" and (found := _runtime_named(runtime)):
+        provider = found.default_provider
     if provider is not None and provider not in _FAMILIES:
         return provider
     return next((it for it, family in _FAMILIES.items() if family.match(_plain(model))), provider)

@@ -19,16 +19,13 @@ from agent_spend._ledger.store import Store, StoreError
 from agent_spend._sources.watch.files import has_unread
 
 _HOW_TO_START = """\
-To read the sessions that your coding agents have left on this machine:
+These commands record spend:
 
-  agent-spend
+  agent-spend                              from your coding agents' session files
+  agent-spend run -- COMMAND               from an agent's CLI
+  opentelemetry-instrument python app.py   from a Python program
 
-To record new ones, run an agent's CLI or a Python program through agent-spend:
-
-  agent-spend run -- COMMAND
-  opentelemetry-instrument python app.py
-
-If you have, give this command the same AGENT_SPEND_LEDGER, or try `agent-spend doctor`."""
+If you have used them, check AGENT_SPEND_LEDGER, or try `agent-spend doctor`."""
 
 _UNREAD = "Some session files are newer than the ledger. Run `agent-spend` to read them."
 
@@ -48,7 +45,7 @@ def main(argv: list[str]) -> int:
             else:
                 text = ledger_reading.checked(store, lambda: _tree(store, args, parser))
             _deliver(text, args)
-            if not store.in_memory and ledger_reading.patiently(
+            if not (args.json or store.in_memory) and ledger_reading.patiently(
                 lambda: has_unread(store, os.environ)
             ):
                 print(_UNREAD, file=sys.stderr)

@@ -60,6 +60,7 @@ def _row(key: Key, total: Total, extra: list[str]) -> dict[str, object]:
         "ChargeClass": None,
         "ChargeDescription": f"Use of {model} by {runtime}",
         "ChargeFrequency": "Usage-Based",
+        "CommitmentDiscountStatus": None,  # the rule for the next column refers to it
         "ConsumedQuantity": quantity,
         "ConsumedUnit": unit,
         "PricingQuantity": quantity,

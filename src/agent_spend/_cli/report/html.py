@@ -44,7 +44,7 @@ li i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 section { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th, td { padding: .25em .6em; border-bottom: 1px solid #e4e7eb; text-align: left }
 .figure { text-align: right; white-space: pre; font-variant-numeric: tabular-nums }
-.total { font-weight: 600 }
+.total { font-weight: 600 } pre { white-space: pre-wrap }
 </style>
 <h1>$title</h1>
 $body
@@ -63,13 +63,13 @@ def page(
         cards = {
             "Total": rows.figures[0][-1],
             "Sends": f"{total.sends:,}",
-            "Unmetered sends": f"{total.unmetered / (total.sends or 1):.1%}",
+            "Unmetered sends": f"{total.unmetered:,} ({total.unmetered / (total.sends or 1):.1%})",
         }
         items = (f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in cards.items())
         parts = [f"<dl>{''.join(items)}</dl>", _chart(store, report, _period(report, query))]
         parts.append(_table(rows._replace(title="Most expensive")))
     else:
-        parts = [f"<p>{_text(line)}</p>" for line in why_empty(store, report).splitlines() if line]
+        parts = ["<pre>", *map(_text, why_empty(store, report).splitlines()), "</pre>"]
     parts += [_table(it._replace(title="Budgets")) for it in status.budget_tables(store, _ROWS)]
     parts.append(f"<p>Made by agent-spend on {datetime.now():%Y-%m-%d at %H:%M}.</p>")
     return _PAGE.substitute(title=_text(table.title(report.query)), body="\n".join(parts))

@@ -48,6 +48,7 @@ class Session:
     def __init__(self, host: Host, session_id: str | None) -> None:
         self.id = session_id
         self.model: str | None = None
+        self.folder: str | None = None
         self.total: int | None = None
         self.listed = True
         """Its total is at list price, as agents work it out, and is not a provider's bill."""

@@ -15,6 +15,7 @@ from agent_spend.plugin import (
     Exit,
     Host,
     OpenSend,
+    SendInfo,
     SessionMeter,
     agent_profile,
 )
@@ -54,6 +55,7 @@ class Conversation(Decoder):
     async def answered(self, method: str, params: Json, result: Json) -> None:
         session = self._session(result.get("sessionId") or params.get("sessionId"))
         self._note_model(session, result)
+        session.folder = text(params.get("cwd")) or session.folder
         is_whole_fork = method == "session/fork" and params.get("cursorId") is None
         start = self._profile.fork_start() if is_whole_fork else None
         if method == "session/new" or start == "zero":
@@ -65,6 +67,7 @@ class Conversation(Decoder):
 
     def prompted(self, send: OpenSend, stop: Callable[[int], None]) -> None:
         session, meter = self._session(send.about.session_id), None
+        send.report(SendInfo(project=session.folder))
         if session.id and self._make_meter:
             meter = self._meters.get(session.id) or self._make_meter(self._host, session.id)
             self._meters.put(session.id, meter)

@@ -346,7 +346,7 @@ class Follower:
         self.save_location()
         turns = self.selection.of(self.turns)
         for turn in turns:
-            self._send.report(SendInfo(billing=turn.billing))
+            self._send.report(SendInfo(billing=turn.billing, project=turn.cwd))
             for usage in turn.take_new():
                 self._report(turn, self.selection.as_sent(turn, usage))
         return turns

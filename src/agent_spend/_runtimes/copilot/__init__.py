@@ -10,5 +10,6 @@ RUNTIME = Runtime(
     files=lazy(f"{__name__}.files", "session_files"),
     idle="app|completion|config|help|instruction|login|lsp|mcp|memories|plugins?|sandbox|sessions"
     "|skill|update|version",
+    default_provider="github.copilot",
     settings=lazy(f"{__name__}.agent_settings", "Settings"),
 )

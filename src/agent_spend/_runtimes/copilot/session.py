@@ -31,7 +31,7 @@ from agent_spend.plugin import (
     SendInfo,
     Unmetered,
 )
-from agent_spend.plugin.tools import Json, Recent, text
+from agent_spend.plugin.tools import Json, Recent, obj, text
 
 _MAX_NAMES = 1000
 _WORK = CALL_EVENTS | {"session.compaction_start", "session.compaction_complete"}
@@ -81,6 +81,7 @@ class SessionDecoder(Decoder):
         self._is_new = self._baseline_is_current = self._aborting = False
         self._home = home_of(os.environ)
         self._run_id: str | None = None
+        self._folder: str | None = None
         self._ids: RequestIds | None = None
         self._event_ns = self._seen_ns = 0
         """The time of the current event, by the runtime's clock and by ours."""
@@ -177,6 +178,7 @@ class SessionDecoder(Decoder):
         kind, data = event.type, event.data
         if kind in OPENINGS:
             self._is_new = self._baseline_is_current = kind == "session.start"
+            self._folder = text(obj(data.get("context")).get("cwd"))
             if event.id is not None and event.id != self._run_id:
                 self._run_id, self._ids = event.id, RequestIds(event.id)
         elif kind == "user.message":
@@ -310,7 +312,7 @@ class SessionDecoder(Decoder):
     def _begin(self, turn: _Prompt) -> None:
         self._current, self._aborting = turn, False
         self._begun.append(turn)
-        turn.send.report(SendInfo(resumed=not self._is_new))
+        turn.send.report(SendInfo(resumed=not self._is_new, project=self._folder))
         self._locate(turn.send, since_ns=self._event_ns, prompted_ns=self._event_ns)
         if turn.send.refusal is not None:  # it was stopped while it waited
             self.stop(turn.send, 0)

@@ -217,6 +217,7 @@ class Calls(SessionMeter):
     ) -> None:
         turn, ended = self._turn, ending.ended
         since, skew = self._start_of(ending, reply, history)
+        send.report(SendInfo(project=history.directory))
         progress = turn.progress.checked(ended.at_ns // NS_PER_MS + skew)
         own = history.since(since)
         if reply is not None and all(step.id != reply.id for step in own):

@@ -85,7 +85,7 @@ class RunDecoder(LineDecoder):
 
     def prompted(self, send: OpenSend, message: Json | None, at_ns: int) -> None:
         self._send = send
-        send.report(SendInfo(covered_later=False))
+        send.report(SendInfo(covered_later=False, project=self._line.folder))
         self._enter(self._line.session_id, None)
 
     def received(self, message: Json, at_ns: int) -> None:
