@@ -3,7 +3,6 @@
 import pytest
 
 import agent_spend
-from agent_spend._engine import engine
 from tests.acp.agent import CHUNK, done, linked, on_loop, total
 from tests.opencode.live import LIMIT, LOOP
 
@@ -24,9 +23,9 @@ async def test_the_agent_is_cancelled_and_its_last_total_counts(exported):
     assert (exported.costs, exported.outcomes) == ([3, 1], ["cancelled", "passed"])
 
 
+@pytest.mark.slow
 @on_loop
-async def test_an_agent_that_goes_on_is_left_and_its_spend_booked(exported, monkeypatch):
-    monkeypatch.setattr(engine, "_ESCALATE_SECONDS", 0.1)
+async def test_an_agent_that_goes_on_is_left_and_its_spend_booked(exported):
     async with linked() as link:
         await link.new()
         with (

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 from openai_codex.client import CodexClient
 from openai_codex.errors import TransportClosedError
 
-from agent_spend._runtimes.codex import RUNTIME
-from agent_spend.plugin import Launch
+from agent_spend.plugin import Launch, find_runtime
 from tests.exported import catch_up
 
 START_UP_MS = 60
@@ -110,7 +109,7 @@ class Replay:
     def _exec(self, run, started_ms, ended_ms):
         env = {"CODEX_HOME": str(self._home)}
         launch = Launch(["codex", *run["args"]], env, "/", started_ms * 10**6)
-        reader = RUNTIME.plan(launch).reader()
+        reader = find_runtime("codex").plan(launch).reader()
         for line in self._spoil(self._case.lines(run["stdout"])):
             if isinstance(line, dict):
                 reader.received(line, started_ms * 10**6)

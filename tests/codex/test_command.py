@@ -7,9 +7,8 @@ import shlex
 import pytest
 
 import agent_spend
-from agent_spend.plugin import Launch
+from agent_spend.plugin import Launch, find_runtime
 from tests.codex.made_up import Thread
-from tests.codex.replay import RUNTIME
 
 THREAD = "0fffffff-0000-7000-8000-000000000001"  # begun after any launch
 OLD_THREAD = "01900000-0000-7000-8000-000000000001"
@@ -121,7 +120,9 @@ def test_a_run_that_fails_before_it_has_a_thread(run, exported):
 
 
 def plan_of(command, home):
-    return RUNTIME.plan(Launch(shlex.split(command), {"CODEX_HOME": str(home)}, str(home), 0))
+    return find_runtime("codex").plan(
+        Launch(shlex.split(command), {"CODEX_HOME": str(home)}, str(home), 0)
+    )
 
 
 @pytest.mark.parametrize(

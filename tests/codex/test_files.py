@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend.plugin import SendInfo, SessionLog, Unmetered, Usage
+from agent_spend.plugin import SendInfo, SessionLog, Unmetered, Usage, find_runtime
 from agent_spend.plugin.tools import quote
 from harness.recordings import case, cases
 from harness.sandbox import Sandbox
 from tests.codex import bills
 from tests.codex.made_up import Thread, usage
-from tests.codex.replay import RUNTIME, as_file, rollout_path, written_ms
+from tests.codex.replay import as_file, rollout_path, written_ms
 from tests.codex.wire import USD_PER_TOKEN
 from tests.watch.support import once, report
 
@@ -22,7 +22,7 @@ OLD_ROLLOUT = SESSIONS / "count_for_rate_limits.jsonl"
 
 
 def files_in(home):
-    return RUNTIME.files({"HOME": str(home), "CODEX_HOME": str(home)})[0]
+    return find_runtime("codex").files({"HOME": str(home), "CODEX_HOME": str(home)})[0]
 
 
 def turns_of(recorded, home, *, growing=False, save=as_file):

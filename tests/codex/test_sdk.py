@@ -9,7 +9,7 @@ from openai_codex.client import CodexClient
 from openai_codex.errors import TransportClosedError
 
 import agent_spend
-from tests.codex.replay import RUNTIME
+from agent_spend.plugin import find_runtime
 from tests.codex.wire import THREAD, Server
 from tests.live import wait_until
 
@@ -211,7 +211,7 @@ def test_a_fault_of_ours_does_not_end_the_connection(server, exported, monkeypat
     caplog.clear()
 
 
-@pytest.mark.parametrize("hook", RUNTIME.sdk.hooks(), ids=lambda hook: hook.name)
+@pytest.mark.parametrize("hook", find_runtime("codex").sdk.hooks(), ids=lambda hook: hook.name)
 def test_a_missing_private_name_warns_once_and_hooks_nothing(hook, monkeypatch, caplog, request):
     owner, name = hook.name.split(".")
     monkeypatch.delattr(

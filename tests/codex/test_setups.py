@@ -10,7 +10,7 @@ from harness import toolchain
 from harness.sandbox import Sandbox
 from tests.codex import bills
 from tests.codex.live import EXEC, PLAIN, RUN, SESSION, Audit, Program, run
-from tests.live import kill_the_cli, wait_until
+from tests.live import folders_that_have, kill_the_cli, wait_until
 from tests.watch.support import once, values
 
 pytestmark = pytest.mark.live
@@ -116,11 +116,7 @@ def test_no_copy_of_a_prompt_is_left_outside_codexs_folder(box, audit, sink):
         run(box, "rhubarb play answer", command=command)
         once(box, sink)
         audit.next("answer")
-    files = [
-        path for path in box.home.parent.rglob("*") if path.is_file() and not path.is_symlink()
-    ]
-    copies = [path for path in files if b"rhubarb" in path.read_bytes()]
-    assert {path.relative_to(box.home).parts[0] for path in copies} == {".codex"}
+    assert folders_that_have(box, "rhubarb") == {".codex"}
 
 
 def test_which_model_compacts_after_a_change_of_model(box, audit):

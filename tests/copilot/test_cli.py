@@ -9,8 +9,7 @@ from datetime import datetime
 import pytest
 
 import agent_spend
-from agent_spend._runtimes.copilot import RUNTIME
-from agent_spend.plugin import Launch
+from agent_spend.plugin import Launch, find_runtime
 from harness.recordings import case
 from tests.copilot import events as e
 from tests.copilot.replay import JSON_RUN, jsonl
@@ -104,7 +103,7 @@ def test_the_plan_names_the_session_that_is_resumed(flags, session, machine):
         os.utime(machine.home / f"session-state/{name}/events.jsonl", (0, 1000 - age))
     (machine.home / "session-state/a1111111/workspace.yaml").write_text("name: my feature\n")
     launch = Launch(["copilot", *shlex.split(flags)], machine.env, "/", 0)
-    assert RUNTIME.plan(launch).session_id == session
+    assert find_runtime("copilot").plan(launch).session_id == session
 
 
 def test_a_killed_run_is_found_in_another_session_than_its_command_names(exported, machine):
@@ -185,6 +184,14 @@ def test_requests_to_an_own_key_are_added_to_the_checkpoint(exported, machine):
 
 
 @pytest.mark.parametrize("snapshot", [{}, {"aiCreditsStatus": "unavailable"}])
+@pytest.mark.parametrize(("model", "is_guess"), [("gpt-4.1", False), ("deepseek-r1", True)])
+def test_an_open_model_on_an_own_key_may_have_any_seller(model, is_guess, machine, exported):
+    step = e.step(isByok=True, model=model)
+    machine.run(b"", args=["-p", "hello"], journal=e.timed([e.start(), e.prompt(), *step], ago=-1))
+    assert exported.costs[0] > 0
+    assert exported.values("agent_spend.unmetered") == [is_guess]
+
+
 def test_a_zero_checkpoint_means_unknown(snapshot, exported, machine):
     machine.run([e.prompt(), *e.printed_call(), e.checkpoint(0, **snapshot), e.result()])
     assert (exported.costs, exported.reasons) == ([None], ["no_usage"])

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend._runtimes.copilot import RUNTIME
-from agent_spend.plugin import SendInfo, SessionLog, Unmetered, Usage
+from agent_spend.plugin import SendInfo, SessionLog, Unmetered, Usage, find_runtime
 from agent_spend.plugin.tools import time_ns
 from harness.sandbox import Sandbox
 from tests.copilot import events as e
@@ -25,7 +24,7 @@ HOSTED = e.step(isByok=False)
 
 
 def reader(machine, session=e.SESSION):
-    [files] = RUNTIME.files(machine.env)
+    [files] = find_runtime("copilot").files(machine.env)
     return SessionLog(files, session)
 
 
@@ -175,7 +174,9 @@ def test_a_turn_is_at_work_while_a_live_process_holds_its_session(machine):
 
 
 def test_only_a_sessions_own_journal_is_watched_in_either_home(machine, tmp_path):
-    chosen, default = RUNTIME.files(machine.env | {"COPILOT_HOME": str(tmp_path / "chosen")})
+    chosen, default = find_runtime("copilot").files(
+        machine.env | {"COPILOT_HOME": str(tmp_path / "chosen")}
+    )
     assert chosen.roots == (tmp_path / "chosen/session-state",)
     names = "s/events.jsonl", "s/files/events.jsonl", "s/session.db"
     found = [default.is_session_file(f"{machine.home}/session-state/{name}") for name in names]

@@ -8,8 +8,7 @@ from subprocess import DEVNULL
 
 import pytest
 
-from agent_spend._runtimes.copilot import RUNTIME
-from agent_spend.plugin import Location, Usage
+from agent_spend.plugin import Location, Usage, find_runtime
 from agent_spend.plugin.tools import time_ns
 from tests.copilot import events as e
 from tests.copilot.live import (
@@ -125,7 +124,7 @@ def test_recovery_leaves_out_earlier_and_later_sends(where, costs, machine):
         *(e.resume(), e.prompt(), e.record(128)),
     )
     machine.append(journal)
-    [files] = RUNTIME.files(machine.env)
+    [files] = find_runtime("copilot").files(machine.env)
     found = files.recover(Location(machine.env, e.SESSION, **where))
     requests = [it for it in found if isinstance(it, Usage)]
     assert sorted(it.cost_usd for it in requests) == costs

@@ -3,14 +3,15 @@
 import asyncio
 import subprocess
 import sys
+import time
 from itertools import accumulate
 
 import pytest
 
 import agent_spend
-from agent_spend._engine import engine
 from harness.sandbox import Sandbox
 from harness.terminal import Terminal
+from harness.toolchain import npm_package
 from tests.copilot import events as e
 from tests.copilot.live import (
     CLI,
@@ -24,6 +25,7 @@ from tests.copilot.live import (
 )
 from tests.copilot.replay import Runtime, on_a_loop
 from tests.exported import restart
+from tests.live import folders_that_have
 
 LOOP = "play" + " tool" * 60
 LIMIT = 0.03
@@ -55,6 +57,19 @@ def test_a_looping_run_is_stopped_and_can_be_resumed(box, sink):
     for flag in ("--continue", f"--resume={session[:8]}"):
         refused = box.run([*RUN, "play answer", flag], AGENT_SPEND_BUDGETS=f"session={LIMIT}")
         assert (refused.returncode, len(paid(box))) == (77, len(looped) + 1)
+
+
+@pytest.mark.live
+@newest_version
+def test_the_cli_is_stopped_behind_npms_launcher(box, sink, version):
+    """The launcher is a Node script, which passes no signal on to the CLI."""
+    launcher = npm_package("@github/copilot", version).parents[1] / ".bin/copilot"
+    box.provider.reply_seconds = 1
+    stopped = box.run([*RUN[:2], "--max-cost", str(LIMIT), "--", launcher, *CLI[1:], LOOP])
+    assert stopped.returncode == 77, stopped.stderr
+    time.sleep(3 * box.provider.reply_seconds)  # in which the loop would have gone on
+    check_stopped(sink, paid(box))
+    assert folders_that_have(box, LOOP) == {".copilot"}
 
 
 @pytest.mark.live
@@ -161,9 +176,9 @@ async def test_a_queued_send_is_not_stopped_at_the_cost_of_the_one_before_it(exp
     assert exported.outcomes == ["passed", "cancelled", "cancelled"]
 
 
+@pytest.mark.slow
 @on_a_loop
-async def test_a_session_that_ignores_the_abort_is_disconnected(limited, exported, monkeypatch):
-    monkeypatch.setattr(engine, "_ESCALATE_SECONDS", 0.1)
+async def test_a_session_that_ignores_the_abort_is_disconnected(limited, exported):
     runtime = Runtime()
     waiting, request = await runtime.wait_on(timeout=600)
     runtime.emit(e.prompt(request["messageId"]), *e.call(1))
@@ -173,9 +188,9 @@ async def test_a_session_that_ignores_the_abort_is_disconnected(limited, exporte
     assert (exported.costs, exported.reasons) == ([1], ["no_result"])
 
 
+@pytest.mark.slow
 @on_a_loop
-async def test_a_runtime_that_answers_nothing_is_killed(limited, exported, monkeypatch):
-    monkeypatch.setattr(engine, "_ESCALATE_SECONDS", 0.1)
+async def test_a_runtime_that_answers_nothing_is_killed(limited, exported):
     runtime = Runtime()
     waiting, request = await runtime.wait_on(timeout=600)
     runtime.deaf = True

@@ -8,8 +8,8 @@ from uuid import uuid4
 import pytest
 
 import agent_spend
-from agent_spend._runtimes.gemini import RUNTIME
-from agent_spend.plugin import Launch, SessionLog, Usage
+from agent_spend.plugin import Launch, SessionLog, Usage, find_runtime
+from agent_spend.plugin.tools import time_ns
 from tests.fuzz import damaged_file
 
 MODEL = "gemini-3.1-pro-preview"
@@ -102,6 +102,14 @@ def test_a_web_tool_makes_the_cost_a_lower_bound(write, exported, tmp_path):
     assert exported.reasons == ["unpriced"]
 
 
+@pytest.mark.parametrize(("error", "reason"), [("ApiError", None), ("TypeError", "cut_request")])
+def test_a_retry_is_flagged_unless_the_api_refused_the_first_try(error, reason, exported, tmp_path):
+    printed = json.loads(json_output(1))
+    printed["stats"]["models"][MODEL]["api"] = {"errorsByType": {error: 1}}
+    run(tmp_path, json.dumps(printed), "-o", "json")
+    assert (exported.costs, exported.reasons) == (pytest.approx([PRICE]), [reason])
+
+
 def test_a_plain_run_is_told_from_another_by_its_prompt(write, exported, tmp_path):
     write(timed([prompt("goodbye"), *reply("ls"), *reply()]), "another-session")
     write(timed([prompt(), *reply()]))
@@ -110,7 +118,7 @@ def test_a_plain_run_is_told_from_another_by_its_prompt(write, exported, tmp_pat
 
 
 def turns(home):
-    files, _ = RUNTIME.files({"HOME": str(home)})
+    files, _ = find_runtime("gemini").files({"HOME": str(home)})
     return list(SessionLog(files, SESSION).read())
 
 
@@ -127,6 +135,14 @@ def test_turns_have_their_subagents_and_no_compressed_copies(write, tmp_path):
         for turn in turns(tmp_path)
     ]
     assert found == [([None, "helper", None], "passed"), ([], "failed")]
+
+
+def test_a_request_has_its_own_time(write, tmp_path):
+    lines = timed([prompt(), *reply("ls"), *reply()], seconds=-86_400)
+    write(lines)
+    [turn] = turns(tmp_path)
+    times = [it.at_ns for it in turn.events if isinstance(it, Usage)]
+    assert times == [time_ns(lines[at]["timestamp"]) for at in (1, -1)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -153,4 +169,4 @@ def test_the_plan_names_the_session_that_is_resumed(options, session, write, tmp
     write(timed([prompt(), *reply()]), "newer")
     write(timed([prompt("<session_context>")], seconds=120), "empty")
     launch = Launch(["gemini", *options.split()], {"HOME": str(tmp_path)}, str(tmp_path), 0)
-    assert RUNTIME.plan(launch).session_id == session
+    assert find_runtime("gemini").plan(launch).session_id == session

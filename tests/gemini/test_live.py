@@ -8,6 +8,7 @@ import pytest
 
 from harness.sandbox import Sandbox
 from harness.terminal import ESC, Terminal
+from tests.live import folders_that_have
 from tests.watch import support
 from tests.watch.support import values
 
@@ -46,6 +47,7 @@ def test_json_output_gives_the_bill_with_routing_and_a_subagent(box, sink):
     again = [*RUN, "--", *CLI, "--resume", "-p", "script: say"]
     assert box.run(again, AGENT_SPEND_BUDGETS="session=0.001").returncode == 77
     assert box.provider.billed_usd() == pytest.approx(sum(bills))
+    assert folders_that_have(box, "script: helper say") == {".gemini"}
 
 
 def test_a_plain_run_is_flagged_for_the_routing_that_its_files_leave_out(box, sink):
@@ -60,6 +62,17 @@ def test_a_failed_run_costs_the_requests_before_the_error(box, sink):
     assert box.run([*RUN, "--", *CLI, *options]).returncode != 0
     support.assert_booked(box, sink, box.provider.billed_usd())
     assert (values(sink, "outcome"), values(sink, "unmetered")) == (["failed"], [False])
+
+
+@pytest.mark.parametrize("form", ["json", "stream-json"])
+def test_a_reply_that_breaks_off_is_flagged(form, box, sink, monkeypatch):
+    def hang_up(handler):
+        handler.close_connection = True
+
+    monkeypatch.setattr(box.provider.RequestHandlerClass, "_wait_for_client_to_leave", hang_up)
+    box.run([*RUN, "--", *CLI, *ONE_MODEL, "-o", form, "-p", "script: tool hang"])
+    support.assert_booked(box, sink, sum(paid(box)))
+    assert (values(sink, "outcome"), values(sink, "unmetered")) == (["failed"], [True])
 
 
 def test_flush_finishes_a_killed_run(box, sink):

@@ -7,8 +7,7 @@ from contextlib import closing
 import pytest
 
 import agent_spend
-from agent_spend._runtimes.opencode import RUNTIME
-from agent_spend.plugin import Launch
+from agent_spend.plugin import Launch, find_runtime
 from tests.opencode import databases
 from tests.opencode.databases import connect, recorded, write
 from tests.opencode.test_run import JSON, doubt, feed
@@ -92,6 +91,8 @@ def test_steps_that_cannot_be_checked_are_a_lower_bound(exported, tmp_path, firs
         ("amazon-bedrock", "anthropic.{}", None, 50_000, 0.15, (0.165, "estimated")),
         ("amazon-bedrock", "us.anthropic.{}", None, 50_000, 0.165, (0.165, None)),
         ("amazon-bedrock", "global.anthropic.{}", None, 50_000, 0.15, (0.15, None)),
+        ("togetherai", "openai/gpt-oss-120b", None, 140_000, 0, (0.021, "estimated")),
+        ("ollama", "deepseek-r1", None, 50_000, 0, (None, "unpriced")),
     ],
 )
 def test_what_changes_a_requests_price(
@@ -172,7 +173,9 @@ def test_a_ui_has_the_sessions_of_its_folder(exported, plain):
 
 
 def plan(home, *args):
-    return RUNTIME.plan(Launch(["opencode", *args], {"HOME": str(home)}, "/workspace", 0))
+    return find_runtime("opencode").plan(
+        Launch(["opencode", *args], {"HOME": str(home)}, "/workspace", 0)
+    )
 
 
 def test_continue_resumes_the_folders_latest_main_session(tmp_path):

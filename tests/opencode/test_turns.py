@@ -10,8 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from agent_spend._runtimes.opencode import RUNTIME
-from agent_spend.plugin import Ended, SessionLog, Unmetered, Usage
+from agent_spend.plugin import Ended, SessionLog, Unmetered, Usage, find_runtime
 from tests.fuzz import mutate
 from tests.opencode import databases
 from tests.opencode.databases import connect, messages, moments, recorded, write
@@ -72,7 +71,7 @@ TURNS = {
 
 class Follower:
     def __init__(self, home, since_ns=0):
-        [self.folder] = RUNTIME.files({"HOME": str(home)})
+        [self.folder] = find_runtime("opencode").files({"HOME": str(home)})
         self.reader, self.turns = SessionLog(self.folder, "database", since_ns), {}
 
     def read(self):
@@ -231,7 +230,10 @@ def test_every_channels_database_is_found_and_nothing_else(tmp_path):
     (tmp_path / "data/opencode/opencode-dev.db").touch()
     (tmp_path / "data/opencode/mine.db").symlink_to(tmp_path / "real.db")
     env = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / "data"), "OPENCODE_DB": "mine.db"}
-    roots = [[str(it.relative_to(tmp_path)) for it in f.roots] for f in RUNTIME.files(env)]
+    roots = [
+        [str(it.relative_to(tmp_path)) for it in f.roots]
+        for f in find_runtime("opencode").files(env)
+    ]
     names = ["real.db", "data/opencode/opencode.db", "data/opencode/opencode-dev.db"]
     names += [".local/share/opencode/mine.db", ".local/share/opencode/opencode.db"]
     assert roots == [[name, f"{name}-wal"] for name in names]

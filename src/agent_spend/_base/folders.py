@@ -1,7 +1,29 @@
-"""Lists the files under a folder."""
+"""Finds a user's files, and tells which have changed."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+_MTIME_SLACK_NS = 2 * 10**9
+"""Some file systems round a file's time down by this much."""
+
+
+def home_folder(env: Mapping[str, str]) -> Path:
+    """Return the home folder of a process that has this environment."""
+    return Path(env.get("HOME") or env.get("USERPROFILE") or os.path.expanduser("~"))  # noqa: PTH111
+
+
+def modified_ns(path: Path | str) -> int:
+    """Return when a file or a folder was last written, or zero if it is out of reach."""
+    try:
+        return os.stat(path).st_mtime_ns  # noqa: PTH116
+    except (OSError, ValueError):
+        return 0
+
+
+def has_changed(path: Path | str, since_ns: int) -> bool:
+    """Return whether a file or a folder may have been written since then."""
+    return modified_ns(path) >= since_ns - _MTIME_SLACK_NS
 
 
 def walk(

@@ -4,20 +4,17 @@ A runtime says where its files are, and parses them into events. This module spl
 turns. The watcher, a live send and the recovery after a kill all read turns through `SessionLog`.
 """
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_spend._base.folders import walk
+from agent_spend._base.folders import has_changed, walk
 from agent_spend._base.recent import Recent
 from agent_spend._model.events import Ended, Location, SendInfo, Unmetered
 from agent_spend._model.usage import Report, Usage
 
-_MTIME_SLACK_NS = 2 * 10**9
-"""Some file systems round a file's time down by this much."""
 _REMEMBERED = 2000
 
 
@@ -147,7 +144,7 @@ class SessionFiles:
         for root in self.roots:
             for path in walk(str(root), self.is_session_file):
                 with suppress(OSError):
-                    is_new = os.stat(path).st_mtime_ns >= since_ns - _MTIME_SLACK_NS  # noqa: PTH116
+                    is_new = has_changed(path, since_ns)
                     if is_new and (group := self.group_of(Path(path))) is not None:
                         found.setdefault(group, []).append(Path(path))
         return found

@@ -6,11 +6,12 @@ General helpers are in `agent_spend.plugin.tools`.
 
 from typing import TYPE_CHECKING
 
+from agent_spend._base.folders import home_folder
 from agent_spend._base.lazy_names import lazy_names
 from agent_spend._contract.decoder import Channel, Decoder, Done, Exit, Host, LineDecoder, OpenSend
 from agent_spend._contract.profile import AgentProfile, SessionMeter
 from agent_spend._contract.runtime import Hook, Launch, Library, Plan, Reader, Runtime, Sdk, lazy
-from agent_spend.plugin.send import Send, agent_profile, connect, decoder_plan
+from agent_spend.plugin.send import Send, agent_profile, connect, decoder_plan, find_runtime
 
 if TYPE_CHECKING:
     from agent_spend._api.runs import Request, Run
@@ -39,7 +40,7 @@ __all__ = [
     "Parser", "Plan", "Prompt", "Reader", "Reason", "Report", "Request", "Run", "Runtime", "Sdk",
     "Send", "SendInfo", "SessionFiles", "SessionLog", "SessionMeter", "SessionTotal", "StatusLine",
     "Subagent", "Tokens", "Turn", "Unmetered", "Usage", "agent_profile", "connect", "decoder_plan",
-    "lazy",
+    "find_runtime", "home_folder", "lazy",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from agent_spend._base.forks import between_forks
 from agent_spend._contract.decoder import Channel, Decoder, Host, LineDecoder
 from agent_spend._contract.profile import AgentProfile
-from agent_spend._contract.runtime import Launch, Plan, Reader
+from agent_spend._contract.runtime import Launch, Plan, Reader, Runtime
 
 if TYPE_CHECKING:
     from agent_spend._model.record import Outcome, Reason
@@ -105,6 +105,14 @@ def decoder_plan(
 
     plan = Plan(reader, reads_input=is_prompt is not None, **fields)
     return plan
+
+
+def find_runtime(name: str) -> Runtime | None:
+    """Return the built-in or installed runtime with this name, to use its parts or to test them."""
+    with between_forks():
+        from agent_spend._sources.registry import named
+
+        return named(name)
 
 
 def agent_profile(name: str | None, version: str | None) -> AgentProfile:

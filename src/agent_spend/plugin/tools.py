@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from agent_spend._base.cancellation import is_cancellation
 from agent_spend._base.finalisers import restore
+from agent_spend._base.folders import has_changed, modified_ns
 from agent_spend._base.guard import guarded, log_fault, warn_once
 from agent_spend._base.json_lines import Tail, decode, offset_before, parse, read_backwards, size
 from agent_spend._base.processes import (
@@ -30,10 +31,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode", "descendants",
-    "guarded", "has_own_price", "installed_version", "is_alive", "is_cancellation", "is_listed",
-    "items", "log_fault", "obj", "offset_before", "open_files", "parse", "pid_namespace",
-    "processes_named", "quote", "read_backwards", "read_sqlite", "request_key", "restore", "size",
-    "start_time", "text", "time_ns", "usd", "warn_once",
+    "guarded", "has_changed", "has_own_price", "installed_version", "is_alive", "is_cancellation",
+    "is_listed", "items", "log_fault", "modified_ns", "obj", "offset_before", "open_files", "parse",
+    "pid_namespace", "processes_named", "quote", "read_backwards", "read_sqlite", "request_key",
+    "restore", "size", "start_time", "text", "time_ns", "usd", "warn_once",
 ]  # fmt: skip
 
 

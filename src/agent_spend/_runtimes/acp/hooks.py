@@ -15,7 +15,7 @@ from agent_spend._runtimes.acp import NAME
 from agent_spend._runtimes.acp.session import Ending
 from agent_spend._runtimes.acp.stream import SESSION_METHODS, Conversation
 from agent_spend.plugin import Channel, Ended, Hook, connect
-from agent_spend.plugin.tools import Json, count, guarded, is_cancellation, obj, text
+from agent_spend.plugin.tools import Json, count, guarded, obj, text
 
 _Request = Callable[[], Awaitable[object]]
 _FOLLOWED = ("initialize", "session/prompt", *SESSION_METHODS)
@@ -122,7 +122,7 @@ def _ending_of_result(result: Json, at_ns: int) -> Ending:
 
 def _ending_of_error(error: BaseException, at_ns: int) -> Ending:
     name = type(error).__qualname__
-    if is_cancellation(error) or not isinstance(error, Exception):
+    if not isinstance(error, Exception):  # a cancellation, or Ctrl-C
         return Ending(Ended("cancelled", None, at_ns), goes_on=True)
     if name == "RequestError":
         return Ending(Ended("failed", name, at_ns), answered=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from agent_spend.plugin import Launch, Plan, decoder_plan, lazy
+from agent_spend.plugin import Launch, Plan, decoder_plan, home_folder, lazy
 
 NAME = "codex"
 
@@ -25,7 +25,7 @@ any `-c` it does the work itself. `--no-daemon` would do the same, but older rel
 
 
 def codex_home(env: Mapping[str, str], cwd: str = "") -> Path:
-    return Path(cwd, env.get("CODEX_HOME") or Path(env.get("HOME") or Path.home(), ".codex"))
+    return Path(cwd, env.get("CODEX_HOME") or home_folder(env) / ".codex")
 
 
 class CommandLine:

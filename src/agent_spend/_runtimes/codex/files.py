@@ -42,11 +42,14 @@ from agent_spend.plugin import (
     Turn,
     Unmetered,
     Usage,
+    home_folder,
 )
 from agent_spend.plugin.tools import (
     Recent,
     command_line,
     descendants,
+    has_changed,
+    modified_ns,
     obj,
     open_files,
     processes_named,
@@ -57,13 +60,11 @@ from agent_spend.plugin.tools import (
 
 _XCODE = "Library/Developer/Xcode/CodingAssistant/codex"
 _LOCKS = "thread-writer-locks"
-_MTIME_SLACK_NS = 5 * 10**9
 _MAX_FILES = 10_000
 
 
 def find_files(env: Mapping[str, str]) -> list["CodexFiles"]:
-    default = codex_home({"HOME": env.get("HOME", "")})
-    homes = codex_home(env), default, default.parent / _XCODE
+    homes = codex_home(env), home_folder(env) / ".codex", home_folder(env) / _XCODE
     return [CodexFiles(home) for home in dict.fromkeys(home.resolve() for home in homes)]
 
 
@@ -75,7 +76,7 @@ def resumed_thread(line: CommandLine) -> str | None:
         return next((text(it.get("id")) for it in names if it.get("thread_name") == name), None)
     provider = read_settings(line.home, line).provider or "openai"
     takes_exec = line.mode != "ui" or line.launch.has("--include-non-interactive")
-    for path in sorted(line.home.glob("sessions/*/*/*/rollout-*.jsonl"), key=_mtime_ns)[::-1]:
+    for path in sorted(line.home.glob("sessions/*/*/*/rollout-*.jsonl"), key=modified_ns)[::-1]:
         with suppress(OSError):
             meta = obj(header(path))
             if agent_name(meta) or meta.get("model_provider", provider) != provider:
@@ -114,7 +115,7 @@ class CodexFiles(SessionFiles):
                 if thread_of(path) == group and size(path):
                     found.append(path)
                     session = self.group_of(path)
-                elif session and _has_changed(path, since_ns) and self.group_of(path) == session:
+                elif session and has_changed(path, since_ns) and self.group_of(path) == session:
                     found.append(path)
         return found
 
@@ -158,7 +159,7 @@ class CodexFiles(SessionFiles):
             return []
         eve = datetime.fromtimestamp(born_ms / 1000, UTC) - timedelta(1)  # folders are local time
         folders = [*_days(self.roots[0], eve.strftime("%Y %m %d").split())]
-        folders += [self.roots[1]] if _has_changed(self.roots[1], archived_ns) else []
+        folders += [self.roots[1]] if has_changed(self.roots[1], archived_ns) else []
         found = sorted(
             (name[-42:], folder, name)
             for folder in folders
@@ -376,16 +377,6 @@ class Follower:
         with suppress(OSError):
             return self._rollouts.read(self._paths)
         return []
-
-
-def _mtime_ns(path: Path) -> int:
-    with suppress(OSError, ValueError):
-        return path.stat().st_mtime_ns
-    return 0
-
-
-def _has_changed(path: Path, since_ns: int) -> bool:
-    return _mtime_ns(path) >= since_ns - _MTIME_SLACK_NS
 
 
 def _days(folder: Path, first: list[str]) -> Iterator[Path]:

@@ -259,7 +259,7 @@ class Connection(Decoder):
             job.error_type = error_type(obj(turn.get("error")).get("codexErrorInfo"))
         if running and is_running:
             if outcome == "passed" and not running.requests:
-                running.doubt = running.doubt or "no_usage"
+                running.gap = running.gap or "no_usage"
             thread.turn = None
         thread.last_turn_id = turn_id
         job.running.discard(thread.id)
@@ -294,7 +294,7 @@ class Connection(Decoder):
             return
         if item.get("type") == "contextCompaction":
             if turn.compacting_from == turn.requests:  # the server did it, outside the totals
-                turn.doubt = turn.doubt or "no_usage"
+                turn.gap = turn.gap or "no_usage"
             turn.compacting_from = None
         elif item.get("type") == "webSearch" and is_search(item.get("action")):
             turn.add(Tokens(web_searches=1), turn.model, at_ns)

@@ -5,12 +5,7 @@ from dataclasses import dataclass
 from opentelemetry.context import Context
 
 from agent_spend._runtimes.codex.files import Follower
-from agent_spend._runtimes.codex.messages import (
-    NOTHING,
-    SUBAGENT,
-    provider_name,
-    tokens_of,
-)
+from agent_spend._runtimes.codex.messages import NOTHING, SUBAGENT, provider_name, tokens_of
 from agent_spend._runtimes.codex.rollout import RecordedTurn
 from agent_spend._runtimes.codex.usage import Baseline, ThreadTurn, report_free
 from agent_spend.plugin import Ended, Exit, OpenSend, Outcome, Reason, SendInfo, Tokens, Unmetered
@@ -23,7 +18,7 @@ class StreamedTurn(ThreadTurn):
 
     opening_model: str | None = None
     """The model of the turn before, on which a compaction that opens this turn runs."""
-    doubt: Reason | None = None
+    gap: Reason | None = None
     """Why it may lack a request that the rollout has."""
     compacting_from: int | None = None
     """During a compaction, the number of requests before it."""
@@ -72,7 +67,7 @@ class Thread:
         turn = self.turn if self.turn and self.turn.id == turn_id else None
         if total is None:
             if turn:
-                turn.doubt = "invalid"
+                turn.gap = "invalid"
             self.total_is_guess = True
             return
         before, was_guess, may_lag = self.total, self.total_is_guess, self.total_may_lag
@@ -85,10 +80,10 @@ class Thread:
         elif growth and growth in (last, NOTHING):
             turn.grow(growth, at_ns)
         elif growth is None or was_guess:
-            turn.doubt = turn.doubt or "no_baseline"
+            turn.gap = turn.gap or "no_baseline"
         elif may_lag and last and growth.since(last):
             turn.grow(last, at_ns)
-            turn.doubt = turn.doubt or "no_baseline"
+            turn.gap = turn.gap or "no_baseline"
         else:
             turn.grow(growth, at_ns)
 
@@ -202,12 +197,12 @@ class Job:
             is_whole = self._follower.report_streamed(turn)
             if turn.without_usage:
                 send.report(Unmetered("cut_request" if was_cut else "no_usage"))
-            if turn.doubt or not is_whole:
-                send.report(Unmetered(turn.doubt or "invalid"))
+            if turn.gap or not is_whole:
+                send.report(Unmetered(turn.gap or "invalid"))
         hidden = [turn for turn in recorded if turn.id not in self._turns]
         send.report(*(flag for turn in hidden for flag in turn.flags()))
         if sum(turn.requests > 0 and not turn.is_spawned for turn in hidden) < self.reviews:
             send.report(Unmetered("no_usage"))
-        in_doubt = any(turn.without_usage or turn.doubt for turn in self._turns.values())
-        if self.outcome == "failed" and not in_doubt:
+        has_gap = any(turn.without_usage or turn.gap for turn in self._turns.values())
+        if self.outcome == "failed" and not has_gap:
             report_free(send)

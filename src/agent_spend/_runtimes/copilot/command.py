@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_spend.plugin import Launch, Plan, decoder_plan, lazy
+from agent_spend.plugin import Launch, Plan, decoder_plan, home_folder, lazy
 
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _REMOTE_WRAPPERS = ("docker", "podman", "kubectl", "ssh")
@@ -57,8 +57,7 @@ def plan(launch: Launch) -> Plan:
 
 
 def home_of(env: Mapping[str, str]) -> Path:
-    user = env.get("HOME") or env.get("USERPROFILE") or "~"
-    return Path(env.get("COPILOT_HOME") or Path(user, ".copilot").expanduser())
+    return Path(env.get("COPILOT_HOME") or home_folder(env) / ".copilot")
 
 
 def _session_id(flags: Launch, sessions: Path | None) -> str | None:

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from agent_spend._runtimes.copilot.messages import Checkpoint, Event, Request
 from agent_spend.plugin import FREE, Ended, Host, OpenSend, SendInfo, SessionTotal, Unmetered, Usage
-from agent_spend.plugin.tools import count
+from agent_spend.plugin.tools import count, is_listed, quote
 
 AFTER_GAP = SendInfo(saved_state="gap")
 """The session's next checkpoint may include spend that was never recorded exactly."""
 GITHUB = SendInfo(provider="github.copilot")
 """It follows the requests, because it also selects a price list that has models at $0."""
 NO_CREDITS = "GitHub gives no credits for its requests, only a total"
+_ANY_SERVER = "openai"
+"""Copilot names no seller. To the price list, this name means any server with OpenAI's API."""
 _MAX_AGENTS = 1000
 _CALL_ENDS = ("model.call_failure", "model.call_finished", "assistant.usage", "assistant.message")
 CALL_EVENTS = frozenset({"assistant.turn_start", "model.call_start", *_CALL_ENDS})
@@ -103,6 +105,8 @@ class Cost:
             return
         if request.agent and not request.subagent:
             request = request.replace(subagent="subagent")
+        if _may_have_another_seller(request):
+            request = request.replace(provider=_ANY_SERVER)  # so its price is flagged as a guess
         self._steps += request.steps if known is None else 0
         self.requests[key] = request
         self._is_hosted |= request.is_hosted
@@ -167,3 +171,9 @@ class Cost:
             if request.tokens:
                 self._report(request.replace(is_final=True, cost_source="billed"))
         self.uncredited = {}
+
+
+def _may_have_another_seller(request: Request) -> bool:
+    """Say whether a request is for an open model, which may even run on the user's machine."""
+    is_priced_by_us = request.cost is None and request.model and is_listed(request.model)
+    return bool(is_priced_by_us) and quote(request, _ANY_SERVER).guessed

@@ -17,11 +17,10 @@ from agent_spend._runtimes.copilot.cost import AFTER_GAP, GITHUB, Cost
 from agent_spend._runtimes.copilot.messages import OPENINGS, Checkpoint, Event, Request
 from agent_spend._runtimes.copilot.requests import Requests
 from agent_spend.plugin import Ended, FileEvent, InTurn, Outcome, Prompt, Report, SendInfo
-from agent_spend.plugin.tools import Json, Tail, is_alive, obj, text
+from agent_spend.plugin.tools import Json, Tail, has_changed, is_alive, obj, text
 
 _JOURNAL = "events.jsonl"
 _LOCK = re.compile(r"inuse\.(\d{1,9})\.lock")
-_MTIME_SLACK_NS = 2 * 10**9
 # Few and wide, since each is one more pass over every line.
 _MARKERS = b'"session. "assistant. "subagent. "user.message" "abort" _call_success"'.split()
 _STARTS = ("assistant.turn_start", "subagent.started")
@@ -86,7 +85,7 @@ class _Turn:
 
 
 class Parser(plugin.Parser):
-    """A turn's id is its run's id, a slash, and the id of its message."""
+    """Follows one journal. A turn's id is its run's id, a slash, and the id of its message."""
 
     def __init__(self, files: "Files", session_id: str) -> None:
         self._holders = partial(files.holders, session_id)
@@ -234,14 +233,14 @@ class Parser(plugin.Parser):
         return bool(found)
 
     def _owner_of_total(self, event: Event) -> _Turn:
-        """After a gap, nothing shows how much of a total belongs to the turns that have ended."""
+        """Choose a total's turn. After a gap, nothing shows which ended turns it belongs to."""
         if self._has_gap or not self._open:
             self._has_gap = False
             return self._begin(event, unprompted=True)
         return self._open[-1]
 
     def _add_stored(self, until_ns: int) -> None:
-        """A row that is older than its turn was erased by a rewind, and may be recorded already."""
+        """Add the store's rows, except those that a rewind erased, which predate their turn."""
         for request in self._requests.in_store(until_ns):
             if (turn := self._owner(request.agent)) and turn.prompt.at_ns <= request.at_ns:
                 self._add(turn, request)
@@ -288,7 +287,7 @@ class Parser(plugin.Parser):
 
 class Files(plugin.SessionFiles):
     def is_session_file(self, path: str) -> bool:
-        """A session's folder also holds the agent's own files, of any name."""
+        """Accept only the journal. A session's folder also holds the agent's files, of any name."""
         inside = path.removeprefix(f"{self.roots[0]}{os.sep}")
         return inside.partition(os.sep)[2] == _JOURNAL
 
@@ -307,10 +306,8 @@ class Files(plugin.SessionFiles):
         found = {}
         with suppress(OSError, ValueError):
             for folder in filter(lambda it: text(it.name), self.roots[0].iterdir()):
-                with suppress(OSError):
-                    paths = folder, folder / _JOURNAL
-                    if any(it.stat().st_mtime_ns >= since_ns - _MTIME_SLACK_NS for it in paths):
-                        found[folder.name] = self.paths_of(folder.name, since_ns)
+                if has_changed(folder, since_ns) or has_changed(folder / _JOURNAL, since_ns):
+                    found[folder.name] = self.paths_of(folder.name, since_ns)
         return found
 
     def is_running(self, turn: plugin.Turn) -> bool:
@@ -329,5 +326,5 @@ class Files(plugin.SessionFiles):
 
 def session_files(env: Mapping[str, str]) -> list[Files]:
     """Return the folder that `COPILOT_HOME` names, and the usual one."""
-    homes = home_of(env), home_of({**env, "COPILOT_HOME": ""})
+    homes = home_of(env), plugin.home_folder(env) / ".copilot"
     return [Files(home / "session-state") for home in dict.fromkeys(map(Path.resolve, homes))]

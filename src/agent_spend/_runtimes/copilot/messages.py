@@ -13,6 +13,8 @@ TOKEN_FIELDS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTok
 
 
 class Event(NamedTuple):
+    """Holds one line of the output or of the journal, or one event of the SDK."""
+
     type: str
     data: Json
     id: str | None
@@ -39,7 +41,7 @@ class Event(NamedTuple):
 
 
 class Request(Usage, frozen=True, kw_only=True):
-    """A `Usage` whose cost is GitHub's credits. The events' own `cost` is only a multiplier."""
+    """Holds a request whose cost is GitHub's credits. An event's `cost` is only a multiplier."""
 
     steps: int = 1
     """How many steps of an agent it stands for. A compaction or a side question is none."""
@@ -72,7 +74,7 @@ class RequestIds:
         self._alike = Counter[tuple[int, int]]()
 
     def named(self, request: Request) -> Request:
-        """Requests with equal counts are numbered, so their order in a source does not matter."""
+        """Give a request its id. Those with equal counts are numbered, in whatever order."""
         counts = request.input_tokens or 0, request.output_tokens or 0
         self._alike[counts] += 1
         key = request_key("copilot", self._run_id, *counts, self._alike[counts])
@@ -80,7 +82,7 @@ class RequestIds:
 
 
 class Checkpoint(NamedTuple):
-    """GitHub's charge for the whole session so far."""
+    """Holds GitHub's charge for the whole session so far."""
 
     total: int
     is_subtotal: bool

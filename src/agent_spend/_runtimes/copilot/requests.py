@@ -163,7 +163,10 @@ def _request(row: Json) -> Request:
 
 
 def _growth(old: Json, new: Json, known: list[Request]) -> tuple[int, Tokens | None, int | None]:
-    """A model's sums leave out a compaction's tokens, but its credits may include them."""
+    """Return the steps, tokens and credits that a model's sums have beyond the known requests.
+
+    The sums leave out a compaction's tokens, but their credits may include it.
+    """
 
     def grown(group: str, field: str) -> int:
         before, after = (count(obj(sums.get(group)).get(field)) or 0 for sums in (old, new))

@@ -294,7 +294,7 @@ class SessionDecoder(Decoder):
         return 0 if turn.queued_at is None else self._steps - turn.queued_at
 
     def _waits_behind_another(self, send: OpenSend) -> bool:
-        """An abort would also end the send before it, which no budget has stopped."""
+        """Say whether an abort would also end an earlier send, which no budget has stopped."""
         queued = any(turn.send is send for turn in self._queued)
         return queued and any(turn.send.refusal is None for turn in self._begun)
 
@@ -302,7 +302,7 @@ class SessionDecoder(Decoder):
         return next((turn for turn in (*self._begun, *self._queued) if turn.send is send), None)
 
     def _unprompted(self) -> _Prompt:
-        """Spend between sends has the labels of the last one."""
+        """Open a send for spend between sends. It has the labels of the last one."""
         send = self._host.unprompted(
             "copilot", self._session_id, after=self._last_send, started_ns=self._seen_ns
         )

@@ -70,7 +70,7 @@ class PlainDecoder(_Decoder):
     """The sessions that its process has had open."""
 
     def find_groups(self, pid: int | None) -> Collection[str] | None:
-        """A running process holds a lock on its session. After it, the prompt must decide."""
+        """Go by the locks that the process holds, or by the prompt once it has exited."""
         if not self._has_exited:
             family = {pid, *descendants(pid)} if pid else set()
             sessions = self._files.changed_since(self.launch.started_ns) if pid else ()
@@ -105,13 +105,13 @@ class PlainDecoder(_Decoder):
         return super().last_reports(how, found=False)
 
     def ending(self, how: Exit) -> Ended:
-        """A turn only seems to die when another process opens its session."""
+        """Trust exit code 0. A turn also seems to die when another process opens its session."""
         ended = super().ending(how)
         survived = ended.outcome == "died" and how.code == 0
         return ended._replace(outcome="passed") if survived else ended
 
     def _fits(self, turn: Turn) -> bool:
-        """A session that is still open, or that began in another folder, is somebody else's."""
+        """Say whether a turn has the command's prompt and folder, and its session is closed."""
         prompt, cwd = self._command.prompt, os.path.realpath(self._command.cwd)
         is_here = self._command.resumes or turn.cwd in (cwd, None)
         has_prompt = prompt is None or turn.text_hash == hash(prompt.strip())
@@ -168,7 +168,7 @@ class JsonDecoder(_Decoder):
             self._cost.calls.abort()
 
     def find_groups(self, pid: int | None) -> Collection[str] | None:
-        """The session's id is printed only at the end, so go by the ids of events."""
+        """Go by the ids of events, because the session's id is printed only at the end."""
         sessions = self.new_turns() if self._ids and not self.turns else {}
         return [it for it, turns in sessions.items() if any(map(self._begins_run, turns))][:1]
 
@@ -176,7 +176,7 @@ class JsonDecoder(_Decoder):
         return not self._ids.isdisjoint(turn.id.split("/"))
 
     def take(self, reports: Sequence[Report]) -> None:
-        """The output shows better than the journal which calls were made, and how they ended."""
+        """Take only the requests. The output shows better which calls were cut off."""
         self._files_are_short |= Unmetered("no_usage") in reports
         self.send.report(*(it for it in reports if isinstance(it, SendInfo) and it.billing))
         for request in (it for it in reports if isinstance(it, Request)):
@@ -185,7 +185,7 @@ class JsonDecoder(_Decoder):
             self.send.warn_cannot_stop(NO_CREDITS)
 
     async def close(self, how: Exit) -> None:
-        """A run that is killed at once can be in the store alone."""
+        """Also read the store, which may be the only record of a run that was killed at once."""
         await self.poll()
         if not (self.turns or self.send.ended) and (session_id := self.send.about.session_id):
             stored = Requests(self._command.home, session_id)

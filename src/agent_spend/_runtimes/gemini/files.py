@@ -62,15 +62,14 @@ class _Header(Struct, rename="camel"):
 
 
 class Parser(plugin.Parser):
-    def __init__(self, session_id: str) -> None:
-        self._session_id = session_id
+    def __init__(self) -> None:
         self._tails: dict[Path, Tail] = {}
         self._now_ns: dict[Path, int] = {}
         self._turn_id = ""
         self._subagent: str | None = None
 
     def read(self, paths: Sequence[Path]) -> Iterator[FileEvent]:
-        """A prompt and an ending are held back, because the next line can overrule them."""
+        """Yield new events. A prompt and an ending wait, as the next line can overrule them."""
         prompt: Prompt | None = None
         ending: Ended | None = None
         for at_ns, path, line in sorted(self._new_lines(paths), key=lambda it: it[0]):
@@ -148,7 +147,7 @@ class Files(plugin.SessionFiles):
         return text(header.session_id) if (header := _header(path)) else None
 
     def parser(self, group: str, since_ns: int) -> Parser:
-        return Parser(group)
+        return Parser()
 
     def paths_of(self, group: str, since_ns: int) -> list[Path]:
         names = f"session-*-{glob.escape(group[:8])}.jsonl", f"{glob.escape(group)}/*.jsonl"
@@ -158,7 +157,7 @@ class Files(plugin.SessionFiles):
 
 def session_files(env: Mapping[str, str]) -> list[Files]:
     """Return the usual folder, and the one that the CLI uses in the sandbox of macOS."""
-    home = Path(next(filter(None, map(env.get, SETTINGS)), "~")).expanduser()
+    home = Path(env.get("GEMINI_CLI_HOME") or plugin.home_folder(env))
     return [Files(home / ".gemini/tmp"), Files(home / ".cache/.gemini/tmp")]
 
 

@@ -1,13 +1,9 @@
 """Meters one Gemini CLI process. Its JSON output adds the requests that its files leave out."""
 
+import re
 from collections.abc import Iterator, Sequence
 
-from agent_spend._runtimes.gemini.files import (
-    SETTINGS,
-    SIDE_REQUESTS,
-    WEB_FEES,
-    session_files,
-)
+from agent_spend._runtimes.gemini.files import SETTINGS, SIDE_REQUESTS, WEB_FEES, session_files
 from agent_spend.plugin import (
     FREE,
     Ended,
@@ -24,6 +20,8 @@ from agent_spend.plugin import (
 from agent_spend.plugin.tools import Json, count, obj, request_key, text
 
 _CANCELLED = 130
+_BROKEN_REPLY = re.compile(r'\[API Error: (?!.*("code": ?\d|Status: ))', re.DOTALL)
+"""Matches an error without an HTTP status. A request that gets a status is not charged."""
 
 
 class OutputDecoder(FileDecoder):
@@ -35,7 +33,7 @@ class OutputDecoder(FileDecoder):
         self._requests: list[Usage] = []
         self._sums: Json | None = None
         """What this process has used, by model. It is printed at the end."""
-        self._used_web = False
+        self._used_web = self._was_cut = False
 
     def received(self, message: Json, at_ns: int) -> None:
         if session_id := text(message.get("session_id")):
@@ -43,6 +41,10 @@ class OutputDecoder(FileDecoder):
             self.send.report(SendInfo(session_id, provider="gcp.gemini"))
         if "models" in (stats := obj(message.get("stats"))):
             self._sums = obj(stats["models"])
+            apis = (obj(obj(used).get("api")) for used in self._sums.values())
+            errors = {kind for api in apis for kind in obj(api.get("errorsByType"))}
+            last_error = str(obj(message.get("error")).get("message"))
+            self._was_cut = bool(errors - {"ApiError"} or _BROKEN_REPLY.match(last_error))
 
     def take(self, reports: Sequence[Report]) -> None:
         self._requests += [it for it in reports if isinstance(it, Usage)]
@@ -53,11 +55,11 @@ class OutputDecoder(FileDecoder):
         if self._sums is None:
             reports = super().last_reports(how, found=found)
             return [*reports, SIDE_REQUESTS] if self.turns else reports
-        cut = [Unmetered("cut_request")] if how.code == _CANCELLED else []
+        cut = [Unmetered("cut_request")] if self._was_cut or how.code == _CANCELLED else []
         return [FREE, *self._side_requests(self._sums, how.at_ns), *cut]
 
     def ending(self, how: Exit) -> Ended:
-        """The files mark a failed turn like a cancelled one, so the exit code decides."""
+        """Go by the exit code, because the files mark a failed turn like a cancelled one."""
         if how.code is None or how.code < 0:
             return Ended("died", None, how.at_ns)
         if how.code == _CANCELLED:

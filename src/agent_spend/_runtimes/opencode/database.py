@@ -20,6 +20,7 @@ from agent_spend._runtimes.opencode.messages import (
     millis,
     read_step_2,
 )
+from agent_spend.plugin import home_folder
 from agent_spend.plugin.tools import parse, read_sqlite, text, usd, warn_once
 
 T = TypeVar("T")
@@ -213,9 +214,8 @@ def paths(env: Env) -> list[Path]:
 
     Each release channel has its own. Some clients pass on HOME but not the other settings.
     """
-    home = env.get("HOME") or env.get("USERPROFILE") or "~"
     found: list[Path] = []
-    for data in filter(None, (env.get("XDG_DATA_HOME"), f"{home}/.local/share")):
+    for data in filter(None, (env.get("XDG_DATA_HOME"), home_folder(env) / ".local/share")):
         with suppress(OSError, ValueError, RuntimeError):
             folder = Path(data, "opencode").expanduser()
             names = env.get("OPENCODE_DB"), "opencode.db"

@@ -23,7 +23,6 @@ from agent_spend.plugin.tools import (
     Recent,
     guarded,
     installed_version,
-    is_cancellation,
     obj,
     parse,
     text,
@@ -50,7 +49,7 @@ class _Call(NamedTuple):
 
     def raised(self, send: OpenSend, error: BaseException) -> None:
         name, response = type(error).__qualname__, getattr(error, "response", None)
-        if _interrupts(error):
+        if not isinstance(error, Exception):  # a cancellation, or Ctrl-C
             ending = Ending(Ended("cancelled", None, time.time_ns()), goes_on=True)
         elif not isinstance(response, httpx.Response):
             ending = Ending(Ended("died", name, time.time_ns()), goes_on=True)
@@ -115,7 +114,7 @@ def _meter(call: _Call, request: Callable[[], object]) -> object:
     except BaseException as error:
         call.raised(send, error)
         call.channel.wait()
-        if send.refusal is not None and not _interrupts(error):
+        if send.refusal is not None and isinstance(error, Exception):
             raise send.refusal from error
         raise
     call.returned(send, result)
@@ -135,7 +134,7 @@ async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) ->
             result = await request()
     except BaseException as error:
         call.raised(send, error)
-        if not _interrupts(error):
+        if isinstance(error, Exception):
             await call.channel.settled()
             if send.refusal is not None:
                 raise send.refusal from error
@@ -147,10 +146,6 @@ async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) ->
             await response.aclose()
         raise send.refusal
     return result
-
-
-def _interrupts(error: BaseException) -> bool:
-    return is_cancellation(error) or not isinstance(error, Exception)
 
 
 def _response(result: object) -> httpx.Response | None:
