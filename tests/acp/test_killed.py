@@ -30,6 +30,7 @@ asyncio.run(main(sys.argv[1]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flushed_first", [True, False])
 def test_totals_add_up_whether_the_session_goes_on_before_the_flush_or_after(sink, flushed_first):
     with Sandbox() as box:

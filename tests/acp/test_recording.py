@@ -59,6 +59,7 @@ def test_with_an_empty_ledger_the_inherited_total_is_not_booked(exported):
     assert (exported.costs, exported.reasons) == ([None, 0.072088], ["no_baseline", None])
 
 
+@pytest.mark.slow
 def test_damaged_messages(exported):
     rng, rounds = random.Random(3), 60
 

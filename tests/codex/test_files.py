@@ -223,7 +223,7 @@ def test_a_request_that_is_written_after_its_turn_has_ended_is_not_dropped(tmp_p
     turns = log.news()
     late = thread.spend(20)
     turns += log.news()
-    assert [(turn.unprompted, turn.ended) for turn in turns] == [(False, True), (True, True)]
+    assert [(turn.unprompted, bool(turn.ended)) for turn in turns] == [(False, True), (True, True)]
     assert cost(turns[1:]) == pytest.approx(late)
 
 

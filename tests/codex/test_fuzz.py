@@ -10,6 +10,7 @@ from tests.codex.replay import Replay, as_file
 from tests.codex.wire import Server
 from tests.exported import TOLERANCE, restart
 from tests.fuzz import damaged_file, mutate
+from tests.live import wait_until
 
 SEEDS = range(4)
 
@@ -70,6 +71,7 @@ def test_no_one_faulty_record_gives_a_wrong_metered_cost(
         assert missing <= TOLERANCE or any(send["agent_spend.unmetered"] for send in sends)
 
 
+@pytest.mark.slow
 def test_a_huge_rollout_is_read_in_bounded_memory(exported, tmp_path):
     class Huge(Replay):
         def write_rollout(self, path, lines):
@@ -82,6 +84,7 @@ def test_a_huge_rollout_is_read_in_bounded_memory(exported, tmp_path):
     tracemalloc.start()
     try:
         Huge(recorded, tmp_path).play()
+        wait_until(lambda: exported.sends)  # `close` waits only for a while
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -147,6 +147,7 @@ def test_a_stop_interrupts_a_subagent_that_begins_after_it(server, exported):
     assert (exported.costs, exported.outcomes) == (pytest.approx([bill]), ["cancelled"])
 
 
+@pytest.mark.slow
 def test_a_stopped_send_does_not_wait_for_ever_for_a_subagent_to_begin(server, exported):
     with agent_spend.budget(max_cost_usd=0.001, stop=True):
         server.send("a")

@@ -183,7 +183,6 @@ def test_requests_to_an_own_key_are_added_to_the_checkpoint(exported, machine):
     assert exported.costs == pytest.approx([1 + e.LIST_PRICE, e.LIST_PRICE, 2])
 
 
-@pytest.mark.parametrize("snapshot", [{}, {"aiCreditsStatus": "unavailable"}])
 @pytest.mark.parametrize(("model", "is_guess"), [("gpt-4.1", False), ("deepseek-r1", True)])
 def test_an_open_model_on_an_own_key_may_have_any_seller(model, is_guess, machine, exported):
     step = e.step(isByok=True, model=model)
@@ -192,6 +191,7 @@ def test_an_open_model_on_an_own_key_may_have_any_seller(model, is_guess, machin
     assert exported.values("agent_spend.unmetered") == [is_guess]
 
 
+@pytest.mark.parametrize("snapshot", [{}, {"aiCreditsStatus": "unavailable"}])
 def test_a_zero_checkpoint_means_unknown(snapshot, exported, machine):
     machine.run([e.prompt(), *e.printed_call(), e.checkpoint(0, **snapshot), e.result()])
     assert (exported.costs, exported.reasons) == ([None], ["no_usage"])

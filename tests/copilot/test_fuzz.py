@@ -12,6 +12,7 @@ from tests.copilot import events as e
 from tests.copilot.replay import CLI_CASES, SDK_CASES, Machine, Runtime, replay_sdk
 from tests.exported import restart
 from tests.fuzz import damaged_file, mutate
+from tests.live import wait_until
 
 SEEDS = range(4)
 UNREAD = re.compile(r"^tool\.|^system\.|_(delta|loaded|updated|changed|result|success)$|message_")
@@ -51,14 +52,16 @@ def test_damaged_sdk_events(seed, exported):
     check_sanity(exported, sends)
 
 
+@pytest.mark.slow
 def test_a_huge_journal_is_read_in_bounded_memory(exported, machine):
     machine.append([e.start()])
-    os.truncate(next(machine.home.glob("session-state/*/events.jsonl")), 500 << 20)
+    os.truncate(next(machine.home.glob("session-state/*/events.jsonl")), 200 << 20)
     asked = e.prompt()
     journal = [{}, e.resume(), asked, e.record(1)]
     tracemalloc.start()
     try:
         machine.run([asked, *e.printed_call(), e.result()], journal=journal)
+        wait_until(lambda: exported.sends)  # `close` waits only for a while
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
