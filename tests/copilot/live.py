@@ -1,8 +1,8 @@
 """For the tests that run the real CLI and SDK."""
 
-import sqlite3
+import json
 import sys
-from contextlib import closing
+from collections import Counter
 from pathlib import Path
 from subprocess import PIPE
 
@@ -28,11 +28,18 @@ def paid(box):
     return [request["usd"] for request in box.provider.bill() if request["completed"]]
 
 
-def ledger_agents(box):
+def reported_requests(box, session, **env):
+    """The agent, the model and the time of each request that `report --session` shows."""
+    done = box.run(["agent-spend", "report", "--session", session, "--json"], **env)
+    agents = (agent for send in json.loads(done.stdout)["children"] for agent in send["children"])
+    nodes = ((agent["name"], node) for agent in agents for node in agent["children"])
+    return [(name, it["name"], it["time"]) for name, it in nodes if it["kind"] == "request"]
+
+
+def ledger_agents(box, sink):
     """How many requests the ledger has of each subagent, and of the main agent."""
-    [path] = box.home.glob(".local/state/agent-spend/ledger.sqlite3")
-    with closing(sqlite3.connect(path)) as ledger:
-        return dict(ledger.execute("SELECT agent, count(*) FROM charges GROUP BY agent"))
+    sessions = set(values(sink, "gen_ai.conversation.id"))
+    return Counter(name for it in sessions for name, _, _ in reported_requests(box, it))
 
 
 def counted(sink, usd):

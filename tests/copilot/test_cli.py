@@ -11,7 +11,9 @@ import pytest
 import agent_spend
 from agent_spend.plugin import Launch, find_runtime
 from harness.recordings import case
+from harness.sandbox import Sandbox
 from tests.copilot import events as e
+from tests.copilot.live import reported_requests
 from tests.copilot.replay import JSON_RUN, jsonl
 from tests.exported import restart
 from tests.live import wait_until
@@ -162,10 +164,12 @@ def test_the_ledger_has_each_request_that_a_checkpoint_replaced(exported, machin
     records = [e.record(1), e.subagent("started", "a"), helped]
     hosted_run(machine, 3, records=records, opening=e.start)
     assert exported.costs == [3]
-    with closing(sqlite3.connect(tmp_path / "ledger.sqlite3")) as ledger:
-        rows = ledger.execute("SELECT model, agent, input, at_ns FROM charges ORDER BY model")
-        now_ns = datetime.fromisoformat(e.NOW).timestamp() * 10**9
-        assert list(rows) == [("gpt-4.1", None, 1000, now_ns), ("gpt-5.4", "worker", 1000, now_ns)]
+    with Sandbox() as box:
+        found = reported_requests(
+            box, e.SESSION, AGENT_SPEND_LEDGER=str(tmp_path / "ledger.sqlite3")
+        )
+    assert [it[:2] for it in sorted(found)] == [("main", "gpt-4.1"), ("worker", "gpt-5.4")]
+    assert {datetime.fromisoformat(it[2]) for it in found} == {datetime.fromisoformat(e.NOW)}
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_everyday_sends_of_the_sdk(box, sink):
     ]
     check(sink, box, expected)
     assert values(sink, "agent_spend.unprompted").index(True) == 3
-    assert ledger_agents(box) == {None: len(paid(box)) - 2, "general-purpose": 2}
+    assert ledger_agents(box, sink) == {"main": len(paid(box)) - 2, "general-purpose": 2}
 
 
 @pytest.mark.parametrize("version", [COPILOT])

@@ -102,5 +102,5 @@ def test_one_session_alternates_between_watched_and_hooked_sends(box, sink, vers
     assert {(it["gen_ai.conversation.id"], it["agent_spend.unmetered"]) for it in found} == {
         (session, False)
     }
-    assert ledger_agents(box) == {None: len(paid(box)) - 4, "general-purpose": 4}
+    assert ledger_agents(box, sink) == {"main": len(paid(box)) - 4, "general-purpose": 4}
     check_the_books(box, sink)
