@@ -29,3 +29,10 @@ def folders_that_have(box, prompt):
     copies = (path for path in files if prompt.encode() in path.read_bytes())
     tops = (box.home, box.home.parent)
     return {it.relative_to(next(filter(it.is_relative_to, tops))).parts[0] for it in copies}
+
+
+def freeze(process, sink):
+    """Suspend a process once its ledger knows what has arrived, which would else count twice."""
+    exports = len(sink.requests["metrics"])
+    sink.wait_for(lambda: len(sink.requests["metrics"]) >= exports + 3)
+    process.send_signal(signal.SIGSTOP)

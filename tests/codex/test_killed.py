@@ -7,7 +7,7 @@ from subprocess import DEVNULL
 import pytest
 
 from tests.codex.live import EXEC, OFTEN, PLAIN, RUN, SERVICE, SESSION, Program
-from tests.live import wait_until
+from tests.live import freeze, wait_until
 
 pytestmark = pytest.mark.live
 
@@ -25,7 +25,7 @@ def kill_after_unseen_requests(box, audit, process, release):
     """The meter is frozen with two requests on its counter, and Codex makes more before it dies."""
     wait_until(lambda: len(box.provider.bill()) >= 3)
     audit.wait_for_counter()
-    os.kill(process.pid, signal.SIGSTOP)
+    freeze(process, audit.sink)
     release()
     box.provider.wait_for_stall()
     audit.wait_for_records()

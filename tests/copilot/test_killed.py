@@ -22,7 +22,7 @@ from tests.copilot.live import (
     start,
     values,
 )
-from tests.live import wait_until
+from tests.live import freeze, wait_until
 
 TRACE = "0af7651916cd43dd8448eb211c80319c"
 
@@ -51,7 +51,7 @@ def kill_after_an_unseen_request(process, box, sink, release):
     box.provider.wait_for_stall()
     counted(sink, box.provider.billed_usd())
     seen = len(paid(box))
-    process.send_signal(signal.SIGSTOP)
+    freeze(process, sink)
     release.set()
     wait_until(lambda: stored(box) > seen)
     os.killpg(process.pid, signal.SIGKILL)

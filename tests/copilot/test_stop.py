@@ -39,7 +39,9 @@ def check_stopped(sink, prices):
     stopped = sink.sends[0].attributes
     assert stopped["agent_spend.stopped_by"].startswith("send=")
     assert stopped["agent_spend.outcome"] == "cancelled"
-    assert stopped["agent_spend.cost.usd"] == pytest.approx(sum(prices))
+    # Copilot records nothing of a reply that the stop cuts off just as the provider completes it.
+    known = [prices, prices[:-1]] if stopped["agent_spend.unmetered"] else [prices]
+    assert stopped["agent_spend.cost.usd"] in [pytest.approx(sum(it)) for it in known]
 
 
 @pytest.mark.live

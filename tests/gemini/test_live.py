@@ -8,7 +8,7 @@ import pytest
 
 from harness.sandbox import Sandbox
 from harness.terminal import ESC, Terminal
-from tests.live import folders_that_have
+from tests.live import folders_that_have, freeze
 from tests.watch import support
 from tests.watch.support import values
 
@@ -76,11 +76,11 @@ def test_a_reply_that_breaks_off_is_flagged(form, box, sink, monkeypatch):
 
 
 def test_flush_finishes_a_killed_run(box, sink):
-    options = [*ONE_MODEL, "-o", "json", "-p", "script: helper hang"]
+    options = [*ONE_MODEL, "-o", "json", "-p", "script: tool tool hang"]
     run = box.popen([*RUN, "--", *CLI, *options], stdout=DEVNULL, OTEL_METRIC_EXPORT_INTERVAL="200")
-    sink.wait_for(lambda: sink.total("agent_spend.cost"), timeout=120)
-    run.send_signal(signal.SIGSTOP)
     box.provider.wait_for_stall()
+    sink.wait_for(lambda: sink.total("agent_spend.cost") == pytest.approx(sum(paid(box))))
+    freeze(run, sink)
     os.killpg(run.pid, signal.SIGKILL)
     run.wait(120)
     assert box.run(["agent-spend", "flush"]).returncode == 0

@@ -13,7 +13,7 @@ import pytest
 
 from harness import toolchain
 from tests.exported import TOLERANCE
-from tests.live import wait_until
+from tests.live import freeze, wait_until
 from tests.opencode.stand_ins import revealed_usd
 
 RUN = ["agent-spend", "run", "--", "opencode", "run", "--format", "json"]
@@ -38,7 +38,7 @@ class Bill:
     """Shares the provider's requests out between the spans that a test expects."""
 
     def __init__(self, provider, sink):
-        self._provider, self._sink = provider, sink
+        self._provider, self.sink = provider, sink
         self._expected, self._taken = [], 0
 
     def take(self, without=()):
@@ -57,21 +57,21 @@ class Bill:
         cost = revealed_usd(r for r in self._provider.bill() if r["move"] not in without)
 
         def counted():
-            found = self._sink.total("agent_spend.cost")
+            found = self.sink.total("agent_spend.cost")
             assert found <= cost + TOLERANCE
             return found >= cost - TOLERANCE
 
-        self._sink.wait_for(counted)
-        self._sink.wait_for(
-            lambda: self._sink.total("agent_spend.session.cost") == pytest.approx(cost)
+        self.sink.wait_for(counted)
+        self.sink.wait_for(
+            lambda: self.sink.total("agent_spend.session.cost") == pytest.approx(cost)
         )
-        assert self._sink.sends == []
+        assert self.sink.sends == []
         return cost
 
     def expect_stop(self):
         """Of `LOOP` under `LIMIT`. OpenCode loses a request whose tool was cut off."""
-        self._sink.wait_for(lambda: self._sink.sends)
-        [span], requests = self._sink.sends, self._provider.bill()
+        self.sink.wait_for(lambda: self.sink.sends)
+        [span], requests = self.sink.sends, self._provider.bill()
         time.sleep(2 * self._provider.reply_seconds)  # in which a loop would have gone on
         assert len(self._provider.bill()) == len(requests)
         paid = [r["usd"] for r in requests if r["completed"] and r["move"] == "tool"]
@@ -84,16 +84,16 @@ class Bill:
 
     def values(self, name):
         """One attribute of every send, in the order in which they were booked."""
-        return [span.attributes.get(name) for span in sorted(self._sink.sends, key=lambda s: s.end)]
+        return [span.attributes.get(name) for span in sorted(self.sink.sends, key=lambda s: s.end)]
 
     def check(self):
-        self._sink.wait_for(lambda: len(self._sink.sends) >= len(self._expected))
+        self.sink.wait_for(lambda: len(self.sink.sends) >= len(self._expected))
         names = ("agent_spend.cost.usd", "agent_spend.outcome", "agent_spend.unmetered.reason")
         assert list(zip(*map(self.values, names), strict=True)) == self._expected
         assert self.take() == 0
         booked = sum(filter(None, self.values("agent_spend.cost.usd")))
-        assert self._sink.total("agent_spend.cost") == pytest.approx(booked)
-        assert "play" not in repr(self._sink.spans)
+        assert self.sink.total("agent_spend.cost") == pytest.approx(booked)
+        assert "play" not in repr(self.sink.spans)
 
 
 class Program:
@@ -193,7 +193,7 @@ def freeze_and_kill(box, bill, gate, process):
     """Of `play tool gated tool hang`, one request is exported. The meter misses the next two."""
     box.provider.wait_for_stall()
     counted = bill.wait_until_counted(without=["gated"])
-    process.send_signal(signal.SIGSTOP)
+    freeze(process, bill.sink)
     gate.touch()
     box.provider.wait_for_stall()
     kill_all(process)
