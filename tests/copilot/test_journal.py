@@ -108,6 +108,10 @@ STORIES = {
         ],
         ["3 cancelled"],
     ),
+    "a subagent's reply without a record or an announced step": (
+        [*spawn("a"), e.step(agent="a")[2], e.subagent("completed", "a"), *e.step(2)],
+        ["3 passed no_usage"],
+    ),
     "a reply without a record": ([*e.step(recorded=False)], ["0 passed no_usage"]),
     "a compaction counts once, and so does a side question": (
         [*e.step(1), side_call(2, "agent"), compaction(2), e.resume(), side_call(4)],

@@ -153,6 +153,7 @@ def test_every_listed_model_costs_what_the_list_itself_works_out(seller):
         ("arn:aws:bedrock:r:1:x/us.anthropic.claude-haiku-4-5-20251001-v1:0", None, 1.1),
         ("claude-haiku-4-5@20251001", None, 1),
         (HAIKU, "gcp.vertex_ai", 1),
+        ("gemini-3.1-pro-preview-customtools", "gcp.gemini", 4),  # the long-context rate
         ("gpt-4.1", "a-gateway", 2),
         ("gpt-4.1[1m]", "anthropic", 2),
         ("anthropic/claude-haiku-4-5", "a-gateway", 1),

@@ -32,7 +32,7 @@ _TIER_KEYS = ("speed", "service_tier", "processing")
 
 _BEDROCK_ID = re.compile(r"(?:[a-z-]+\.)?(?:anthropic|amazon|meta|mistral|openai|qwen|deepseek)\.")
 _CONTEXT_SUFFIX = re.compile(r"\[\w+\]$")  # as in `gpt-5.4[1m]`
-_NOT_THE_NAME = re.compile(r"\d{4}-\d\d-\d\d|\d{3,}|-v\d(?::\d)?|latest")
+_NOT_THE_NAME = re.compile(r"\d{4}-\d\d-\d\d|\d{3,}|-v\d(?::\d)?|latest|customtools")
 _LOCAL = re.compile(r"ollama|lm.?studio|llama.?cpp|llamafile|vllm|sglang|mlx|local|^oss$")
 _CLOSED_MODEL = re.compile(r"claude|gemini|grok|gpt-(?!oss)|o\d")
 """Only their makers run these, so a gateway can only pass the maker's price on."""

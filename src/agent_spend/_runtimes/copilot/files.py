@@ -43,12 +43,18 @@ class _Turn:
         self.cost = Cost(self.report)
         self.working: set[str | None] = set()
         self._in_last_step: set[str | None] = set()
+        self._with_steps: set[str | None] = {None}
+        """The agents whose steps the journal announces. CLI 1.0.80 leaves out a subagent's."""
         self.has_steps = self.in_step = self.on_autopilot = False
         self.model: str | None = None
         self.ending = Ended("passed")
 
     def see(self, event: Event) -> None:
         kind, agent = event.type, event.agent
+        if kind == "assistant.turn_start":
+            self._with_steps.add(agent)
+        elif kind == "assistant.message" and agent not in self._with_steps:
+            self.cost.calls.answered += 1
         if kind in _AS_CALL:
             self.cost.calls.see(event._replace(type=_AS_CALL[kind]))
         if kind in _STARTS:
@@ -113,6 +119,8 @@ class Parser(plugin.Parser):
                 self._see(event._replace(at_ns=at_ns))
         if has_exited and self._open:
             self._add_stored(2**63)
+        elif any(turn.cost.missing_steps for turn in self._open):  # a row can follow its line
+            self._add_stored(self._now_ns)
         for turn in self._finished():
             if has_exited or not (turn.cost.missing_steps or turn.cost.awaits_credits):
                 self._end(turn)

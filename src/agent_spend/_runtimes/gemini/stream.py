@@ -1,6 +1,5 @@
 """Meters one Gemini CLI process. Its JSON output adds the requests that its files leave out."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from agent_spend._runtimes.gemini.files import SETTINGS, SIDE_REQUESTS, WEB_FEES, session_files
@@ -20,8 +19,8 @@ from agent_spend.plugin import (
 from agent_spend.plugin.tools import Json, count, obj, request_key, text
 
 _CANCELLED = 130
-_BROKEN_REPLY = re.compile(r'\[API Error: (?!.*("code": ?\d|Status: ))', re.DOTALL)
-"""Matches an error without an HTTP status. A request that gets a status is not charged."""
+_BROKEN_REPLIES = ("[API Error: terminated]", "[API Error: Incomplete JSON segment")
+"""Node and Google's SDK give these errors when a stream breaks off."""
 
 
 class OutputDecoder(FileDecoder):
@@ -44,7 +43,7 @@ class OutputDecoder(FileDecoder):
             apis = (obj(obj(used).get("api")) for used in self._sums.values())
             errors = {kind for api in apis for kind in obj(api.get("errorsByType"))}
             last_error = str(obj(message.get("error")).get("message"))
-            self._was_cut = bool(errors - {"ApiError"} or _BROKEN_REPLY.match(last_error))
+            self._was_cut = bool(errors - {"ApiError"}) or last_error.startswith(_BROKEN_REPLIES)
 
     def take(self, reports: Sequence[Report]) -> None:
         self._requests += [it for it in reports if isinstance(it, Usage)]

@@ -215,7 +215,7 @@ def paths(env: Env) -> list[Path]:
     Each release channel has its own. Some clients pass on HOME but not the other settings.
     """
     found: list[Path] = []
-    for data in filter(None, (env.get("XDG_DATA_HOME"), home_folder(env) / ".local/share")):
+    for data in filter(None, (env.get("XDG_DATA_HOME"), f"{home_folder(env)}/.local/share")):
         with suppress(OSError, ValueError, RuntimeError):
             folder = Path(data, "opencode").expanduser()
             names = env.get("OPENCODE_DB"), "opencode.db"
