@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from agent_spend._runtimes.acp import NAME
 from agent_spend._runtimes.acp.session import Ending
-from agent_spend._runtimes.acp.stream import SESSION_METHODS, Conversation
+from agent_spend._runtimes.acp.stream import SESSION_METHODS, ConnectionDecoder
 from agent_spend.plugin import Channel, Ended, Hook, connect
 from agent_spend.plugin.tools import Json, count, guarded, obj, text
 
@@ -25,7 +25,7 @@ _FOLLOWED = ("initialize", "session/prompt", *SESSION_METHODS)
 class _Link:
     """Holds what the hooks keep for one connection."""
 
-    channel: Channel[Conversation]
+    channel: Channel[ConnectionDecoder]
     agent: str | None = None
 
 
@@ -34,7 +34,9 @@ def hooks() -> Sequence[Hook]:
 
     @guarded
     def link_of(connection: object) -> _Link:
-        return links.get(connection) or links.setdefault(connection, _Link(connect(Conversation)))
+        return links.get(connection) or links.setdefault(
+            connection, _Link(connect(ConnectionDecoder))
+        )
 
     def send_request(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: Json) -> Any:
         given = dict(zip(("method", "params"), args, strict=False), **kwargs)

@@ -45,6 +45,8 @@ class _Prompt:
 
 
 class Session:
+    """Holds one session's running total and its open prompts."""
+
     def __init__(self, host: Host, session_id: str | None) -> None:
         self.id = session_id
         self.model: str | None = None

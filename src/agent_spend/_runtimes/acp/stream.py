@@ -34,7 +34,9 @@ class _Open(NamedTuple):
     """Set if the prompt is metered from the agent's own records, and not from its total."""
 
 
-class Conversation(Decoder):
+class ConnectionDecoder(Decoder):
+    """Gives each message of one connection to its session."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._agent: str | None = None

@@ -9,8 +9,8 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from agent_spend._runtimes.codex.command import NAME, CommandLine, Settings, read_settings
-from agent_spend._runtimes.codex.files import CodexFiles, Follower, Selection
+from agent_spend._runtimes.codex.command import NAME, CommandLine, ModelSettings, read_settings
+from agent_spend._runtimes.codex.files import CodexFiles, Follower, TurnSelection
 from agent_spend._runtimes.codex.messages import (
     NOTHING,
     created_ms,
@@ -139,7 +139,7 @@ class ExecDecoder(_PlainDecoder):
 
     def __init__(self, host: Host, line: CommandLine) -> None:
         super().__init__(host, line)
-        self._output, self._settings = _Output(), Settings()
+        self._output, self._settings = _Output(), ModelSettings()
         self._follower: Follower | None = None
         self._polls = 0
 
@@ -160,7 +160,7 @@ class ExecDecoder(_PlainDecoder):
             self._settings = found or read_settings(None, line)
             is_new = self._is_new(thread_id) and (line.is_fresh or line.has("fork"))
             since_ms = (is_new and created_ms(thread_id)) or self.launch.started_ns // 10**6
-            self._follow(Selection(thread_id, since_ms, output.tiers, tier=self._settings.tier))
+            self._follow(TurnSelection(thread_id, since_ms, output.tiers, tier=self._settings.tier))
         if self._follower:
             if message.get("type") == "turn.started" and output.turns == 1:
                 self._follower.selection.begun_by_ms = at_ns // 10**6 + _CLOCK_SLACK_MS
@@ -207,7 +207,7 @@ class ExecDecoder(_PlainDecoder):
         """Return False for a thread that is older than the launch, whatever the arguments show."""
         return not 0 < created_ms(thread_id) < self.launch.started_ns // 10**6 - _CLOCK_SLACK_MS
 
-    def _follow(self, selection: Selection) -> Follower:
+    def _follow(self, selection: TurnSelection) -> Follower:
         self._follower = Follower(self.host, self.send, self.home, selection)
         return self._follower
 

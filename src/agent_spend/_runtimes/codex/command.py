@@ -69,13 +69,15 @@ class CommandLine:
         return word if word and _THREAD_ID.fullmatch(word) else None
 
 
-class Settings(NamedTuple):
+class ModelSettings(NamedTuple):
+    """Holds the model, the service tier and the provider that a run is set to use."""
+
     model: str | None = None
     tier: str | None = None
     provider: str | None = None
 
 
-def read_settings(home: Path | None, line: CommandLine | None = None) -> Settings:
+def read_settings(home: Path | None, line: CommandLine | None = None) -> ModelSettings:
     """Return what `config.toml` and the flags say. Without a `home`, no file is read."""
     import tomllib
 
@@ -92,9 +94,9 @@ def read_settings(home: Path | None, line: CommandLine | None = None) -> Setting
     model, tier = flags.value("-m", "--model"), known.get("service_tier")
     if flags.has("--oss"):  # a server on this machine, which has its own default model
         local = flags.value("--local-provider") or known.get("oss_provider", "oss")
-        return Settings(model, None, local)
+        return ModelSettings(model, None, local)
     tier = "priority" if tier == "fast" else tier
-    return Settings(model or known.get("model"), tier, known.get("model_provider"))
+    return ModelSettings(model or known.get("model"), tier, known.get("model_provider"))
 
 
 def plan(launch: Launch) -> Plan:

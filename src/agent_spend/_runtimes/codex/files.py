@@ -146,7 +146,7 @@ class CodexFiles(SessionFiles):
         if location.options is None:
             yield from super().recover(location)
             return
-        selection = msgspec.convert(location.options, Selection)
+        selection = msgspec.convert(location.options, TurnSelection)
         paths = self.paths_of(location.group, location.since_ns)
         for turn in selection.of(_Rollouts(self, location.since_ns).read(paths)):
             if turn.agent is None:
@@ -295,7 +295,7 @@ class _SessionParser(Parser):
 
 
 @dataclass
-class Selection:
+class TurnSelection:
     """Says which recorded turns are a live send's. It is stored in the ledger for recovery."""
 
     thread: str
@@ -325,7 +325,9 @@ class Selection:
 class Follower:
     """Puts requests on a live send whose output we also see, from that and from the rollouts."""
 
-    def __init__(self, host: Host, send: OpenSend, files: CodexFiles, selection: Selection) -> None:
+    def __init__(
+        self, host: Host, send: OpenSend, files: CodexFiles, selection: TurnSelection
+    ) -> None:
         self._host, self._send, self._files, self.selection = host, send, files, selection
         self._rollouts = _Rollouts(files, selection.since_ms * 10**6)
         self._paths: Sequence[Path] = ()

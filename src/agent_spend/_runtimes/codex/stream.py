@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from opentelemetry.context import Context
 
 from agent_spend._runtimes.codex.command import NAME, codex_home
-from agent_spend._runtimes.codex.files import CodexFiles, Follower, Selection
+from agent_spend._runtimes.codex.files import CodexFiles, Follower, TurnSelection
 from agent_spend._runtimes.codex.messages import billing_of_plan, created_ms, error_type, is_search
 from agent_spend._runtimes.codex.threads import Job, Thread
 from agent_spend._runtimes.codex.usage import Baseline, Tiers, report_free
@@ -74,6 +74,8 @@ def turn_named_in(reply: Json) -> str | None:
 
 
 class Connection(Decoder):
+    """Gives each message of one app-server to the send whose turn it belongs to."""
+
     def __init__(self, host: Host, server: Server) -> None:
         self._host, self._server = host, server
         self._files = CodexFiles(codex_home(os.environ).absolute())
@@ -235,7 +237,7 @@ class Connection(Decoder):
         return self._open_job(root, thread, send, None)
 
     def _open_job(self, root: str, thread: Thread, send: OpenSend, tier: str | None) -> Job:
-        selection = Selection(thread.id, created_ms(root), self._tiers, [root])
+        selection = TurnSelection(thread.id, created_ms(root), self._tiers, [root])
         follower = Follower(self._host, send, self._files, selection)
         job = self._jobs[root] = Job(thread, send, tier, follower)
         billing = self._billing if thread.provider == "openai" else None

@@ -37,6 +37,8 @@ class StreamedTurn(ThreadTurn):
 
 @dataclass(slots=True)
 class Thread:
+    """Holds a thread's settings, its running token total and its current turn."""
+
     id: str
     model: str | None = None
     tier: str | None = None

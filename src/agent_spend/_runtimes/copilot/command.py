@@ -14,6 +14,8 @@ _REMOTE_WRAPPERS = ("docker", "podman", "kubectl", "ssh")
 
 
 class Command(NamedTuple):
+    """Holds what the arguments say about the session that a run will use."""
+
     home: Path
     cwd: Path
     prompt: str | None

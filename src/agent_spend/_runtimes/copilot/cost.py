@@ -18,7 +18,7 @@ _CALL_ENDS = ("model.call_failure", "model.call_finished", "assistant.usage", "a
 CALL_EVENTS = frozenset({"assistant.turn_start", "model.call_start", *_CALL_ENDS})
 
 
-class Calls:
+class CallCounter:
     """Counts a send's model calls. Each agent makes one at a time.
 
     Any event can be the first to show a call's end: CLI 1.0.80 has no `model.call_finished`, and
@@ -67,7 +67,7 @@ class Cost:
     def __init__(self, report: Callable[..., None]) -> None:
         self._report = report
         report(SendInfo(restarts=False))
-        self.calls = Calls()
+        self.calls = CallCounter()
         self.requests: dict[str | None, Request] = {}
         self.uncredited: dict[str | None, Request] = {}
         """Those without credits, which the next checkpoint may include."""

@@ -294,6 +294,8 @@ class Parser(plugin.Parser):
 
 
 class Files(plugin.SessionFiles):
+    """Describes one `session-state` folder. A group is a session."""
+
     def is_session_file(self, path: str) -> bool:
         """Accept only the journal. A session's folder also holds the agent's files, of any name."""
         inside = path.removeprefix(f"{self.roots[0]}{os.sep}")

@@ -67,6 +67,8 @@ class _Prompt:
 
 
 class SessionDecoder(Decoder):
+    """Follows one SDK session's prompts, from the queue to their end."""
+
     def __init__(self, host: Host, session_id: str | None, stop: Callable[[int], None]) -> None:
         self._host, self._session_id, self._stop = host, session_id, stop
         self._queued: list[_Prompt] = []

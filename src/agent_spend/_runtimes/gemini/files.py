@@ -62,6 +62,8 @@ class _Header(Struct, rename="camel"):
 
 
 class Parser(plugin.Parser):
+    """Follows a session's file and those of its subagents, in the order of their times."""
+
     def __init__(self) -> None:
         self._tails: dict[Path, Tail] = {}
         self._now_ns: dict[Path, int] = {}
@@ -138,6 +140,8 @@ def _outcome(line: _Line) -> Outcome | None:
 
 
 class Files(plugin.SessionFiles):
+    """Describes one `tmp` folder. A group is a session with its subagents."""
+
     def is_session_file(self, path: str) -> bool:
         return path.endswith(".jsonl") and "chats" in path.split(os.sep)[-3:-1]  # noqa: PTH206
 

@@ -24,6 +24,8 @@ _BROKEN_REPLIES = ("[API Error: terminated]", "[API Error: Incomplete JSON segme
 
 
 class OutputDecoder(FileDecoder):
+    """Takes the requests from the files, and the rest from the output's sums."""
+
     def __init__(self, host: Host, launch: Launch, session_id: str | None, is_ui: bool) -> None:
         files = session_files(launch.env)
         super().__init__(

@@ -58,7 +58,11 @@ class Profile(AgentProfile):
         return "subagent_type" in obj(update.get("rawInput")) or update.get("name") == "subagent"
 
     def find_meter(self, session_id: str) -> Callable[[Host, str], SessionMeter] | None:
-        return Calls if any(database.read_each(os.environ, lambda it: it.has(session_id))) else None
+        return (
+            CallMeter
+            if any(database.read_each(os.environ, lambda it: it.has(session_id)))
+            else None
+        )
 
 
 class Ending(NamedTuple):
@@ -101,7 +105,9 @@ class _Turn:
         return max(history.prompt_times, default=0) >= self.first_window(history.skew).since
 
 
-class Calls(SessionMeter):
+class CallMeter(SessionMeter):
+    """Puts one session's steps on the calls that are open for it."""
+
     def __init__(self, host: Host, session_id: str) -> None:
         self._host, self._session_id = host, session_id
         self._calls: dict[OpenSend, Server | None] = {}

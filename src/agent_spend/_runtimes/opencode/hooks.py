@@ -15,7 +15,7 @@ import httpx
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, detach, set_value
 
 from agent_spend._runtimes.opencode import NAME
-from agent_spend._runtimes.opencode.calls import Calls, Ending
+from agent_spend._runtimes.opencode.calls import CallMeter, Ending
 from agent_spend._runtimes.opencode.server import Ask, Server
 from agent_spend.plugin import Channel, Ended, Hook, OpenSend, connect
 from agent_spend.plugin.tools import (
@@ -34,7 +34,7 @@ _MAX_SESSIONS = 1000
 
 
 class _Call(NamedTuple):
-    channel: Channel[Calls]
+    channel: Channel[CallMeter]
     session_id: str
     server: Server
     waits: bool
@@ -69,7 +69,7 @@ class _Call(NamedTuple):
 
 def hooks() -> Sequence[Hook]:
     # One channel for each session, so that a server that hangs holds up no other's sends.
-    channels: Recent[str, Channel[Calls]] = Recent(_MAX_SESSIONS)
+    channels: Recent[str, Channel[CallMeter]] = Recent(_MAX_SESSIONS)
 
     @guarded
     def recognise(client: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
@@ -87,7 +87,7 @@ def hooks() -> Sequence[Hook]:
         if match is None or (session_id := text(match[1])) is None:
             return None
         channel = channels.get(session_id) or channels.setdefault(
-            session_id, connect(lambda host: Calls(host, session_id))
+            session_id, connect(lambda host: CallMeter(host, session_id))
         )
         channels.put(session_id, channel)
         params = {**httpx.URL(url).params, **(params or {})}

@@ -21,6 +21,8 @@ Ask = Callable[[str, str, Mapping[str, str | int]], Any]
 
 
 class Server(NamedTuple):
+    """Reaches one server, on connections that the caller knows how to open."""
+
     connect: Callable[[float], AbstractContextManager[Ask]]
     """It is given the seconds that all the requests may take together."""
 
