@@ -171,7 +171,7 @@ class FakeAnthropic(Provider):
         super().__init__(_Handler)
         self._charges: list[Charge] = []
         self.gateway: str | None = None
-        """``late_usage``, which is zeros until the reply ends, or ``no_usage``."""
+        """``late_usage``, which is zeros until the reply ends, ``no_usage`` or ``same_id``."""
 
     def open_charge(self, model: str, step: str, *, regional: bool = False) -> Charge:
         """Record a request, with token counts that no other request has."""
@@ -282,6 +282,8 @@ class _Handler(JsonHandler):
         stop_reason = "tool_use" if content[-1]["type"] == "tool_use" else "end_turn"
         end = {"stop_reason": stop_reason, "stop_sequence": None}
         head = {"id": charge.message_id, "type": "message", "role": "assistant", "model": model}
+        if self.server.gateway == "same_id":
+            head["id"] = "chatcmpl-1"
         if not request.get("stream"):
             charge.completed = True
             usage = self._usage(charge, final=True)

@@ -1,8 +1,7 @@
 """Starts sends of the real CLI, by the SDK or by `run`, and reads what they exported."""
 
-import sqlite3
+import json
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from harness.sandbox import PIPE
 from tests.exported import TOLERANCE
 
 SERVICE = Path(__file__).with_name("service.py")
+CLAUDE = ("claude", "--allowedTools=Bash")
 STREAM = ("--output-format", "stream-json", "--verbose")
 JSON = ("--output-format", "json")
 
@@ -54,7 +54,10 @@ def exactly(bills):
     return pytest.approx(bills, abs=TOLERANCE)
 
 
-def requests_in(ledger):
-    """The time, dollars and subagent of each charge that a ledger has."""
-    with closing(sqlite3.connect(ledger)) as db:
-        return db.execute("SELECT at_ns, cost / 1e9, agent FROM charges ORDER BY 1").fetchall()
+def onboard(box):
+    """Answer the questions that the terminal UI asks at its first start."""
+    (box.cwd / "below").mkdir()
+    trusted = {str(it): {"hasTrustDialogAccepted": True} for it in (box.cwd, box.cwd / "below")}
+    answers = {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"]}}
+    (box.home / ".claude").mkdir(exist_ok=True)
+    (box.home / ".claude/.claude.json").write_text(json.dumps(answers | {"projects": trusted}))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import agent_spend
-from tests.claude.support import JSON, exactly, requests_in
+from tests.claude.support import JSON, exactly
 from tests.claude.written import HAIKU, Session, usd
 from tests.exported import restart
 from tests.live import wait_until
@@ -135,6 +135,12 @@ def test_a_total_that_its_breakdown_contradicts_is_not_called_exact(launch, expo
     assert exported.values("agent_spend.cost.source") == ["estimated"]
 
 
+@pytest.fixture
+def _request_spans(_clean_process, monkeypatch):
+    monkeypatch.setenv("AGENT_SPEND_DETAIL", "requests")
+
+
+@pytest.mark.usefixtures("_request_spans")
 def test_a_result_waits_for_the_last_reply_to_be_written(launch, exported, tmp_path):
     reader, session = launch("-p", "Hi", *JSON), Session(tmp_path)
     session.prompt("Hi")
@@ -145,10 +151,8 @@ def test_a_result_waits_for_the_last_reply_to_be_written(launch, exported, tmp_p
     reader.feed(json.dumps(session.result()))
     session.path.write_text(whole)
     reader.close(0)
-    assert [cost for _, cost, _ in requests_in(tmp_path / "ledger.sqlite3")] == [
-        usd(1000),
-        usd(2000),
-    ]
+    costs = [span.attributes.get("agent_spend.request.cost.usd") for span in exported.spans]
+    assert costs == [usd(1000), usd(2000), None]
 
 
 def test_a_transcript_is_followed_when_it_moves(launch, exported, tmp_path):

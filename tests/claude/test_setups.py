@@ -8,13 +8,12 @@ import pytest
 
 from harness.providers.anthropic import wait_until_hung_and_written
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import JSON, STREAM, exactly, requests_in, settings
+from tests.claude.support import CLAUDE, JSON, STREAM, exactly, settings
 from tests.live import kill_the_cli
 
 pytestmark = pytest.mark.live
 
 OLDEST, MIDDLE, NEWEST = GENERATIONS
-CLAUDE = ("claude", "--allowedTools=Bash")
 RUN = ("agent-spend", "run", "--runtime", "claude", "--")
 
 
@@ -92,6 +91,13 @@ def test_gateways_and_clouds(box, send):
     assert in_one_country.is_exact("estimated" if box.version == OLDEST else "reported")
 
 
+@pytest.mark.parametrize("box", [OLDEST, NEWEST], indirect=True)
+def test_an_inference_profile_is_priced_by_the_model_that_replied(send):
+    profile = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/abc"
+    command = *CLAUDE, "-p", "script: tool say", "--model", profile, *JSON
+    assert send(*command, CLAUDE_CODE_USE_BEDROCK="1").is_exact("estimated")
+
+
 def test_a_killed_send_has_its_advisor_and_its_region(send):
     killed = send(
         *CLAUDE, "-p", "script: advise us hang", "--model", "claude-sonnet-4-6", kill=True
@@ -132,12 +138,13 @@ def test_plain_text_from_a_cli_that_saves_no_total(send):
 
 
 @pytest.mark.parametrize("output", [JSON, STREAM], ids=["json", "stream-json"])
-def test_every_request_is_in_the_ledger_when_the_send_ends(box, sink, output):
-    ledger = box.home / "ledger.sqlite3"
+def test_every_request_is_known_when_the_send_ends(box, sink, output):
     command = [*RUN, *CLAUDE, "-p", "script: agent:tool+say say", *output]
-    done = box.run(command, **sink.env(), AGENT_SPEND_LEDGER=str(ledger))
+    done = box.run(command, **sink.env(), AGENT_SPEND_DETAIL="requests")
     assert json.loads(done.stdout.splitlines()[-1])["type"] == "result"
-    times, costs, agents = zip(*requests_in(ledger), strict=True)
-    assert list(costs) == exactly([request["usd"] for request in box.provider.bill()])
-    assert agents == (None, "general-purpose", "general-purpose", None)
-    assert sink.sends[0].start < times[0] < times[-1] < sink.sends[0].end
+    chats = sorted((it for it in sink.spans if it.name.startswith("chat")), key=lambda it: it.start)
+    costs = [span.attributes["agent_spend.request.cost.usd"] for span in chats]
+    assert costs == exactly([request["usd"] for request in box.provider.bill()])
+    agents = [span.attributes["gen_ai.agent.name"] for span in chats]
+    assert agents == ["claude", "general-purpose", "general-purpose", "claude"]
+    assert sink.sends[0].start < chats[0].start < chats[-1].start < sink.sends[0].end

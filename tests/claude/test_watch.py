@@ -1,6 +1,8 @@
 """`agent-spend watch` beside the real CLI, typed into and headless."""
 
 import json
+import os
+import signal
 import sys
 
 import pytest
@@ -8,12 +10,13 @@ import pytest
 from harness.sandbox import PIPE
 from harness.terminal import ESC, Terminal
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import JSON, exactly, values
+from tests.claude.support import CLAUDE, JSON, exactly, onboard, values
+from tests.run.runner import until
 from tests.watch.support import assert_booked, once, report, watching
 
 pytestmark = pytest.mark.live
 
-CLAUDE = ["claude", "--allowedTools=Bash"]
+SESSION = "gen_ai.conversation.id"
 PROGRAM = """
 import anyio, sys, agent_spend
 from claude_agent_sdk import ClaudeAgentOptions, query
@@ -28,14 +31,6 @@ agent_spend.configure()
 agent_spend.instrument()
 anyio.run(main)
 """
-
-
-def onboard(box):
-    (box.cwd / "below").mkdir()
-    trusted = {str(it): {"hasTrustDialogAccepted": True} for it in (box.cwd, box.cwd / "below")}
-    answers = {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"]}}
-    (box.home / ".claude").mkdir(exist_ok=True)
-    (box.home / ".claude/.claude.json").write_text(json.dumps(answers | {"projects": trusted}))
 
 
 def paid(box, *, titles=False):
@@ -134,3 +129,60 @@ def test_history_with_a_cleared_session_goes_into_the_ledger_alone(box, sink):
     total = report(box)["total"]
     assert (total["cost_usd"], total["sends"]) == (exactly(box.provider.billed_usd()), 2)
     assert not sink.sends
+
+
+@pytest.mark.parametrize("box", GENERATIONS, indirect=True)
+def test_a_turn_that_is_sent_to_the_background_is_counted_once(box, sink):
+    onboard(box)
+    with watching(box, sink), Terminal(box, CLAUDE) as screen:
+        screen.wait_for("Billing")
+        screen.enter("script: tool say")
+        sink.wait_for(lambda: sink.sends)
+        screen.enter("script: tool tool hold tool say")
+        until(lambda: any(it["step"] == "hold" for it in box.provider.bill()), 120)
+        screen.enter("/background")
+        until(lambda: len(list(box.home.glob(".claude/projects/*/*.jsonl"))) > 1, 120)
+        (box.cwd / "released").touch()
+        sink.wait_for(lambda: len({it.attributes[SESSION] for it in sink.sends}) > 1)
+    total = report(box)["total"]
+    assert paid(box) - 1e-6 <= total["cost_usd"] <= box.provider.billed_usd() + 1e-6
+    assert (total["sends"], total["lower_bound"]) == (2, False)
+
+
+def test_a_linked_project_folder_is_read(box, sink):
+    box.run([*CLAUDE, "-p", "script: say"])
+    (project,) = (box.home / ".claude/projects").iterdir()
+    project.symlink_to(project.rename(box.home / "disk"))
+    box.run([*CLAUDE, "-p", "script: tool say"])
+    once(box, sink)
+    assert report(box)["total"]["cost_usd"] == exactly(box.provider.billed_usd())
+
+
+def test_a_gateway_that_repeats_its_ids_is_paid_for_each_request(box, sink):
+    box.provider.gateway = "same_id"
+    loop = [*CLAUDE, "-p", "script: tool tool tool", "--max-turns=3"]
+    with watching(box, sink):
+        box.run(loop)
+        box.run([*CLAUDE, "-p", "script: say"])
+        box.run(["agent-spend", "run", "--", *loop, *JSON], **sink.env())
+    assert not any(values(sink, "unmetered"))
+    assert report(box)["total"]["cost_usd"] == exactly(box.provider.billed_usd())
+
+
+def test_no_prompt_is_left_outside_the_clis_own_folder(box, sink):
+    secret = "purple walrus"
+    with watching(box, sink):
+        box.run([*CLAUDE, "-p", f"{secret} script: say"])
+        # Without a collector, what was to be exported stays on disk.
+        down = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{box.reserve_port()}"}
+        box.run(["agent-spend", "run", "--", *CLAUDE, "-p", f"{secret} script: say"], **down)
+        hanging = ["agent-spend", "run", "--", *CLAUDE, "-p", f"{secret} script: tool hang", *JSON]
+        process = box.popen(hanging, **sink.env())
+        box.provider.wait_for_stall()
+        os.killpg(process.pid, signal.SIGKILL)
+    files = (
+        path for path in box.home.parent.rglob("*") if not path.is_symlink() and path.is_file()
+    )
+    holders = {path for path in files if secret.encode() in path.read_bytes()}
+    assert holders
+    assert all(path.is_relative_to(box.home / ".claude") for path in holders), holders

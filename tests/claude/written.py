@@ -1,10 +1,11 @@
 """Makes up session files, in the forms that the real CLI writes."""
 
 import json
+import re
 import time
 import uuid
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 HAIKU = "claude-haiku-4-5"  # $1 for a million input tokens, and $5 for output
 SECRET = "a secret"
@@ -50,10 +51,31 @@ class Session:
         self.enqueue(text)
         self.user(text, promptSource="sdk", **fields)
 
-    def reply(self, tokens_in, stop="end_turn", agent=None, model=HAIKU, **more_usage):
+    def type(self):
+        """Add a prompt as the terminal UI does."""
+        self._prompt_id, name = str(uuid.uuid4()), str(uuid.uuid4())
+        snapshot = {"messageId": name, "snapshot": {"timestamp": _now()}}
+        self.write({"type": "file-history-snapshot"} | snapshot)
+        self.user(SECRET, promptSource="typed", uuid=name)
+
+    def copy(self, original, agent=None, **fields):
+        """Repeat a session's lines so far, with nothing to show that they are copies."""
+        for line in [json.loads(text) for _, text in original.log]:
+            self.write(line | self._common | fields if "uuid" in line else line, agent)
+
+    def age(self, hours):
+        """Move the times in the transcript back."""
+
+        def earlier(found):
+            then = datetime.fromisoformat(found[0]) - timedelta(hours=hours)
+            return then.isoformat(timespec="milliseconds")
+
+        self.path.write_text(re.sub(r'(?<="timestamp": ")[^"]+', earlier, self.path.read_text()))
+
+    def reply(self, tokens_in, stop="end_turn", agent=None, model=HAIKU, id=None, **more_usage):
         usage = {"input_tokens": tokens_in, "output_tokens": 100 if stop else 1} | more_usage
         self.hide(tokens_in)
-        body = {"id": f"msg_{tokens_in}", "model": model, "stop_reason": stop, "usage": usage}
+        body = {"id": id or f"msg_{tokens_in}", "model": model, "stop_reason": stop, "usage": usage}
         for _block in range(2):
             self.message("assistant", agent, message=body | {"content": [{"text": SECRET}]})
 

@@ -1,6 +1,5 @@
 """Helpers for writing a runtime: checked values, files, processes, prices and warnings."""
 
-from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -40,11 +39,13 @@ __all__ = [
 
 def time_ns(timestamp: object) -> int:
     """Return an ISO 8601 time as Unix nanoseconds, to the millisecond, or zero if it is none."""
-    if isinstance(timestamp, str):
-        with suppress(ValueError, OverflowError, OSError):
-            at_ns = round(datetime.fromisoformat(timestamp).timestamp() * 1000) * 10**6
-            return at_ns if 0 < at_ns < 2**63 else 0
-    return 0
+    if not isinstance(timestamp, str):
+        return 0
+    try:
+        at_ns = round(datetime.fromisoformat(timestamp).timestamp() * 1000) * 10**6
+    except (ValueError, OverflowError, OSError):
+        return 0
+    return at_ns if 0 < at_ns < 2**63 else 0
 
 
 def quote(usage: Usage, provider: str | None = None) -> "Quote":

@@ -123,6 +123,8 @@ class Session:
 
 
 class Account:
+    """Collects a process's requests and totals, and reports each to the send that pays."""
+
     def __init__(self, host: Host, start: Start) -> None:
         self.start = start
         self.session, self.totals = Session(host, start), Totals(host, start)
@@ -195,7 +197,7 @@ class Account:
                 self._add(found)
 
     def reply_ended(self, message: Json, final_usage: object = None) -> None:
-        """A tool can finish before the reply that called it, so a transcript is the surer sign."""
+        """Take a sign that a reply has ended. A transcript is surer, as a tool can end first."""
         self._printed_ns = max(self._printed_ns, time_ns(message.get("timestamp")))
         stream = self._streams.get(text(message.get("parent_tool_use_id")))
         if stream is not None and (final_usage or self.session.files is None):
@@ -224,7 +226,7 @@ class Account:
         return [request for holder, request in self._reported.values() if holder is not send]
 
     async def read_transcripts(self) -> bool:
-        """Return False if they are out of reach."""
+        """Add the new requests in the transcripts. Return False if those are out of reach."""
         self._add(await self.session.read(self._covered_ns, self._model))
         if (files := self.session.files) is not None:
             self._billing = files.info.billing or self._billing

@@ -46,7 +46,9 @@ _FILE = re.compile(rf"[/\\]({SESSION_ID.pattern})([/\\]subagents[/\\].+)?\.jsonl
 _TASK = re.compile(r"<task-notification>\s*<task-id>(\w+)<")
 _BILLING: dict[str | None, Billing] = {"key": "api", "cloud": "api", "login": "subscription"}
 _GOES_ON = (None, "tool_use", "pause_turn", "max_tokens", "compaction")
+_NO_TOKENS = Tokens()
 _MERGED_NS = 10**9  # prompts that the CLI answers together are written within this time
+_MOVING_NS = 5 * 10**9  # `/background` names the new session within this time of saving its total
 _LISTING_NS = 10 * 10**9  # a UI lists its session within this time of its launch
 
 
@@ -56,13 +58,16 @@ def folders(env: Mapping[str, str]) -> list["ClaudeFiles"]:
     roots = [Path(env.get(CONFIG) or usual, "projects"), usual / "projects"]
     if (xcode := library / "Developer/Xcode").is_dir():
         roots.append(xcode / "CodingAssistant/ClaudeAgentConfig/projects")
-    for apps in library / "Application Support", Path(env.get("APPDATA") or home(env) / ".config"):
-        if (apps / "Claude").is_dir():
-            roots.append(apps / "Claude/local-agent-mode-sessions")
+    apps = [library / "Application Support", Path(env.get("APPDATA") or home(env) / ".config")]
+    if local := env.get("LOCALAPPDATA"):  # an app from the Microsoft Store has its own folders
+        apps += Path(local, "Packages").glob("Claude_*/LocalCache/Roaming")
+    roots += [it / "Claude/local-agent-mode-sessions" for it in apps if (it / "Claude").is_dir()]
     return [ClaudeFiles(root) for root in dict.fromkeys(root.resolve() for root in roots)]
 
 
 class ClaudeFiles(SessionFiles):
+    """Describes a `projects` folder. A group is one session, with its subagents."""
+
     def is_session_file(self, path: str) -> bool:
         return _FILE.search(path) is not None
 
@@ -90,7 +95,7 @@ class ClaudeFiles(SessionFiles):
         return super().last_reports(turn)
 
     def recover(self, location: Location) -> Iterable[Report]:
-        """A prompt that the dead process did not know of begins a later send."""
+        """Return a dead send's requests, up to the first prompt that it did not know of."""
         transcript = Transcript(location.group, location.since_ns)
         found = requests_in(transcript.read(self.paths_of(location.group, 0)))
         later = (at_ns for at_ns in transcript.prompts_ns if at_ns > location.prompted_ns)
@@ -176,7 +181,8 @@ class Transcript(Parser):
         self.is_headless = self.has_stopped = False
         self.flags: set[Reason] = set()
         self._state, self._replies = _State(), main or Replies()
-        self._tail: Tail | None = None
+        self._tails: list[Tail] = []  # one for each project folder that has the session
+        self._sources: dict[str | None, Tail] = {}  # where each message was first read
         self._agents: dict[str, _AgentFile] = {}
         self._answers: dict[str, tuple[int, ApiUsage | None]] = {}  # when each subagent finished
         self._events: list[FileEvent] = []
@@ -188,7 +194,7 @@ class Transcript(Parser):
         self._totals: list[Line] = []
         self._copied: set[str | None] = set()
         self._born: tuple[int, object] = 0, None
-        self._has_messages = self._has_replies = self._has_copies = False
+        self._has_messages = self._has_replies = self._has_copies = self._has_moved = False
         self._last_ns = 0
 
     @property
@@ -198,25 +204,26 @@ class Transcript(Parser):
         return {it.unfinished.request_id for it in sources if it.unfinished}
 
     def read(self, paths: Sequence[Path]) -> list[FileEvent]:
-        if (tail := self._open(paths)) is None:
-            return []
-        own = list(_lines(tail))
-        others = deque(heapq.merge(*self._agent_lines(tail.path), key=lambda it: it[0].at_ns))
-        for line in own:
-            if line.at_ns and (others or self._totals):
-                self._catch_up(others, line.at_ns)
-            self._take(line, tail.path)
-        self._catch_up(others, math.inf)
+        for tail in self._open(paths):
+            own = list(_lines(tail))
+            others = deque(heapq.merge(*self._agent_lines(tail.path), key=lambda it: it[0].at_ns))
+            for line in own:
+                if line.uuid and self._sources.setdefault(line.uuid, tail) is not tail:
+                    continue
+                self._has_moved |= line.type == "continued-in"
+                if line.at_ns and (others or self._totals):
+                    self._catch_up(others, line.at_ns)
+                self._take(line, tail.path)
+            self._catch_up(others, math.inf, with_totals=not self._may_be_moving(tail.path))
         events, self._events = self._events, []
         return events
 
     def save(self) -> str | None:
-        if self._tail is None or self._compactions or not self._has_replies:
+        if len(self._tails) != 1 or self._compactions or not self._has_replies:
             return None
-        state = self._state
+        state, (tail,) = self._state, self._tails
         state.offsets |= {name: agent.tail.offset for name, agent in self._agents.items()}
-        state.offsets[""] = self._tail.offset
-        state.checksum = _checksum(self._tail.path, self._tail.offset)
+        state.offsets[""], state.checksum = tail.offset, _checksum(tail.path, tail.offset)
         return msgspec.json.encode(state).decode()
 
     def restore(self, state: str) -> None:
@@ -224,38 +231,48 @@ class Transcript(Parser):
 
     # Files
 
-    def _open(self, paths: Sequence[Path]) -> Tail | None:
+    def _open(self, paths: Sequence[Path]) -> list[Tail]:
+        """Follow the transcript when it moves, and also each copy in another project folder."""
         copies = [path for path in paths if path.name == f"{self.session_id}.jsonl"]
-        if copies and self.path not in copies:  # it moves with the working folder
-            path = self.path = max(copies, key=lambda path: path.stat().st_mtime_ns)
-            if self._tail is None:
-                offset = self._state.offsets.get("", 0)
-                if _checksum(path, offset) != self._state.checksum:
-                    self._state, offset = _State(), 0
-                self._tail = Tail(
-                    path, offset or sessions.offset_before(path, self._since_ns), whole=True
-                )
-                self._has_messages = self._has_replies = self._tail.offset > 0
-            self._tail.path = path
-        return self._tail
+        for path in sorted(set(copies) - {tail.path for tail in self._tails}, key=_modified_ns):
+            self.path = path
+            if moved := next((tail for tail in self._tails if tail.path not in copies), None):
+                moved.path = path
+                continue
+            offset = 0 if self._tails else self._state.offsets.get("", 0)
+            if offset and (len(copies) > 1 or _checksum(path, offset) != self._state.checksum):
+                self._state, offset = _State(), 0
+            offset = offset or sessions.offset_before(path, self._since_ns)
+            self._tails.append(Tail(path, offset, whole=True))
+            if offset:
+                self._has_messages = self._has_replies = True
+        return self._tails
+
+    def _may_be_moving(self, path: Path) -> bool:
+        """Return whether a total that was just saved may be from `/background`."""
+        if self._has_moved or not (self._totals and self._turn and self._turn.typed):
+            return False
+        return 0 <= time.time_ns() - _modified_ns(path) < _MOVING_NS
 
     def _agent_lines(self, transcript: Path) -> Iterator[list[tuple[Line, _AgentFile]]]:
         """Yield the new lines of each file beside the transcript. A watcher's list can lag."""
         with suppress(OSError):
             for path in sorted((transcript.with_suffix("") / "subagents").rglob("*.jsonl*")):
                 name = path.name.removeprefix("agent-").removesuffix(".jsonl")
-                is_new = path.stat().st_mtime_ns > self._since_ns - sessions.MTIME_SLACK_NS
+                is_new = _modified_ns(path) > self._since_ns - sessions.MTIME_SLACK_NS
                 if is_new and path.name.endswith((".jsonl", ".jsonl.record")):
                     tail = Tail(path, self._state.offsets.get(name, 0))
                     agent = self._agents.setdefault(name, _AgentFile(tail))
                     agent.tail.path = path
                     yield [(line, agent) for line in _lines(agent.tail)]
 
-    def _catch_up(self, others: deque[tuple[Line, _AgentFile]], until_ns: float) -> None:
+    def _catch_up(
+        self, others: deque[tuple[Line, _AgentFile]], until_ns: float, *, with_totals: bool = True
+    ) -> None:
         """Take the subagents' lines up to a time, and then the totals that include them."""
         while others and others[0][0].at_ns < until_ns:
             self._agent_line(*others.popleft())
-        while self._totals:
+        while with_totals and self._totals:
             self._exited(self._totals.pop(0))
 
     # The transcript's lines
@@ -283,7 +300,7 @@ class Transcript(Parser):
             self._flag("invalid")
 
     def _note_first_prompt(self, at_ns: int, prompt_id: object) -> None:
-        """A fork notes its own first prompt before it copies the older messages."""
+        """Note when the session began. A fork writes this before the messages that it copies."""
         if not self._has_messages and (prompt_id or not self._born[0]):
             self._born = at_ns, prompt_id
 
@@ -322,7 +339,7 @@ class Transcript(Parser):
             return
         requests = self._replies.read(self.session_id, line, self._model)
         if requests and requests[0].request_id not in self._tokens:
-            if self._was_added(requests):
+            if self._state.added and self._was_added(requests):
                 return
             # A hook can make the main loop go on after it has stopped.
             if self._state.command or self._turn is None:
@@ -347,6 +364,8 @@ class Transcript(Parser):
                 self._state.launched.add(agent_id)
                 self._events.append(Subagent(agent_id, is_running=True))
             elif agent_id and result.status == "completed":
+                if agent_id not in self._agents:  # its file is lost, or in an older layout
+                    self._flag("no_usage")
                 self._answered(agent_id, line.at_ns, convert(result.usage, ApiUsage))
         elif line.prompt_source or not (
             line.is_meta or line.is_compact_summary or line.is_sidechain
@@ -389,7 +408,7 @@ class Transcript(Parser):
         self._events.append(prompt)
         self._turn = self._state.latest = prompt
         self._state.command = self._turn_info = None
-        self.has_stopped = False
+        self.has_stopped = self._has_moved = False
 
     def _stop(self, line: Line, outcome: Outcome, error_type: str | None = None) -> None:
         if self._turn is not None:
@@ -455,7 +474,7 @@ class Transcript(Parser):
                 self._pay(found, agent)
 
     def _answered(self, agent_id: str, at_ns: int, usage: ApiUsage | None) -> None:
-        """The parent may have the usage of a last reply that the subagent's own file lacks."""
+        """Finish a subagent's last reply, whose usage may be only in its parent's file."""
         self._answers[agent_id], agent = (at_ns, usage), self._agents.get(agent_id)
         if agent and (reply := agent.replies.unfinished) and reply.at_ns <= at_ns:
             if usage and (tokens := usage.tokens) and reply.input_tokens in (0, tokens.input):
@@ -470,16 +489,14 @@ class Transcript(Parser):
                 if request.is_final:
                     self._flag("no_usage", agent)
                 continue
-            tokens, known = (
-                request.tokens or Tokens(),
-                self._tokens.get(request.request_id, Tokens()),
-            )
+            tokens = request.tokens or _NO_TOKENS
+            known = self._tokens.get(request.request_id, _NO_TOKENS)
             if known is None or (sum(tokens) <= sum(known) and not request.is_final):
                 continue
             if sum(tokens) > sum(known):
                 self._tokens[request.request_id] = tokens
                 counted, model = self._state.counted, request.model or ""
-                counted[model] = counted.get(model, Tokens()).plus(tokens.minus(known))
+                counted[model] = counted.get(model, _NO_TOKENS).plus(tokens.minus(known))
             if agent is None and self._turn is not None and self._turn_info is not self.info:
                 self._turn_info = self.info
                 self._events.append(self.info)
@@ -516,7 +533,7 @@ class Transcript(Parser):
             replies.finish()
         if self._since_ns:
             return
-        if turn and turn.typed and self.path and sessions.went_to_background(self.path, turn.id):
+        if turn and self._has_moved:
             self._events.append(Ended("passed"))
         self._events.append(Exited())
         self._turn = state.command = None
@@ -540,9 +557,9 @@ class Transcript(Parser):
         state.skips_total = False
 
     def _was_added(self, requests: list[Usage]) -> bool:
-        """`/background` saves the total before it writes the reply whose tool is running."""
+        """Return whether a total has counted a reply already. `/background` saves it early."""
         added, tokens = self._state.added, requests[0].tokens or Tokens()
-        model = among(requests[0].model, added) if added else None
+        model = among(requests[0].model, added)
         if model is None or min(added[model].minus(tokens)[:4]) < 0:
             return False
         added[model] = added[model].minus(tokens)
@@ -561,6 +578,10 @@ def _lines(tail: Tail) -> Iterator[Line]:
             yield line
         elif b'"input_tokens"' in raw:
             yield Line(type="damaged")
+
+
+def _modified_ns(path: Path) -> int:
+    return path.stat().st_mtime_ns
 
 
 def _checksum(path: Path, offset: int) -> int:

@@ -32,6 +32,7 @@ from agent_spend._runtimes.claude.command import is_prompt
 from agent_spend._runtimes.claude.start import Start, expected_session
 from agent_spend._runtimes.claude.stream import StreamDecoder
 from agent_spend.plugin import (
+    FREE,
     BudgetExceeded,
     Channel,
     Ended,
@@ -201,20 +202,21 @@ class Connection:
 
     def __init__(self, start: Start) -> None:
         self._start = start
-        self._stopper = _SdkStopper(lambda: self._channel.post(self._channel.decoder.interrupting))
         self._channel: Channel[StreamDecoder] = connect(
-            lambda host: StreamDecoder(host, self._start, self._stopper)
+            lambda host: StreamDecoder(host, start, self)
         )
         self._admitted: deque[OpenSend] = deque()  # sends whose prompt is not yet written
         self._transport: Any = None
         self._shadowed: dict[str, object] = {}
         self._failure: Exception | None = None
         self._refused: BudgetExceeded | None = None  # it has ended a stream of prompts
+        self._error: Json | None = None  # what the program reads next, once a send is stopped
+        self._unprompted_error: Json = {}
+        self._was_closed_by_us = False
 
     def attach(self, transport: Any, start: Start) -> None:
         """Shadow the transport's own methods until it closes, since it can be of any class."""
-        self._start = start
-        self._stopper.attach(transport)
+        self._start, self._spawn = start, _spawner()
         self._write, self._close = transport.write, transport.close
         self._read = transport.read_messages
         shadows = {"write": self.write, "read_messages": self.read_messages, "close": self.close}
@@ -261,7 +263,7 @@ class Connection:
             await self.admit()
         channel, send = self._channel, self._admitted.popleft()
         channel.post(channel.decoder.prompted, send, line, time.time_ns())
-        self._stopper.prompted()
+        self._unprompted_error["type"] = "agent_spend"  # the SDK now skips it, if it is unread
         try:
             return await self._write(data)
         except Exception as error:
@@ -271,8 +273,8 @@ class Connection:
 
     def _end_unsent(self, error: BaseException | None) -> None:
         while self._admitted:
-            ended = _ending(error)
-            self._channel.post(self._channel.decoder.unsent, self._admitted.popleft(), ended)
+            send = self._admitted.popleft()
+            self._channel.post(self._channel.decoder.withdrawn, send, FREE, _ending(error))
 
     async def never_started(self, error: BaseException | None) -> None:
         """End the sends. Without an error, the SDK went on in a way that we do not know."""
@@ -302,14 +304,14 @@ class Connection:
                     continue
                 await self.settled()
                 # A reader goes no further than a result, so the error must take its place.
-                yield self._stopper.take_error() or line
+                yield self._take_error() or line
         except Exception as error:
             self._failure = error
-            if not (hasattr(error, "exit_code") or self._stopper.has_closed):
+            if not (hasattr(error, "exit_code") or self._was_closed_by_us):
                 raise  # the process is still running
         channel.close(self._exit("died"))
         await self.settled()
-        if stopped := self._stopper.take_error():
+        if stopped := self._take_error():
             yield stopped
         elif self._refused is not None:
             yield _error_message(self._refused)
@@ -343,79 +345,41 @@ class Connection:
         error_type = type(self._failure).__qualname__ if self._failure else None
         return Exit(outcome, error_type, getattr(self._failure, "exit_code", None))
 
-
-def _answers_interrupt(line: Json) -> bool:
-    return obj(line.get("response")).get("request_id") == _REQUEST_ID
-
-
-def _ending(error: BaseException | None) -> Ended:
-    if error is None or is_cancellation(error):
-        return Ended("cancelled", None, time.time_ns())
-    return Ended("died", type(error).__qualname__, time.time_ns())
-
-
-class _SdkStopper:
-    """Stops a CLI that the SDK runs, and gives the program the error that says so.
-
-    The decoder calls it on the worker, while the transport belongs to the program's event loop.
-    """
-
-    def __init__(self, interrupting: Callable[[], None]) -> None:
-        """`interrupting` is called on the loop, just before the interrupt is written."""
-        self._interrupting = interrupting
-        self.transport: Any = None
-        self.has_closed = False
-        """It has closed the transport, whose reader may fail for that."""
-        self._error: Json | None = None
-        self._unprompted_error: Json = {}
-
-    # For the event loop
-
-    def attach(self, transport: Any) -> None:
-        self._spawn = _spawner()
-        self.transport = transport
-
-    def take_error(self) -> Json | None:
-        """Return what the program is to read next, if a send has been stopped."""
-        error, self._error = self._error, None
-        return error
-
-    def prompted(self) -> None:
-        """Make the SDK skip an unprompted send's unread error, which is not this prompt's."""
-        self._unprompted_error["type"] = "agent_spend"
-
-    # For the worker
+    # Stopping. The decoder calls these on the worker, but the transport belongs to the event loop.
 
     def interrupt(self) -> None:
         self._on_loop(self._interrupt)
 
     def force(self, attempt: int) -> None:
-        number = signal.SIGTERM if attempt == 1 else _SIGKILL
-        if self.transport is not None and not self._signal(number):
-            self._on_loop(self._close)
+        if self.is_attached and not self._signal(signal.SIGTERM if attempt == 1 else _SIGKILL):
+            self._on_loop(self._force_close)
 
     def refuse(self, refusal: BudgetExceeded, *, unprompted: bool) -> None:
         self._error = _error_message(refusal)
         if unprompted:
             self._unprompted_error = self._error
 
+    def _take_error(self) -> Json | None:
+        error, self._error = self._error, None
+        return error
+
     async def _interrupt(self) -> None:
-        self._interrupting()
+        self._channel.post(self._channel.decoder.interrupting)
         try:
-            await self.transport.write(json.dumps(_INTERRUPT) + "\n")
+            await self._write(json.dumps(_INTERRUPT) + "\n")
         except Exception:  # `query()` closes the CLI's input after the prompt
             if not self._signal(signal.SIGINT):
-                await self._close()
+                await self._force_close()
 
-    async def _close(self) -> None:
-        self.has_closed = True
-        await self.transport.close()
+    async def _force_close(self) -> None:
+        self._was_closed_by_us = True
+        await self._transport.close()
 
     def _signal(self, number: int) -> bool:
         """Signal the CLI. Return False for a custom transport, which has no process of ours."""
-        if not _is_built_in(self.transport):
+        if not _is_built_in(self._transport):
             return False
-        process = self.transport._process
+        process = self._transport._process
         if process is not None and process.returncode is None:
             with suppress(OSError):
                 os.kill(process.pid, number)
@@ -430,6 +394,16 @@ class _SdkStopper:
 
         with suppress(RuntimeError):  # the loop has ended
             self._spawn(guarded_job)
+
+
+def _answers_interrupt(line: Json) -> bool:
+    return obj(line.get("response")).get("request_id") == _REQUEST_ID
+
+
+def _ending(error: BaseException | None) -> Ended:
+    if error is None or is_cancellation(error):
+        return Ended("cancelled", None, time.time_ns())
+    return Ended("died", type(error).__qualname__, time.time_ns())
 
 
 def _spawner() -> Callable[[Any], object]:

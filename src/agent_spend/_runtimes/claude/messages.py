@@ -215,7 +215,7 @@ class Replies:
         return self._requests(*self._latest, usage, is_final=True)
 
     def forget(self, prompt_ns: int) -> None:
-        """No reply lasts past a prompt, so one that looks the same afterwards is a new request."""
+        """Forget the replies before a prompt. A later one that looks the same is new."""
         self.unfinished = self._repeat = None
         for reply in [it for it, request in self._known.items() if 0 < request.at_ns < prompt_ns]:
             del self._known[reply]

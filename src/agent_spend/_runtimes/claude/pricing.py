@@ -88,7 +88,7 @@ class Pricer(NamedTuple):
         return self._checked(reported, name, share, seen)
 
     def _checked(self, reported: Usage, name: str, share: Share, seen: list[Usage]) -> list[Usage]:
-        """The CLI knows the model, but it knows no region, and no tier but `fast`."""
+        """Check the CLI's price of a known model. It knows no region, and no tier but `fast`."""
         endpoint = self._endpoint(name)
         if endpoint == "regional":
             seen = [it.replace(model=name_to_price(it.model or name, name)) for it in seen]
@@ -130,7 +130,7 @@ class Pricer(NamedTuple):
         return list(map(self.with_region, parts))
 
     def _endpoint(self, model: str) -> Literal["global", "regional", "unknown"]:
-        """The clouds charge more at a regional endpoint, while the CLI uses the global price."""
+        """Return the kind of endpoint. A regional one costs more than the CLI's price."""
         if self.provider == VERTEX:
             words = sorted(f"vertex-region-{family(model)}".upper().split("-"))
             own = (self.env[name] for name in list(self.env) if sorted(name.split("_")) == words)

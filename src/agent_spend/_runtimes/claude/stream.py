@@ -81,11 +81,8 @@ class _Prompts:
         self.open: list[_Prompt] = []
         self._some_waited = False
 
-    def withdraw(self, send: OpenSend) -> None:
-        self.open = [prompt for prompt in self.open if prompt.send is not send]
-
     def take_interrupted(self) -> list[OpenSend]:
-        """The CLI says nothing of a dropped prompt that has no uuid."""
+        """Remove the prompts that our interrupt dropped. Without a uuid, no line says so."""
         dropped = [prompt.send for prompt in self.open if prompt.interrupted]
         self.open = [prompt for prompt in self.open if not prompt.interrupted]
         return dropped
@@ -113,7 +110,7 @@ class _Prompts:
             prompt.running = True
 
     def _unnamed_before(self, timestamp: object, *, past_first: bool = False) -> list[_Prompt]:
-        """We can read a line long after the CLI wrote it, so its own time counts where given."""
+        """Return the unnamed prompts that were sent before the CLI wrote a line."""
         limit, found = time_ns(timestamp), []
         for prompt in self.open:
             if prompt.named:
@@ -159,6 +156,8 @@ class Stopper(Protocol):
 
 
 class StreamDecoder(LineDecoder):
+    """Meters a process that the SDK runs, or a command that opens no UI."""
+
     def __init__(self, host: Host, start: Start, stopper: Stopper | None = None) -> None:
         self._host, self._stopper = host, stopper
         self._account = Account(host, start)
@@ -186,12 +185,9 @@ class StreamDecoder(LineDecoder):
         self._prompts.open.append(_Prompt.of(send, message or {}, at_ns))
         self._account.describe(send)
 
-    def unsent(self, send: OpenSend, ended: Ended) -> None:
-        """End a send whose prompt never reached the CLI, and so cost nothing."""
-        self.withdrawn(send, FREE, ended)
-
     def withdrawn(self, send: OpenSend, *reports: Report) -> None:
-        self._prompts.withdraw(send)
+        """End a send whose prompt could not be written."""
+        self._prompts.open = [prompt for prompt in self._prompts.open if prompt.send is not send]
         send.report(*reports)
 
     @property
