@@ -89,6 +89,6 @@ main()
 def test_version_and_help(run):
     version = run.finish([sys.executable, "-m", "agent_spend", "--version"])
     assert version == (0, f"agent-spend {__version__}\n".encode(), "")
-    assert b"doctor" in run.finish(["agent-spend"])[1]
+    assert b"doctor" in run.finish(["agent-spend", "--help"])[1]
     assert b"--phase NAME" in run.finish(["agent-spend", "run", "--help"])[1]
     assert run.finish(["agent-spend", "walk"])[0] == 2

@@ -78,13 +78,18 @@ def as_table(session: Node, *, tokens: bool, markdown: bool) -> Table:
     totals, total = [node.total for node in nodes], session.total
     places, uses = table.decimals(totals), [*_USES, "other"][: len(_USES) + bool(session.costs[-1])]
     by_use = [
-        [f"{use} $", *(money(it.costs[at], places) if it.costs[at] else "-" for it in nodes)]
+        [
+            f"{use.removeprefix('cache ')} $",
+            *(money(it.costs[at], places) if it.costs[at] else "-" for it in nodes),
+        ]
         for at, use in enumerate(uses if any(session.by_use) else ())
     ]
-    summary = ", ".join(f"{column[0][:-2]} {column[-1]}" for column in by_use if column[-1] != "-")
+    summary = ", ".join(
+        f"{use} {it[-1]}" for use, it in zip(uses, by_use, strict=False) if it[-1] != "-"
+    )
     notes = [f"The total is made of: {summary}."] if by_use else []
     notes += ["+ means at least."] if total.lower_bound and total.known else []
-    notes += [*[table.GUESSED] * total.approximate, table.describe_zone()]
+    notes += [*[table.GUESSED] * total.approximate, *table.price_note(total), table.describe_zone()]
     title = f"Session {session.name} ({session.remark}), {counted(total.sends, 'send')}"
     figures = [table.cost_column(totals), *(table.token_columns(totals, asked=True) * tokens)]
     return Table(title, [["send, agent, request", *names]], figures, notes, True, [by_use])
@@ -151,7 +156,7 @@ def _send(row: Row, charges: Iterable[Numbered], is_open: bool) -> Node:
     total = combine([it.total for it in agents])
     total.incomplete = bool(is_open or row.reason or row.cost is None)
     total.approximate = row.reason == "guessed_price"
-    total.sends = int(not row.unprompted)
+    total.sends, total.estimated = int(not row.unprompted), total.known * row.estimated
     children = [it for it in agents if it.name or it.total.known]
     children.sort(key=lambda it: (not it.name, -it.total.known))
     remarks = (
