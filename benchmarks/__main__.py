@@ -13,6 +13,7 @@ MODULES = {
     "sigterm": "sigterm",
     "run": "run_overhead",
     "watch": "watch",
+    "hooks": "hooks",
     "report": "report",
     "ledger": "ledger",
 }

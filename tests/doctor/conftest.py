@@ -29,12 +29,12 @@ def doctor(sink, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
 
-    def run(**env):
+    def run(*options, **env):
         with monkeypatch.context() as patch:
             for name, value in ({"PATH": tmp_path / "bin"} | sink.env() | env).items():
                 patch.setenv(name, str(value))
             assert os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"]
-            status = main(["doctor"])
+            status = main(["doctor", *options])
         printed = capsys.readouterr()
         assert printed.err == ""
         assert "could not run" not in printed.out

@@ -12,7 +12,6 @@ import yaml
 
 from agent_spend._base.otlp_settings import Endpoint
 from agent_spend._cli.doctor import endpoints
-from agent_spend._cli.doctor.probe import Fault
 from harness.sandbox import Sandbox
 from stack import CONFIG
 from tests.run.collectors import answering, pointing_at
@@ -237,7 +236,7 @@ def test_an_unknown_host(doctor, monkeypatch):
 )
 def test_nothing_on_a_usual_port(monkeypatch, settings, remedy):
     """These ports are not the test's own, so nothing is sent."""
-    monkeypatch.setattr(endpoints, "probe", lambda asked: [Fault("refused")] * len(asked))
+    monkeypatch.setattr(endpoints, "probe", lambda asked: [endpoints.Fault("refused")] * len(asked))
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     (finding,) = endpoints.check([Endpoint.of("traces", settings)])

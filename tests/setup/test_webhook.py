@@ -150,3 +150,13 @@ def test_watched_sessions_alert_but_their_history_does_not(slack, box):
     watch_after(100_000)
     new = watch_after(100_001)
     assert [new in text for text in slack.texts] == [True]
+
+
+def test_doctor_posts_only_when_it_is_asked_to(slack, doctor):
+    env = {"AGENT_SPEND_WEBHOOK": slack.url}
+    assert "--test-webhook" in doctor(**env).of("ok", "webhook")
+    assert "accepted" in doctor("--test-webhook", **env).of("ok", "webhook")
+    assert ["this is a test" in text for text in slack.texts] == [True]
+    slack.statuses = [404]
+    said = doctor("--test-webhook", **env)
+    assert ("HTTP 404" in said.of("problem", "webhook"), SECRET in said.text) == (True, False)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from agent_spend._cli import ledger_reading
-from agent_spend._cli.doctor.finding import counted
 from agent_spend._cli.export import Export
 from agent_spend._cli.ledger_reading import patiently
+from agent_spend._cli.tables import counted
 from agent_spend._cli.terminal import printable, write
 from agent_spend._engine import lifecycle
 from agent_spend._engine.output import NoOutput

@@ -41,7 +41,9 @@ def main(argv: list[str]) -> int:
     reason = None
     try:
         reason = _refusal(runtime.name, settings, event, moment, rules, recorder) if rules else None
-        recorder.start(text(settings.session_id(event)))
+        # A step that follows at once would wait for this recorder, so it starts its own instead.
+        if reason or not (moment == "prompt" and settings.step_follows_prompt):
+            recorder.start(text(settings.session_id(event)))
     except Exception as error:  # the agent goes on, unless a budget fails closed
         print(f"agent-spend hook: {type(error).__name__}: {error}", file=sys.stderr)
         reason = reason or _unchecked(rules, "the hook failed; run `agent-spend doctor`")

@@ -60,6 +60,8 @@ class AgentSettings:
 
     stops_turns = True
     """False if its hooks can refuse a prompt, but cannot end a turn that is running."""
+    step_follows_prompt = False
+    """True if the step hook also runs before a turn's first request."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.env = env

@@ -7,20 +7,11 @@ from contextlib import closing, suppress
 from importlib.metadata import entry_points
 from typing import get_args
 
-from agent_spend._base.otlp_settings import (
-    INTERVAL,
-    OWN_INTERVAL_SECONDS,
-    PREFIX,
-    Endpoint,
-    PemFile,
-    Signal,
-    exporter_names,
-    ignored,
-    is_wanted,
-    metric_interval,
-)
+from agent_spend._base import otlp_settings as otlp
+from agent_spend._base.otlp_settings import INTERVAL, PREFIX, Endpoint, Signal, is_wanted
 from agent_spend._cli.doctor import endpoints
-from agent_spend._cli.doctor.finding import Finding, counted, ok, problem, warning
+from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
+from agent_spend._cli.tables import counted
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Waiting
 from agent_spend._ledger.store import StoreError
@@ -46,7 +37,7 @@ def check() -> Iterator[Finding]:
         yield from (it for it in found if isinstance(it, Finding))
         yield from endpoints.check(usable)
         yield from dict.fromkeys(_ignored())
-        yield from _distortions()
+        yield from _misleading_settings()
         if any(to.signal == "metrics" for to in usable):
             yield _alert_delay()
     with closing(open_store()) as store, suppress(StoreError):  # the ledger's check reports it
@@ -72,7 +63,7 @@ def _not_otlp(signal: Signal) -> Finding | None:
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     remedy = f"Set {variable}=otlp."
     try:
-        if "otlp" in exporter_names(signal, os.environ):
+        if "otlp" in otlp.exporter_names(signal, os.environ):
             return None
     except ValueError as error:
         installed = entry_points(group=f"opentelemetry_{signal}_exporter").names
@@ -91,7 +82,7 @@ def _endpoint(signal: Signal) -> Endpoint | Finding:
         return level(signal, f"no endpoint is set for {signal}", f"Set {PREFIX}ENDPOINT.")
     try:
         to = Endpoint.of(signal, os.environ)
-        for name in get_args(PemFile):
+        for name in get_args(otlp.PemFile):
             to.read(name)
     except ValueError as error:
         return problem(signal, str(error), "Correct that variable.")
@@ -100,11 +91,11 @@ def _endpoint(signal: Signal) -> Endpoint | Finding:
 
 def _ignored() -> Iterator[Finding]:
     for signal in get_args(Signal):
-        for text, remedy, is_header in ignored(signal, os.environ):
+        for text, remedy, is_header in otlp.ignored(signal, os.environ):
             yield (problem if is_header else warning)("export", text, remedy)
 
 
-def _distortions() -> Iterator[Finding]:
+def _misleading_settings() -> Iterator[Finding]:
     """Find the settings with which data arrives, but the chart is empty or wrong."""
     variable = f"{PREFIX}METRICS_TEMPORALITY_PREFERENCE"
     preference = os.environ.get(variable, "").strip().lower()
@@ -131,26 +122,16 @@ def _distortions() -> Iterator[Finding]:
 
 def _alert_delay() -> Finding:
     """Say how late a session's alert can be, which the export interval mostly decides."""
-    seconds = metric_interval(os.environ)
+    seconds = otlp.metric_interval(os.environ)
     if seconds == math.inf:
         text = f"{INTERVAL} is infinite, so none comes before the program exits"
         return warning("alerts", text, f"Set {INTERVAL}=5000.")
-    if seconds:
-        return ok("alerts", _delay(seconds))
-    return ok(
-        "alerts",
-        f"{_delay(_SDK_INTERVAL_SECONDS)}; up to {_in_all(OWN_INTERVAL_SECONDS)} with"
-        f" `agent-spend run`, configure() or {INTERVAL}={OWN_INTERVAL_SECONDS * 1000:.0f}",
-    )
-
-
-def _delay(interval: float) -> str:
-    return (
-        f"up to {_in_all(interval)} late for a session over its limit ({interval:g} s between"
-        f" exports, {_RULES_SECONDS} s for the shipped rule, {_GROUP_WAIT_SECONDS} s in"
+    interval, waits = seconds or _SDK_INTERVAL_SECONDS, _RULES_SECONDS + _GROUP_WAIT_SECONDS
+    text = (
+        f"up to {math.ceil(interval) + waits:,} s late for a session over its limit ({interval:g} s"
+        f" between exports, {_RULES_SECONDS} s for the shipped rule, {_GROUP_WAIT_SECONDS} s in"
         " Alertmanager)"
     )
-
-
-def _in_all(interval: float) -> str:
-    return f"{math.ceil(interval) + _RULES_SECONDS + _GROUP_WAIT_SECONDS:,} s"
+    own = otlp.OWN_INTERVAL_SECONDS
+    ways = f"`agent-spend run`, configure() or {INTERVAL}={own * 1000:.0f}"
+    return ok("alerts", text if seconds else f"{text}; up to {own + waits:g} s with {ways}")

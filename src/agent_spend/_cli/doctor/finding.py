@@ -1,4 +1,4 @@
-"""Defines the result of a check, and helps to word it."""
+"""Defines the result of a check."""
 
 from typing import Literal, NamedTuple
 
@@ -21,14 +21,3 @@ def warning(subject: str, text: str, remedy: str) -> Finding:
 
 def problem(subject: str, text: str, remedy: str) -> Finding:
     return Finding("problem", subject, text, remedy)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def ago(seconds: float) -> str:
-    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
-        if seconds >= length:
-            return f"{counted(int(seconds // length), unit)} ago"
-    return "just now"

@@ -1,6 +1,7 @@
 """Checks that the ledger can be written and keeps its data, and what its recent sends show."""
 
 import os
+import re
 import tempfile
 import time
 from collections import Counter
@@ -9,9 +10,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from agent_spend._cli import ledger_reading
-from agent_spend._cli.doctor.finding import Finding, ago, counted, ok, problem, warning
-from agent_spend._cli.doctor.mounts import network_file_system
+from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
+from agent_spend._cli.tables import counted
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.redis import RedisStore
@@ -21,7 +24,10 @@ from agent_spend._ledger.store import Store, StoreError
 _RECENT_DAYS = 7
 _NO_AOF = "no append-only file, and does not show whether it takes snapshots"
 _UNMETERED_SHARE = 0.1
-
+_OVER_A_NETWORK = re.compile(
+    r"nfs\d?|cifs|smb\w*|afs|afpfs|webdav|ceph|lustre|gpfs|beegfs"
+    r"|fuse\.(sshfs|glusterfs|ceph-fuse|juicefs|gcsfuse|s3fs|rclone|blobfuse2?)"
+)
 _REMEDIES = {
     "no_usage": "Add the flag that `agent-spend run` names, or have your adapter report usage.",
     "no_baseline": "Give every machine that resumes a session the same AGENT_SPEND_LEDGER.",
@@ -39,7 +45,7 @@ def check() -> Iterator[Finding]:
                 "Unset AGENT_SPEND_LEDGER, or name a file or a Redis server.",
             )
             return
-        if (path := store.path) and (kind := network_file_system(path)):
+        if (path := store.path) and (kind := _network_file_system(path)):
             yield warning(
                 "ledger",
                 f"{path} is on a network file system ({kind}), where SQLite can damage it",
@@ -53,6 +59,20 @@ def check() -> Iterator[Finding]:
             yield from ledger_reading.checked(store, lambda: [*_recent(store.history(since_ns))])
         except StoreError as error:
             yield problem("ledger", str(error), ledger_reading.remedy(store, error))
+
+
+def _network_file_system(path: Path) -> str | None:
+    """Returns the kind of network file system that has the path, or None."""
+    path = path.resolve()
+    if path.drive.startswith("\\\\"):  # on Windows, a mapped drive resolves to its share
+        return "a Windows share"
+    try:
+        # Of two mounts at one folder, the later hides the earlier.
+        kinds = {Path(it.mountpoint): it.fstype for it in psutil.disk_partitions(all=True)}
+    except OSError:
+        return None
+    kind = next((kinds[folder] for folder in path.parents if folder in kinds), "")
+    return kind if _OVER_A_NETWORK.fullmatch(kind) else None
 
 
 def _writable(store: Store) -> Finding:
@@ -105,18 +125,18 @@ def _recent(rows: Iterable[Row]) -> Iterator[Finding]:
         last_ns = max(last_ns, row.ended_ns)
         sends += not row.unprompted
         if row.reason == "unpriced":
-            unpriced.update(_without_cost(row) or row.weights)
+            unpriced.update([it for it, share in row.weights.items() if not share] or row.weights)
         elif row.reason and not row.unprompted:
             reasons[row.reason] += 1
     if not sends:
         yield warning(
             "sends",
             f"the ledger has none from the last {_RECENT_DAYS} days, so there is nothing to chart",
-            "Start the agent with `agent-spend run -- COMMAND`, or the program with"
-            " `opentelemetry-instrument python app.py`.",
+            "Run `agent-spend` for your own sessions. Start an agent with `agent-spend run --"
+            " COMMAND`, or a program with `opentelemetry-instrument python app.py`.",
         )
         return
-    last = ago(time.time() - last_ns / 10**9)
+    last = _ago(time.time() - last_ns / 10**9)
     yield ok("sends", f"{sends:,} in the last {_RECENT_DAYS} days, the latest {last}")
     if reasons.total() > sends * _UNMETERED_SHARE:
         ((reason, _),) = reasons.most_common(1)
@@ -129,5 +149,8 @@ def _recent(rows: Iterable[Row]) -> Iterator[Finding]:
         yield warning("sends", text, remedy)
 
 
-def _without_cost(row: Row) -> list[str]:
-    return [model for model, share in row.weights.items() if not share]
+def _ago(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{counted(int(seconds // length), unit)} ago"
+    return "just now"

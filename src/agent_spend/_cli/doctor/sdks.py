@@ -39,7 +39,7 @@ def check() -> Iterator[Finding]:
         yield warning(
             "runtimes",
             f"{DISABLE} has {', '.join(sorted(unknown))}, which turns nothing off",
-            "Give the name of a runtime, such as clients, or of a framework's package.",
+            "Give the name of a runtime, as listed above, or of a framework's package.",
         )
     disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "")
     if {"agent_spend", "*"} & {name.strip() for name in disabled.split(",")}:

@@ -1,4 +1,4 @@
-"""How old the prices are, whether the settings load, and whether the budgets fit the labels."""
+"""Checks the prices, our own settings, the budgets' hooks and the webhook."""
 
 import os
 from collections.abc import Iterator
@@ -8,8 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from agent_spend._base.labels import read_labels, unquoted
-from agent_spend._cli.doctor.finding import Finding, counted, ok, problem, warning
-from agent_spend._export.settings import labels_off_metrics
+from agent_spend._cli import settings_file
+from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
+from agent_spend._cli.setup.hooks import enforcement
+from agent_spend._cli.tables import counted
+from agent_spend._engine import webhook
+from agent_spend._export import settings
 from agent_spend._ledger import retention
 from agent_spend._model import billing
 from agent_spend._model.budget_misses import misses
@@ -17,27 +21,19 @@ from agent_spend._model.budget_setting import read_budgets
 from agent_spend._pricing import price_file
 
 _STALE_DAYS = 60
+_SET_A_BUDGET = "Set AGENT_SPEND_BUDGETS, unless your program sets its budgets in code."
 _NAMES = (
-    "LEDGER",
-    "PRICES",
-    "PRICE_UPDATES",
-    "LABELS",
-    "BUDGETS",
-    "SIGTERM",
-    "DETAIL",
-    "BACKEND",
-    "BILLING",
-    "BAGGAGE",
-    "DISABLE",
-    "WEBHOOK",
-    "SETTINGS",
-    "STREAM_USAGE",
-    "RETENTION_DAYS",
+    "LEDGER", "PRICES", "PRICE_UPDATES", "LABELS", "BUDGETS", "SIGTERM", "DETAIL", "BACKEND",
+    "BILLING", "BAGGAGE", "DISABLE", "WEBHOOK", "SETTINGS", "STREAM_USAGE", "RETENTION_DAYS",
     "LABELS_OFF_METRICS",
-)
+)  # fmt: skip
 
 
 def check() -> Iterator[Finding]:
+    found, mistakes = settings_file.read()
+    yield from (problem("settings", it, "Write a NAME=value line for each.") for it in mistakes)
+    if found:
+        yield ok("settings", f"{settings_file.path()} sets {', '.join(found)}")
     yield price_list(date.today())
     yield from _price_file()
     labels, mistakes = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))
@@ -45,6 +41,26 @@ def check() -> Iterator[Finding]:
     yield from _budgets(labels)
     yield from _others()
     yield from _misspelt()
+
+
+def hooks() -> Iterator[Finding]:
+    for it in enforcement(read_budgets(os.environ.get("AGENT_SPEND_BUDGETS", ""))[0]):
+        yield Finding("absent" if it.why_not else "ok", "hooks", f"{it.runtime}: {it.effect}")
+
+
+def webhook_url() -> Iterator[Finding]:
+    if webhook.configured_url():
+        yield ok("webhook", "it is set; `agent-spend doctor --test-webhook` posts to it")
+        if not os.environ.get("AGENT_SPEND_BUDGETS"):
+            yield warning("webhook", "no budget is set, so no alert is due", _SET_A_BUDGET)
+
+
+def test_webhook() -> Iterator[Finding]:
+    url, text = webhook.configured_url(), f"agent-spend: this is a test ({webhook.sender()})"
+    if failure := webhook.post(url, text) if url else "it is not set":
+        yield problem("webhook", f"{webhook.SETTING}: {failure}", "Check the URL and any proxy.")
+    else:
+        yield ok("webhook", "it accepted a test message")
 
 
 def price_list(today: date) -> Finding:
@@ -61,7 +77,7 @@ def price_list(today: date) -> Finding:
 
 
 def _last_price_change() -> date:
-    """The list has no date of its own. A change dated after its install was only announced."""
+    """Returns the date of the latest change, leaving out those that were only announced."""
     from genai_prices import data
     from genai_prices.types import StartDateConstraint
 
@@ -123,9 +139,17 @@ def _others() -> Iterator[Finding]:
             if read(typed := os.environ.get(setting, "")):
                 yield ok("settings", f"{setting} is {unquoted(typed)}")
         except ValueError as error:
-            yield problem("settings", str(error), "Mend it. Until then, it is ignored.")
-    if names := labels_off_metrics():
+            yield problem("settings", str(error), "Correct it. Until then, it is ignored.")
+    if names := settings.labels_off_metrics():
         yield ok("labels", f"kept off the metrics: {', '.join(sorted(names))}")
+    for variable in settings.CHOICES:
+        known, mistake = settings.read(variable, os.environ.get(variable, ""))
+        if mistake:
+            # Without its row, a backend's cost views stay empty or wrong.
+            level = problem if variable == settings.BACKEND else warning
+            yield level("spans", mistake, "Correct it. Until then, that word is left out.")
+        elif known:
+            yield ok("spans", f"{variable}={','.join(known)}")
 
 
 def _misspelt() -> Iterator[Finding]:

@@ -7,14 +7,16 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from agent_spend._base.ledger_location import locate
 from agent_spend._base.wire import Json
 from agent_spend._cli import settings_file
 from agent_spend._cli.main import main as command
 from agent_spend._cli.setup.files import SetupError, delete, replace
 from agent_spend._contract.agent_settings import AgentSettings, HookCommand, HookCommands
 from agent_spend._engine.preflight import SETTING as BUDGETS
+from agent_spend._model.budgets import Rule
 from agent_spend._sources import registry
 
 _OUR_COMMAND = re.compile(r".* -P -m agent_spend (hook \S+ \w+|statusline); exit 0")
@@ -27,9 +29,11 @@ class Agent(NamedTuple):
     is_installed: bool
 
     def why_not_enforced(self) -> str | None:
+        if locate().kind == "memory":
+            return "the ledger is in memory; unset AGENT_SPEND_LEDGER"
         try:
             if not all(_is_current(path, ours) for path, ours in self.files.items()):
-                return "run `agent-spend setup hooks`"
+                return "its hooks are missing or out of date; run `agent-spend setup hooks`"
         except (SetupError, OSError) as error:
             return str(error)
         return self.settings.why_hooks_are_off()
@@ -48,6 +52,31 @@ def agents() -> Iterator[Agent]:
         if files := {settings.folder / k: v for k, v in settings.hook_files(commands).items()}:
             is_installed = settings.folder.is_dir() or any(map(shutil.which, runtime.commands))
             yield Agent(runtime.name, settings, files, is_installed)
+
+
+class Enforcement(NamedTuple):
+    """Says what a budget that is used up does to a person's own sessions in one agent."""
+
+    runtime: str
+    enforces: Literal["stop", "refuse", "nothing"]
+    why_not: str | None
+
+    @property
+    def effect(self) -> str:
+        if self.why_not:
+            return f"nothing is enforced: {self.why_not}"
+        return "the next prompt is refused, and a running turn " + (
+            "is stopped" if self.enforces == "stop" else "goes on"
+        )
+
+
+def enforcement(rules: Sequence[Rule]) -> Iterator[Enforcement]:
+    """Yields the most that these budgets do in each installed agent, unless all only warn."""
+    rules = [rule for rule in rules if not rule.warn_only]
+    for agent in (it for it in (agents() if rules else ()) if it.is_installed):
+        stops = agent.settings.stops_turns and any(rule.stop for rule in rules)
+        why = agent.why_not_enforced()
+        yield Enforcement(agent.name, "nothing" if why else "stop" if stops else "refuse", why)
 
 
 def set_up(names: Sequence[str], *, remove: bool) -> Iterator[str]:

@@ -8,6 +8,8 @@ from agent_spend.plugin import AgentSettings, HookCommands, Moment
 
 
 class Settings(AgentSettings):
+    step_follows_prompt = True
+
     @property
     def folder(self) -> Path:
         return self.path("GEMINI_CLI_HOME", "") / ".gemini"

@@ -1,0 +1,3 @@
+from tests.doctor.conftest import doctor
+
+__all__ = ["doctor"]
