@@ -7,6 +7,8 @@ import pytest
 
 from harness.sandbox import Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def box():
@@ -16,7 +18,7 @@ def box():
 
 @pytest.mark.parametrize(("labels", "problems"), [("team=\x1b検索", 0), ("team", 1)])
 def test_json_has_the_findings_and_the_status_of_the_text(box, sink, labels, problems):
-    env = sink.env() | {"AGENT_SPEND_LABELS": labels}
+    env = sink.env() | {"AGENT_SPEND_LABELS": labels, "AGENT_SPEND_DISABLE": "clients"}
     text = box.run(["agent-spend", "doctor"], **env)
     data = box.run(["agent-spend", "doctor", "--json"], **env)
     document = json.loads(data.stdout)

@@ -79,6 +79,7 @@ def test_sends_without_a_cost(doctor):
     assert "2 models had no price: house, private" in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["new", "at rest", "in use"])
 def test_a_full_disk(ledger, sink, state):
     """One that is in use has its side files, so it can still be read."""
@@ -88,6 +89,7 @@ def test_a_full_disk(ledger, sink, state):
         if state == "in use":
             user.touch()
         command = [*DISK_FULL, "python", "-m", "agent_spend", "doctor"]
+        box.env["AGENT_SPEND_DISABLE"] = "clients"  # importing them takes seconds
         process = box.popen(command, AGENT_SPEND_LEDGER=str(ledger), **sink.env())
         output, _ = process.communicate(timeout=120)
     assert process.returncode == 1

@@ -13,6 +13,7 @@ from harness.sandbox import Sandbox
 SDKS = {runtime.name: runtime.sdk for runtime in runtimes() if isinstance(runtime.sdk, Sdk)}
 
 
+@pytest.mark.slow
 def test_the_command_finds_that_all_fits_and_starts_and_makes_nothing(sink):
     with Sandbox() as box:
         tripwires = Path(box.env["PATH"].partition(":")[0])

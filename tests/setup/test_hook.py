@@ -99,7 +99,7 @@ def test_the_agent_goes_on_after_agent_spend_is_uninstalled(box):
 def test_the_status_line_has_the_local_day_and_the_nearest_budget(box, monkeypatch):
     hours = (12 - time.gmtime().tm_hour + 12) % 24 - 12  # so that it is about noon there
     zone = timezone(timedelta(hours=hours, minutes=30 if hours >= 0 else -30))
-    agent = Agent(box, "total=100/month, session=1", TZ=f"X{'-' * (hours >= 0)}{abs(hours)}:30")
+    agent = Agent(box, "total=100/month, session=1", TZ=f"XYZ{'-' * (hours >= 0)}{abs(hours)}:30")
     midnight = datetime.now(zone).replace(hour=0, minute=0).astimezone(UTC)
     for minutes, tokens in (-5, 199_500), (5, 99_500):
         at = (midnight + timedelta(minutes=minutes)).isoformat()

@@ -103,6 +103,7 @@ def test_processes_that_share_a_budget_post_once_between_them(slack, box):
     assert len(slack.texts) <= 3
 
 
+@pytest.mark.slow
 def test_a_short_run_posts_before_it_exits_and_the_next_makes_up_for_a_failure(slack, box):
     slack.statuses = [500] * 10
     done = run(box, 9, "total=10/day")
@@ -138,6 +139,7 @@ def test_a_label_cannot_become_a_mention_or_a_link(slack, with_budgets):
     assert "&lt;!channel&gt; @here #all" in text.replace("\u200b", "")
 
 
+@pytest.mark.slow
 def test_watched_sessions_alert_but_their_history_does_not(slack, box):
     def watch_after(tokens):
         session = Session(box.home / ".claude", entrypoint="cli")

@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import suppress
 from hashlib import blake2b
+from importlib import import_module
 from pathlib import Path
 
 from agent_spend._base.labels import SETTING as LABELS
@@ -26,14 +27,13 @@ _KEEP_SECONDS = 30 * 86_400
 def main(argv: list[str]) -> int:
     from filelock import FileLock
 
-    from agent_spend._cli.main import main as command
-
+    watch = import_module("agent_spend._cli.watch")  # it imports this module
     marker = _folder() / argv[0]
     started, reading, done = map(marker.with_suffix, (".started", ".reading", ".done"))
     with FileLock(marker.with_name("lock")):  # only one process at a time can have an open turn
         at, status = _time(started.replace(reading)), 1
         try:
-            status = command(["watch", "--once"])
+            status = int(watch.main(["--once"], export_first=False))
         finally:
             reading.write_text("failed" if status else "", "utf-8")
             os.utime(reading, (at, at))

@@ -1,7 +1,6 @@
 """Describes an agent's own settings: how to add the budget hooks, and what `doctor` should know."""
 
 import json
-import os
 import re
 import shlex
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from agent_spend._base.folders import home_folder
 from agent_spend._base.wire import Json, obj
 
 Moment = Literal["prompt", "step", "end"]
@@ -100,7 +100,8 @@ class AgentSettings:
 
     def path(self, variable: str, default: str) -> Path:
         """Return the folder that a variable names, or else this one in the home folder."""
-        return Path(os.path.expanduser(self.env.get(variable) or f"~/{default}")).absolute()  # noqa: PTH111
+        folder = self.env.get(variable) or home_folder(self.env) / default
+        return Path(folder).expanduser().absolute()
 
     @staticmethod
     def read(path: Path, parse: Callable[[str], object] = json.loads) -> Json:

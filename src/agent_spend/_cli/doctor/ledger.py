@@ -76,7 +76,6 @@ def _network_file_system(path: Path) -> str | None:
 
 
 def _writable(store: Store) -> Finding:
-    ledger_reading.checked(store, store.quarters)
     if not isinstance(store, SqliteStore) or store.path is None:
         ledger_reading.patiently(store.touch)
         return ok("ledger", "the server that AGENT_SPEND_LEDGER names answers, and takes writes")
@@ -86,6 +85,7 @@ def _writable(store: Store) -> Finding:
     folder = next(filter(_exists, path.parents))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise StoreError(f"{path}: {folder} is not a folder that you may write to")
+    ledger_reading.checked(store, store.quarters)
     if not ledger_reading.patiently(store.try_writing):
         try:
             with tempfile.TemporaryFile(dir=folder) as trial:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from agent_spend._base.labels import unquoted
 from agent_spend._cli import settings_file
+from agent_spend._cli.main import main as command
 from agent_spend._cli.setup import hooks, watcher
 from agent_spend._cli.setup.files import SetupError, replace
 from agent_spend._cli.terminal import printable, write
@@ -29,6 +30,8 @@ def main(argv: list[str]) -> int:
     except (SetupError, OSError) as error:
         print(f"{parser.prog}: {printable(str(error))}", file=sys.stderr)
         return 1
+    if args.what == "hooks" and not args.remove:
+        command(["watch", "--once"])  # so that the first hook knows of earlier spend
     return 0
 
 

@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 from agent_spend._base.ledger_location import locate
 from agent_spend._base.wire import Json
 from agent_spend._cli import settings_file
-from agent_spend._cli.main import main as command
 from agent_spend._cli.setup.files import SetupError, delete, replace
 from agent_spend._contract.agent_settings import AgentSettings, HookCommand, HookCommands
 from agent_spend._engine.preflight import SETTING as BUDGETS
@@ -94,7 +93,6 @@ def set_up(names: Sequence[str], *, remove: bool) -> Iterator[str]:
         except (SetupError, OSError) as error:
             failures.append(f"{name}: {error}")
     if not remove:
-        command(["watch", "--once"])  # so that the first hook knows of earlier spend
         budgets = os.environ.get(BUDGETS)
         missing = f"No budget is set. Add {BUDGETS}=total=20/day stop to {settings_file.path()}"
         yield f"From each agent's next start, the budgets are: {budgets}" if budgets else missing

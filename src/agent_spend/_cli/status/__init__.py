@@ -1,4 +1,4 @@
-"""`agent-spend status`: the sends under way on a ledger, and what is left of each budget."""
+"""`agent-spend status`: shows the open sends, the budgets, and what the hooks enforce."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 
 from agent_spend._cli import ledger_reading
+from agent_spend._cli.setup.hooks import enforcement
 from agent_spend._cli.status.picture import take_picture
 from agent_spend._cli.status.text import as_text, budget_table
 from agent_spend._cli.tables import Table
@@ -20,8 +21,8 @@ from agent_spend._model.budget_setting import read_budgets
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="agent-spend status",
-        description="Show the open sends of all processes on the ledger that AGENT_SPEND_LEDGER"
-        " names, the use of the budgets in AGENT_SPEND_BUDGETS, and what is not yet delivered.",
+        description="Show what is running, what is left of each budget in AGENT_SPEND_BUDGETS, what"
+        " your agents' hooks enforce, and what has not reached the collector yet.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -35,11 +36,13 @@ def main(argv: list[str]) -> int:
         except StoreError as error:
             print(f"{parser.prog}: {ledger_reading.complaint(store, error)}", file=sys.stderr)
             return 1
+    hooks = list(enforcement(rules))
     if args.json:
-        document = {part: [row._asdict() for row in rows] for part, rows in vars(picture).items()}
+        parts = vars(picture) | {"hooks": hooks}
+        document = {part: [row._asdict() for row in rows] for part, rows in parts.items()}
         write(json.dumps(document) + "\n", "utf-8")
     else:
-        write(as_text(picture))
+        write(as_text(picture, hooks))
     return 0
 
 

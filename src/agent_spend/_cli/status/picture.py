@@ -1,4 +1,4 @@
-"""Reads what `status` shows. Its field names are those of the JSON."""
+"""Reads what `status` shows. The field names are those of its JSON."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agent_spend._base.wire import dollars
 from agent_spend._engine.shared_budgets import use_in, wanted_for
-from agent_spend._ledger.entries import Open, Waiting
+from agent_spend._ledger.entries import Open, Waiting, is_watched
 from agent_spend._ledger.store import OPEN, Store
 from agent_spend._ledger.totals import label_scope
 from agent_spend._model.billing import is_exempt
@@ -58,7 +58,9 @@ class Picture:
 
 def take_picture(store: Store, rules: Sequence[Rule]) -> Picture:
     """Reads the ledger, and writes nothing to it."""
-    sends, dead, uses = store.open_sends(), store.orphans([OPEN]), []
+    # A watched turn outlives the watcher that recorded it, and the next one goes on with it.
+    dead = {send_id for send_id in store.orphans([OPEN]) if not is_watched(send_id)}
+    sends, uses = store.open_sends(), []
     for rule in rules:
         if rule.kind == "send":  # the most expensive is the nearest to it
             rows = (it.row for it in sends if not is_exempt(it.row.billing, rule.charged_only))

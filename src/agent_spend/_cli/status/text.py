@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from agent_spend._cli import tables
+from agent_spend._cli import settings_file, tables
+from agent_spend._cli.setup.hooks import Enforcement
 from agent_spend._cli.status.picture import BudgetUse, OpenSend, Picture, Undelivered
 from agent_spend._cli.tables import Table, from_rows
 
 
-def as_text(picture: Picture) -> str:
+def as_text(picture: Picture, hooks: Sequence[Enforcement]) -> str:
     found = [sends_table(picture.open_sends)]
     if picture.budgets:
         found.append(budget_table(picture.budgets))
+    if hooks:
+        head = ["your own sessions in", "when a budget is used up"]
+        shell = "These budgets come from a variable. An agent that lacks it uses the settings file."
+        notes = [] if "AGENT_SPEND_BUDGETS" in settings_file.loaded else [shell]
+        found.append(from_rows(2, head, *([it.runtime, it.effect] for it in hooks), notes=notes))
     if picture.undelivered:
         head = ["not yet delivered to", "sends", "cost", "given up"]
         found.append(from_rows(1, head, *map(_undelivered, picture.undelivered)))

@@ -33,7 +33,8 @@ from agent_spend._sources.watch.watcher import Watcher
 from agent_spend._sources.watch.writer import TurnWriter
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], *, export_first: bool = True) -> int:
+    """Without `export_first`, a collector that does not answer cannot delay the recording."""
     parser = _parser()
     args = parser.parse_args(argv)
     try:
@@ -48,6 +49,10 @@ def main(argv: list[str]) -> int:
     export = Export()
     price_file.configured()  # says now if the file is broken
     try:
+        if not (args.once or _wait_for_server(stop)):
+            return 0
+        # This comes first, since a turn waits while a hook's send is open.
+        recover_now(seconds=2, tries=int(export_first))
         failed = _watch(asked, since_ns, stop, once=args.once)
     except StoreError as error:
         problem = f"the ledger cannot be used: {printable(str(error))}"
@@ -64,10 +69,7 @@ def main(argv: list[str]) -> int:
 
 def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once: bool) -> list[str]:
     """Return the sessions that could not be read."""
-    if not (once or _wait_for_server(stop)):
-        return []
     writer = TurnWriter(engine(), lambda turn: _scope_of(turn, asked))
-    recover_now(seconds=2, tries=1)  # first, since a turn waits while a hook's send is open
     watcher = Watcher(list(registry.session_files(os.environ)), writer, since_ns, stop)
     with progress.shown(watcher, writer) as show:
         watcher.catch_up(show)
