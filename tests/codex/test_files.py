@@ -220,9 +220,9 @@ def test_a_request_that_is_written_after_its_turn_has_ended_is_not_dropped(tmp_p
     thread = Thread(tmp_path)
     log = SessionLog(files_in(tmp_path), thread.id)
     thread.whole_turn(100)
-    turns = log.news()
+    turns = log.try_read()
     late = thread.spend(20)
-    turns += log.news()
+    turns += log.try_read()
     assert [(turn.unprompted, bool(turn.ended)) for turn in turns] == [(False, True), (True, True)]
     assert cost(turns[1:]) == pytest.approx(late)
 

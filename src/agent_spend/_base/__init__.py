@@ -1,1 +1,1 @@
-"""What every layer needs: the guard, checked values, settings and JSON lines."""
+"""Holds what every layer needs: the guard, checked values, settings and JSON lines."""

@@ -20,7 +20,7 @@ gc.callbacks += [partial(setattr, _this_thread), _any_thread.__init__]  # type: 
 
 
 def in_collection() -> bool:
-    """Whether the latest callback was this thread's "start"."""
+    """Return whether the garbage collector is running on this thread."""
     return getattr(_this_thread, "start", None) is _any_thread.args[1]
 
 

@@ -23,7 +23,7 @@ _forking: list[int] = []
 
 @contextmanager
 def between_forks() -> Iterator[None]:
-    """For brief work that a child must not inherit half done."""
+    """Hold off forks during brief work that a child must not inherit half done."""
     me, deadline = get_ident(), time.monotonic() + WAIT_SECONDS
     nested = me in _inside
     _inside.append(me)  # before looking, as a fork does, so that one of the two sees the other

@@ -15,7 +15,10 @@ _said: dict[Hashable, set[Hashable]] = {}
 
 
 def _is_new(topic: Hashable) -> bool:
-    """A tuple's first item is its kind. A flood of one kind must not silence the others."""
+    """Return whether a topic has yet to be logged.
+
+    A tuple's first item is its kind. A flood of one kind must not silence the others.
+    """
     said = _said.setdefault(topic[0] if isinstance(topic, tuple) else topic, set())
     if topic in said or len(said) >= _MAX_OF_A_KIND:
         return False

@@ -60,7 +60,7 @@ class Tail:
     """Follows a file from an offset. A half-written last line is left for the next read."""
 
     def __init__(self, path: Path, offset: int = 0, *, whole: bool = False) -> None:
-        """With `whole`, it reads a file of any size, and raises `OSError`."""
+        """Start at `offset`. With `whole`, read a file of any size, and raise `OSError`."""
         self.path = path
         self._whole = whole
         self.offset = offset

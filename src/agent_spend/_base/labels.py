@@ -31,7 +31,7 @@ def check_name(what: str, value: object) -> str:
 
 
 def check_label(key: str, value: object) -> str:
-    """The label's value as it is exported. Values are often data, so any text is taken."""
+    """Return a label's value as it is exported. Values are often data, so any text is taken."""
     if check_name("a label's name", key).startswith(_RESERVED):
         raise ValueError(f"the label name {key!r} is reserved; choose one such as 'team'")
     if not isinstance(value, str | int | float):
@@ -41,7 +41,7 @@ def check_label(key: str, value: object) -> str:
 
 
 def unquoted(typed: str) -> str:
-    """The text without the white space, and the one pair of quotes, around it."""
+    """Return the text without the white space and the one pair of quotes around it."""
     typed = typed.strip()
     closing = _QUOTES.get(typed[:1])
     if closing and typed.find(closing, 1) == len(typed) - 1:
@@ -50,7 +50,7 @@ def unquoted(typed: str) -> str:
 
 
 def typed_label(key: str, value: str) -> tuple[str, str]:
-    """A label from a setting or a command line, where quotes are no part of it."""
+    """Read a label from a setting or a command line, where quotes are no part of it."""
     key, value = unquoted(key), unquoted(value)
     if key.startswith(tuple(_QUOTES)) or key.endswith(tuple(_QUOTES.values())):
         raise ValueError(f"the label name {key!r:.60} has a stray quote")
@@ -67,7 +67,7 @@ def parse_label(pair: str) -> tuple[str, str]:
 
 
 def parse_options(pairs: list[str]) -> dict[str, str]:
-    """The values of a command's `--label`."""
+    """Read the values of a command's `--label`."""
     labels: dict[str, str] = {}
     for name, value in map(parse_label, pairs):
         if labels.setdefault(name, value) != value:
@@ -112,7 +112,7 @@ def user_name() -> str:
 
 
 def parse_labels(setting: str) -> dict[str, str]:
-    """The labels of AGENT_SPEND_LABELS. A bad entry must not free a send of the others' budgets."""
+    """Read AGENT_SPEND_LABELS. A bad entry is left out, and the others still apply."""
     from agent_spend._base.guard import warn_once  # `run` starts its child before `logging` loads
 
     labels, mistakes = read_labels(setting)

@@ -114,6 +114,6 @@ def _folder(setting: str) -> str | None:
 
 
 def _container() -> str:
-    """Each container has its own root folder, and process ids mean something only inside one."""
+    """Identify this container by its root folder. Process ids have a meaning only inside one."""
     root = os.stat(os.environ.get("SYSTEMROOT", "/"))
     return f"{root.st_dev}:{root.st_ino}"

@@ -57,7 +57,7 @@ def is_wanted(signal: Signal, env: Mapping[str, str]) -> bool:
 
 
 def protocol(signal: Signal, env: Mapping[str, str]) -> Literal["grpc", "http"]:
-    """The default is gRPC, as under `opentelemetry-instrument`, so the same variables serve."""
+    """Return the protocol. The default is gRPC, as under `opentelemetry-instrument`."""
     for variable in (
         f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL",
         "OTEL_EXPORTER_OTLP_PROTOCOL",
@@ -85,7 +85,7 @@ def setting(signal: Signal, name: str, env: Mapping[str, str]) -> str:
 
 
 def compression(signal: Signal, env: Mapping[str, str]) -> str:
-    """Every server takes `none`, so that stands in for one that Python's exporters lack."""
+    """Return the compression, or `none` in place of one that Python's exporters lack."""
     chosen = setting(signal, "COMPRESSION", env).lower()
     return chosen if chosen in _COMPRESSIONS else "none"
 
@@ -107,7 +107,7 @@ def _parse_headers(text: str) -> Mapping[str, str]:
 
 @contextmanager
 def malformed_headers_unlogged() -> Iterator[None]:
-    """The SDK's parser logs a malformed header whole, key and all."""
+    """Keep the SDK's parser from logging a malformed header, which may hold a key."""
 
     def drop(_: logging.LogRecord) -> bool:
         return False
@@ -174,7 +174,7 @@ class Endpoint(NamedTuple):
 
     @classmethod
     def of(cls, signal: Signal, env: Mapping[str, str]) -> Self:
-        """Raises `ValueError`, naming the variable. Units and defaults are the Python SDK's."""
+        """Read a signal's variables as the SDK does, or raise a `ValueError` that names one."""
         read = partial(setting, signal, env=env)
         chosen = protocol(signal, env)
         endpoint = read("ENDPOINT") or f"http://localhost:{4317 if chosen == 'grpc' else 4318}"
@@ -209,7 +209,7 @@ class Endpoint(NamedTuple):
         return address_of(self.url)
 
     def read(self, file: PemFile) -> bytes | None:
-        """Raises `ValueError` without the path, where users sometimes put the key itself."""
+        """Read a file. The `ValueError` leaves out the path, where users sometimes put a key."""
         path: str | None = getattr(self, file)
         try:
             return Path(path).read_bytes() if path else None

@@ -1,4 +1,4 @@
-"""A mapping of bounded size."""
+"""Provides a mapping of bounded size."""
 
 from collections import OrderedDict
 from typing import TypeVar

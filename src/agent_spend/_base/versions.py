@@ -1,4 +1,4 @@
-"""Which release of a package is installed, for a warning that must name it."""
+"""Finds the installed version of a package, for a warning that must name it."""
 
 from agent_spend._base.forks import between_forks
 

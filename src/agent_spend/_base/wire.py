@@ -1,4 +1,4 @@
-"""Checked access to values from outside. Whatever is missing, mistyped or absurd reads as None."""
+"""Checks values from outside. Whatever is missing, mistyped or absurd reads as None."""
 
 from decimal import Decimal
 from typing import Any
@@ -14,29 +14,29 @@ MAX_TEXT = 512
 
 
 def obj(value: object) -> Json:
-    """A JSON object, or an empty one."""
+    """Return the value if it is a JSON object, or else an empty one."""
     return value if isinstance(value, dict) else {}
 
 
 def items(value: object) -> list[Any]:
-    """A JSON array, or an empty one."""
+    """Return the value if it is a JSON array, or else an empty one."""
     return value if isinstance(value, list) else []
 
 
 def text(value: object) -> str | None:
-    """An id or a name that is safe to store and to export."""
+    """Return the value if it is an id or a name that is safe to store and to export."""
     if isinstance(value, str) and 0 < len(value) <= MAX_TEXT and value.isprintable():
         return value
     return None
 
 
 def count(value: object) -> int | None:
-    """A number of tokens or requests."""
+    """Return the value if it can be a number of tokens or requests."""
     return value if type(value) is int and 0 <= value <= MAX_TOKENS else None
 
 
 def usd(value: object) -> int | None:
-    """An amount in dollars, as nanodollars."""
+    """Return an amount in dollars as nanodollars."""
     if type(value) is float and 0 <= value <= MAX_USD:  # nearly always
         return round(value * NANOS_PER_USD)
     if isinstance(value, Decimal):

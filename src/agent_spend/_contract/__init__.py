@@ -1,1 +1,1 @@
-"""What a runtime supplies, and what it gets in return. `agent_spend.plugin` exports these names."""
+"""Defines the contract for runtimes. `agent_spend.plugin` exports these names."""

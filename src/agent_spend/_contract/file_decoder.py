@@ -158,7 +158,7 @@ class FileDecoder(LineDecoder):
     async def _read(self) -> None:
         since_ns = self.launch.started_ns
         for group, log in self._logs.items():
-            for turn in await self.host.in_thread(log.news) or ():
+            for turn in await self.host.in_thread(log.try_read) or ():
                 if turn not in self.turns and not self.is_own(turn):
                     continue
                 if turn not in self.turns:

@@ -221,7 +221,7 @@ class SessionLog:
                 self._add(event, self._current)
         yield from self._take_changed()
 
-    def news(self) -> list[Turn] | None:
+    def try_read(self) -> list[Turn] | None:
         """Return what `read` yields, or None if the files are missing or cannot be read."""
         try:
             paths = self.files.paths_of(self.group, self._since_ns)
@@ -267,7 +267,7 @@ class SessionLog:
             self._append(it, event)
 
     def _add_usage(self, usage: Usage, it: _OpenTurn | None, turn_id: str) -> None:
-        """A request that belongs to no open turn starts an unprompted one."""
+        """Add a request to its turn. One that belongs to no open turn starts an unprompted one."""
         if usage.request_id and (known := self._requests.get(usage.request_id)):
             earlier, it = known
             if it.turn.ended or usage.fullness <= earlier.fullness:

@@ -12,7 +12,7 @@ _SHELL_OPERATOR = re.compile(r"[|&;()<>]+")
 
 
 def own_command(args: Sequence[str], name: str) -> list[str] | None:
-    """From the agent's program on. None if the arguments do not name it."""
+    """Return the arguments from the agent's program on, or None if none names it."""
     if _is_agent(args[0], name):
         return list(args)
     # An earlier mention is the name of a user, a container or an image; a final one can be a value.
@@ -26,14 +26,14 @@ def own_command(args: Sequence[str], name: str) -> list[str] | None:
 
 
 def _is_agent(word: str, name: str) -> bool:
-    """Its program, or its npm package or an image, at any version."""
+    """Return whether a word names the agent's program, npm package or image."""
     return bool(
         re.fullmatch(rf"(?i)(\S*[/\\])?{name}(-code|-ai)?([@:]\S*|\.exe|\.cmd|\.js)?", word)
     )
 
 
 def _in_script(script: str, parameters: Sequence[str], name: str) -> list[str] | None:
-    """`sh -c` and `ssh` take whole command lines as one argument."""
+    """Find the agent's command in a script, which `sh -c` and `ssh` take as one argument."""
     if name not in script or not re.search(r"\s", script):
         return None
     import shlex

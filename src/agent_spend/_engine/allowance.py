@@ -1,4 +1,4 @@
-"""A budget that belongs to one block of one process, and so needs no ledger."""
+"""Keeps a budget for one block of one process, which needs no ledger."""
 
 import time
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 
 
 class Allowance:
-    """Only the worker changes it."""
+    """Counts a block's sends against its limits. Only the worker changes it."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits

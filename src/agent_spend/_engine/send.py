@@ -35,7 +35,7 @@ from agent_spend._model.evidence import Evidence
 from agent_spend._model.record import Record
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.shares import shares
-from agent_spend._model.tally import speaks_of_cost
+from agent_spend._model.tally import is_about_cost
 from agent_spend._model.usage import Report, Usage, charge_of, check, events_of, id_text
 from agent_spend._pricing.charges import priced, priced_total
 
@@ -221,7 +221,7 @@ class Send:
         if (kept := self.evidence.add(numbered)) is None:
             return False
         event = kept.event
-        self.has_evidence = self.has_evidence or speaks_of_cost(event)
+        self.has_evidence = self.has_evidence or is_about_cost(event)
         if isinstance(event, Charge) and event.key is not None:
             self.unwritten[event.key] = kept
         elif isinstance(event, Ended):

@@ -15,7 +15,10 @@ _forking = threading.local()
 
 
 def watch(last_work: Callable[[Die], None]) -> None:
-    """`last_work` must call its argument in the end. Process 1 ignores SIGTERM, and is left to."""
+    """Call `last_work` when SIGTERM arrives.
+
+    `last_work` must call its argument in the end. Process 1 ignores SIGTERM, and is left to.
+    """
     global _last_work
     if (
         os.environ.get("AGENT_SPEND_SIGTERM", "").strip().lower() not in ("off", "false", "0", "no")

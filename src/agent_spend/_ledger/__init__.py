@@ -1,4 +1,4 @@
-"""The ledger: the sends, totals and baselines that processes share."""
+"""Stores the sends, totals and baselines that processes share."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""What this process remembers of the ledger, and the entries that wait for an outage to end.
+"""Keeps what this process has read of the ledger, and the entries that wait out an outage.
 
 While the store cannot be written, the usual rule is applied to a page that is made from memory. So
 the engine gets its answers, and this process's budgets count what waits.

@@ -1,4 +1,4 @@
-"""What the engine writes in the ledger, and what it gets back. Money is in nanodollars.
+"""Defines what the engine writes in the ledger and gets back. Money is in nanodollars.
 
 A send's entries come in the order `Open`, `Closing`, `Exported`. Any of them may be repeated or
 left out, and `Counted` may come at any time. From its first entry until `Exported` a send is

@@ -1,4 +1,4 @@
-"""The engine's way to the ledger. It always gets an answer, whatever state the store is in."""
+"""Gives the engine an answer from the ledger, whatever state the store is in."""
 
 import math
 import os
@@ -36,7 +36,7 @@ _CATCH_UP_SECONDS = 0.1  # a long backlog is written over several calls
 
 
 class Ledger:
-    """One owner of pending sends. Only one thread may use it."""
+    """Reads and writes the ledger as one owner of pending sends. Only one thread may use it."""
 
     def __init__(self, store: Store) -> None:
         self.destination: Destination | None = None

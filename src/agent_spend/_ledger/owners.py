@@ -40,7 +40,7 @@ if sys.platform != "win32":
 
 
 class Owners:
-    """Its methods raise `OSError`."""
+    """Shows with file locks which owners are alive. Its methods raise `OSError`."""
 
     def __init__(self, ledger: Path) -> None:
         self._ledger = ledger

@@ -1,4 +1,4 @@
-"""The part of a ledger that one batch of entries reads and changes.
+"""Defines the part of a ledger that one batch of entries reads and changes.
 
 A store reads a page, the rule in `posting` changes it, and the store writes the changes.
 """
@@ -65,7 +65,7 @@ class Changes:
 
 @dataclass
 class Page:
-    """What was wanted and is not here does not exist."""
+    """Holds what a store has read. What was wanted and is not here does not exist."""
 
     sends: dict[str, StoredSend] = field(default_factory=dict)
     sessions: dict[SessionKey, Session] = field(default_factory=dict)

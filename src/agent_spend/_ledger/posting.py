@@ -1,4 +1,4 @@
-"""What each entry does to the ledger. This is the only copy of the rule, and it does no I/O."""
+"""Applies each entry to the ledger. This is the only copy of the rule, and it does no I/O."""
 
 import time
 from collections.abc import Collection, Iterable

@@ -1,4 +1,4 @@
-"""A ledger in Redis, for processes on many machines.
+"""Stores a ledger in Redis, for processes on many machines.
 
 A table is a hash, with a sorted set for its times. A bucket of the totals is a hash too. None of
 them expires, so a server that evicts only expiring keys leaves the ledger alone.

@@ -1,4 +1,4 @@
-"""A ledger in a SQLite file that several processes share, or in this process's memory.
+"""Stores a ledger in a SQLite file that processes share, or in this process's memory.
 
 A batch is one transaction on the write-ahead log, which survives SIGKILL and needs no disk flush.
 

@@ -1,4 +1,4 @@
-"""How the ledger is laid out. SQLite and Redis supply only the few operations that it is built on.
+"""Lays out the ledger. SQLite and Redis supply only the few operations that this needs.
 
 A store holds the totals, and *records*: encoded values, each under a key in a table. The records of
 the `TIMED` tables also have a time, by which they are read and pruned.

@@ -1,4 +1,4 @@
-"""The totals, which are kept for good. Every send adds to them, and reports and budgets read them.
+"""Keeps the totals for good. Every send adds to them, and reports and budgets read them.
 
 A *series* is a combination of runtime, model, labels and so on. Its figures are added up by the
 quarter of an hour, because every time zone's hours begin on one, and also by the day and month in

@@ -1,1 +1,1 @@
-"""Facts, money, and the pure rules that turn facts into a send's cost."""
+"""Defines events and money, and the pure rules that turn events into the cost of a send."""

@@ -1,4 +1,4 @@
-"""Whether a send's dollars are really charged. The runtime's word beats the setting."""
+"""Reads the setting that says whether dollars are really charged, if the runtime does not."""
 
 import os
 
@@ -18,7 +18,7 @@ _WORDS: dict[str, Billing | None] = {
 
 
 def read(setting: str) -> Billing | None:
-    """Raises `ValueError`."""
+    """Read the setting, or raise `ValueError`."""
     if (word := unquoted(setting).lower()) not in _WORDS:
         raise ValueError(f"{SETTING} must be api or subscription, not {setting!r:.40}")
     return _WORDS[word]
@@ -33,5 +33,5 @@ def configured() -> Billing | None:
 
 
 def is_exempt(billing: Billing | None, charged_only: bool) -> bool:
-    """Whether a budget passes over a send. Dollars of an unknown kind may be charged."""
+    """Return whether a budget ignores a send. Dollars of an unknown kind may be charged."""
     return charged_only and billing == "subscription"

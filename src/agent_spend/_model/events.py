@@ -1,6 +1,6 @@
-"""Everything that can be known of a send. A fact is made once, and then only read.
+"""Defines the events that describe a send. An event is made once, and then only read.
 
-Decoders and adapters make facts; `evidence` keeps them and `tally` turns them into a cost.
+Decoders and adapters make events. `evidence` keeps them, and `tally` turns them into a cost.
 Money is in nanodollars.
 """
 
@@ -11,7 +11,7 @@ from agent_spend._model.record import Billing, Labels, Origin, Outcome, Reason, 
 
 
 class Trace(NamedTuple):
-    """Where a send's span stands, so that another process can export it in the same place."""
+    """Locates a send's span, so that another process can export it in the same place."""
 
     trace_id: int
     span_id: int
@@ -20,7 +20,7 @@ class Trace(NamedTuple):
 
 
 class Started(NamedTuple):
-    """A send began."""
+    """Says that a send began."""
 
     id: str
     runtime: str
@@ -55,7 +55,7 @@ class Location(NamedTuple):
 
 
 class SendInfo(NamedTuple):
-    """What has been learnt of a send. None says nothing, and a later word replaces an earlier."""
+    """Describes a send. None says nothing, and a later value replaces an earlier one."""
 
     session_id: str | None = None
     model: str | None = None
@@ -72,7 +72,7 @@ class SendInfo(NamedTuple):
     """Where the runtime's own count stands, beyond its dollars. The session's next send starts
     from it if the session files are out of reach. Its form is part of the ledger's format."""
     billing: Billing | None = None
-    """Only if the runtime says so. That no key is in sight says nothing."""
+    """Set it only if the runtime says so. A missing API key does not show a subscription."""
     location: Location | None = None
     traced_elsewhere: bool | None = None
     """Other instrumentations may export its requests' tokens, so our spans must not repeat them."""
@@ -102,10 +102,10 @@ class Charge(NamedTuple):
     """One model request. With tokens and no `cost`, it is priced from them."""
 
     key: str | None = None
-    """Names the request among all runtimes and sessions, whichever source tells of it. See
-    `request_key`. None if it is told only once: it is then known by its place in its send."""
+    """Names the request among all runtimes and sessions, whichever source reports it. See
+    `request_key`. None if it is reported only once, so that its position in its send names it."""
     at_ns: int = 0
-    """When it was paid, by the runtime's clock if that says. Zero is the moment it is told."""
+    """When it was paid, by the runtime's clock if that says. Zero means now."""
     model: str | None = None
     tokens: Tokens | None = None
     cost: int | None = None
@@ -140,13 +140,13 @@ FREE = Charge(cost=0)
 
 
 class SessionTotal(NamedTuple):
-    """The session's running total. Its growth replaces the charges that were told before it."""
+    """Gives the session's running total. Its growth replaces the charges before it."""
 
     amount: int
     baseline_only: bool = False
-    """Those charges are right as they are. The total is only exported, and kept as a baseline."""
+    """Store the total and export it, but take the cost from the requests."""
     start: int | None = None
-    """Where it stood before this send, if the session files say. That beats the ledger's word."""
+    """Where it stood before this send, if the session files say. It replaces the baseline."""
     listed: bool = False
     """It is at list price."""
     discount: float = 0
@@ -175,12 +175,12 @@ class Nested(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """How a send ended. The outcome alone does not make it unmetered: a `Unmetered` does."""
+    """Says how a send ended. No outcome makes it unmetered: only `Unmetered` does."""
 
     outcome: Outcome
     error_type: str | None = None
     at_ns: int = 0
-    """Zero is the moment it is told."""
+    """Zero means now."""
     stopped_by: str | None = None
 
 
@@ -188,16 +188,16 @@ Event = SendInfo | Charge | SessionTotal | SendTotal | Unmetered | Nested | Ende
 
 
 class Numbered(NamedTuple):
-    """A fact and its place in its send. Places make the order of arrival irrelevant."""
+    """Holds an event and its position among its send's events."""
 
     place: int
     event: Event
 
 
 def request_key(runtime: str, session_id: str, *names: object) -> str:
-    """A charge's key, from the session that paid and what sets the request apart within it.
+    """Make a request's key from the session that paid, and names that identify it there.
 
-    That is the provider's id as a rule. A gateway can repeat or omit ids, so add something that
+    That is normally the provider's id. A gateway can repeat or omit ids, so add something that
     every source agrees on and that differs between requests, such as the count of input tokens.
     """
     return "/".join(map(str, (runtime, session_id, *names)))

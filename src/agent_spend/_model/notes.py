@@ -1,6 +1,6 @@
-"""Facts as JSON, which is how the ledger keeps a pending send for whoever may have to finish it.
+"""Writes a pending send's events as JSON, for the process that may have to finish it.
 
-Another release may read them, so fields go by name, and one that is unknown is passed over.
+Another release may read them, so fields go by name, and one that is unknown is ignored.
 """
 
 import json
@@ -14,8 +14,8 @@ _KINDS = {kind.__name__: kind for kind in get_args(Event)}
 
 
 def write_notes(started: Started, events: Iterable[Numbered]) -> str:
-    told = [(place, type(event).__name__, _fields(event)) for place, event in events]
-    return json.dumps({"started": _fields(started), "facts": told}, separators=(",", ":"))
+    entries = [(place, type(event).__name__, _fields(event)) for place, event in events]
+    return json.dumps({"started": _fields(started), "facts": entries}, separators=(",", ":"))
 
 
 def read_notes(notes: str) -> tuple[Started, list[Numbered]]:

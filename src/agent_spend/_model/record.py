@@ -1,4 +1,4 @@
-"""What a send comes to. Spans, metrics, phases and budgets all read one `Record`, so they agree."""
+"""Defines a send's result. Spans, metrics, phases and budgets all read it, so they agree."""
 
 from collections.abc import Iterable, Mapping
 from operator import add, sub

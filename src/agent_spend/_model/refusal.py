@@ -1,4 +1,4 @@
-"""The one exception that agent-spend raises into a program."""
+"""Defines the one exception that agent-spend raises into a program."""
 
 from typing import TYPE_CHECKING, Literal
 

@@ -1,4 +1,4 @@
-"""The rule that turns one send's facts into its claim: which evidence counts, and which gives way.
+"""Adds up one send's events, and decides which of them count.
 
 A `SendTotal` replaces every charge. A `SessionTotal` replaces the charges before it, which then
 only say how the models share its growth, and what the send cost at least.
@@ -28,7 +28,7 @@ class Tally(NamedTuple):
     about: SendInfo
     claim: Claim
     reason: Reason | None
-    """Why the send is unmetered, as far as its own facts tell."""
+    """Why the send is unmetered, as far as its own events show."""
     estimated: bool
     fallback_estimated: bool
     """Whether `claim.fallback` is an estimate."""
@@ -41,8 +41,8 @@ class Tally(NamedTuple):
     """Those that have keys, also where a total has replaced them."""
 
 
-def speaks_of_cost(event: Event) -> bool:
-    """A send of which no such fact is told has no cost, which is not a cost of zero."""
+def is_about_cost(event: Event) -> bool:
+    """Return whether an event is about cost. Without one, a send's cost is unknown, not zero."""
     if isinstance(event, Charge):
         return event.cost is not None or event.unpriced
     return isinstance(event, SendTotal) or (
@@ -51,7 +51,7 @@ def speaks_of_cost(event: Event) -> bool:
 
 
 def tally(events: Sequence[Event]) -> Tally:
-    """The facts are priced, and in the order of their places."""
+    """Add up events that are priced and in order."""
     about, nested, ended = SendInfo(), None, None
     for event in events:
         if isinstance(event, SendInfo):
@@ -63,7 +63,7 @@ def tally(events: Sequence[Event]) -> Tally:
     sums = _Sums(about.model)
     for event in _counting(events):
         sums.take(event)
-    if ended is not None and not any(map(speaks_of_cost, events)):
+    if ended is not None and not any(map(is_about_cost, events)):
         sums.take(Unmetered("no_usage" if ended.outcome == "passed" else "no_result"))
     own = sums.own.joined(sums.tail)
     reason = sums.reason or ("unpriced" if own.unpriced else None)
@@ -83,7 +83,7 @@ def tally(events: Sequence[Event]) -> Tally:
 
 
 def less_nested(found: Tally, session: Session | None) -> Tally:
-    """Take off what the sends inside have booked, so that it is not booked again."""
+    """Subtract what the sends inside have recorded, so that it is not recorded again."""
     claim, nested = found.claim, found.nested
     if nested is None:
         return found
@@ -106,7 +106,7 @@ def _counting(events: Sequence[Event]) -> Iterable[Event]:
     return [*whole.parts, *(event for event in events if not isinstance(event, Charge))]
 
 
-class _Stretch(NamedTuple):
+class _Subtotal(NamedTuple):
     """The charges between two running totals, added up."""
 
     cost: int | None = None
@@ -115,8 +115,8 @@ class _Stretch(NamedTuple):
     unpriced: bool = False
     guessed: bool = False
 
-    def joined(self, other: "_Stretch") -> "_Stretch":
-        return _Stretch(
+    def joined(self, other: "_Subtotal") -> "_Subtotal":
+        return _Subtotal(
             self.cost if other.cost is None else (self.cost or 0) + other.cost,
             self.reported + other.reported,
             self.estimated or other.estimated,
@@ -131,9 +131,9 @@ class _Sums:
         self.reason: Reason | None = None
         self.weights: dict[str, int] = {}
         self.tokens: dict[str, Tokens] = {}
-        self.own = _Stretch()  # right as they are
-        self.covered = _Stretch()  # replaced by a total
-        self.tail = _Stretch()  # since the last total
+        self.own = _Subtotal()  # right as they are
+        self.covered = _Subtotal()  # replaced by a total
+        self.tail = _Subtotal()  # since the last total
         self._first: int | None = None
         self._last: int | None = None
         self._growth = 0
@@ -145,13 +145,13 @@ class _Sums:
         elif isinstance(event, Unmetered):
             self.reason = self.reason or event.reason
         elif isinstance(event, SessionTotal) and event.baseline_only:
-            self._anchor(event.amount)
+            self._keep_baseline(event.amount)
         elif isinstance(event, SessionTotal):
             self._last = event.start if self._last is None else self._last
             self._total(event.amount, event.discount)
 
     def claim(self, about: SendInfo) -> Claim:
-        credit = _Stretch() if about.covered_later is False else self.tail
+        credit = _Subtotal() if about.covered_later is False else self.tail
         return Claim(
             own=self.own.joined(self.tail).cost,
             first=self._first,
@@ -181,7 +181,7 @@ class _Sums:
             self.weights[model] += cost
         reported = 0 if estimated else cost or 0
         guessed = charge.basis == "guessed"
-        after = before.joined(_Stretch(cost, reported, estimated, charge.unpriced, guessed))
+        after = before.joined(_Subtotal(cost, reported, estimated, charge.unpriced, guessed))
         if charge.covered:
             self.tail = after
         else:
@@ -197,19 +197,19 @@ class _Sums:
             return
         elif self._first is None:  # the send knows its own baseline, from an explained total
             grown = max(self.tail.reported, growth)
-            self.tail = _Stretch(grown, grown)
+            self.tail = _Subtotal(grown, grown)
             if grown and not any(self.weights.values()):
                 self.weights[self._name(None)] = grown
-            self._anchor(total)
+            self._keep_baseline(total)
             return
         else:
             self._growth += growth
         self._last = total
-        self.covered, self.tail = self.covered.joined(self.tail), _Stretch()
+        self.covered, self.tail = self.covered.joined(self.tail), _Subtotal()
 
-    def _anchor(self, total: int) -> None:
+    def _keep_baseline(self, total: int) -> None:
         self._last = total
-        self.own, self.tail = self.own.joined(self.tail), _Stretch()
+        self.own, self.tail = self.own.joined(self.tail), _Subtotal()
 
     def _name(self, model: str | None) -> str:
         self.model = self.model or model

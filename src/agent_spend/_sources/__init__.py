@@ -1,1 +1,1 @@
-"""Where messages come from: the hooks in an SDK, and the lines of a CLI."""
+"""Gets messages from the hooks in an SDK, the lines of a CLI, and session files."""

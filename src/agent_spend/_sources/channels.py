@@ -23,7 +23,7 @@ def connect(make: Callable[[Host], D]) -> Channel[D]:
 
 
 class DecodedLines:
-    """A `Reader` that only passes a CLI's lines on to a decoder on the worker."""
+    """Passes a CLI's lines on to a decoder on the worker. It is a `Reader`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class DecodedLines:
         self.channel.close(Exit("died", None, exit_code, at_ns))
 
     def _begin(self, prompt: Json | None, at_ns: int) -> None:
-        """A launch cannot be refused here: its process is running."""
+        """Begin a send. A launch cannot be refused here, because its process is running."""
         send = self.channel.begin(
             self._runtime,
             self.channel.session_id or self._session_id,

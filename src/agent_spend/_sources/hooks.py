@@ -23,7 +23,7 @@ def is_disabled(runtime: str, distribution: str) -> bool:
 
 
 def locate(hook: Hook) -> tuple[Any, str]:
-    """The hooked function's owner and name. Raises `LookupError` if the SDK lacks it."""
+    """Return the hooked function's owner and name, or raise `LookupError` if it is missing."""
     *path, name = hook.name.split(".")
     try:
         owner = import_module(hook.module)
@@ -46,7 +46,7 @@ class Patches:
             self._applied.append((owner, name, patch))
 
     def remove(self) -> None:
-        """A patch that another library has since wrapped stays in place, switched off."""
+        """Remove the patches. One that another library has wrapped since is only switched off."""
         self._active = False
         for owner, name, patch in reversed(self._applied):
             if inspect.getattr_static(owner, name) is patch:

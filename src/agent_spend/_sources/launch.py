@@ -11,7 +11,7 @@ MAX_LINE = 16 << 20
 
 
 def find_runtime(command: Sequence[str], name: str | None, option: str) -> Runtime:
-    """The runtime called `name`, else the command's. `option` is how the user would name one."""
+    """Return the runtime `name`, or else the command's. `option` is how the user names one."""
     program = os.path.basename(command[0])  # noqa: PTH119 - pathlib is slow to import
     stem = program.lower().removesuffix(".exe").removesuffix(".cmd")
     known = []
@@ -29,7 +29,7 @@ def find_runtime(command: Sequence[str], name: str | None, option: str) -> Runti
 
 
 def make_plan(runtime: Runtime, launch: Launch) -> Plan | None:
-    """None after a fault of the runtime's, which is logged."""
+    """Return the runtime's plan, or None if it raised an error, which is logged."""
     try:
         return runtime.plan(launch) if runtime.plan else None
     except Exception:

@@ -71,7 +71,7 @@ class _Documents:
 
 
 def messages_in(line: bytes | None) -> list[Json] | None:
-    """A line's object, or the objects of its array. None if a message may have been lost."""
+    """Return a line's JSON objects, or None if a message may have been lost."""
     if line is None or len(line) > MAX_LINE:
         return None
     line = line.lstrip(_PADDING)
@@ -92,7 +92,7 @@ def give_hint(plan: Plan | None) -> None:
 
 
 class Feed:
-    """One process's reader. It is called one line at a time, in the context that made the feed."""
+    """Calls one process's reader, a line at a time, in the context that made the feed."""
 
     def __init__(self, plan: Plan | None, interrupter: Interrupter | None = None) -> None:
         pid = interrupter.pid if interrupter else None
@@ -114,7 +114,7 @@ class Feed:
             self._tell("received", message, at_ns)
 
     def input(self, line: bytes | None, at_ns: int) -> BudgetExceeded | None:
-        """The refusal, if this line must not reach the process."""
+        """Take a line of input. Return the refusal if it must not reach the process."""
         for message in (self._reads_input and messages_in(line)) or ():
             if refusal := self._tell("sent", message, at_ns):
                 return refusal
@@ -128,7 +128,7 @@ class Feed:
         self.wait()
 
     def wait(self) -> None:
-        """Until the lines so far are in the books. A plug-in's sends see to that themselves."""
+        """Wait until the lines so far are in the ledger. A `Send` does that by itself."""
         if self._channel is not None:
             self._channel.wait()
 

@@ -32,7 +32,7 @@ class _Ambiguous(Exception):
 
 
 def parse(typed: str, now: datetime) -> Period:
-    """Raises `ValueError`, with a message for the person who typed it."""
+    """Read a typed date or time, or raise a `ValueError` with a message for the user."""
     text = re.sub(r"(?<=\d)M$", "mo", typed.strip())  # 3M is months, 3m is minutes
     text = " ".join(text.lower().replace(",", " ").split())
     try:
@@ -44,7 +44,7 @@ def parse(typed: str, now: datetime) -> Period:
 
 
 def day_of(typed: str) -> date:
-    """One day, written with its year. Raises `ValueError`, as `parse` does."""
+    """Read one day that is written with its year, or raise `ValueError`."""
     if re.search(r"\b\d{4}\b", typed):
         start, end = parse(typed, datetime.now())
         if (end.date() - start.date()).days <= 1:
@@ -100,7 +100,7 @@ def _moment(clock: re.Match[str], today: date) -> datetime:
 
 
 def _days(text: str, today: date) -> tuple[date, date]:
-    """The first and the last day of what the text names."""
+    """Return the first and the last day of what the text names."""
     monday = today - timedelta(today.weekday())
     match text.split():
         case ["today" | "yesterday" as word]:
@@ -125,7 +125,7 @@ def _month_of(day: date) -> tuple[date, date]:
 
 
 def _written(text: str, today: date) -> tuple[date, date]:
-    """A day, month or year in figures or with a month's name."""
+    """Read a day, a month or a year, in figures or with a month's name."""
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b|\bof\b|(?<=\bsep)t\b", "", text)
     text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", text)
     text = " ".join(re.findall(r"\d+|[^\d\s./-]+", text))
@@ -144,7 +144,7 @@ def _written(text: str, today: date) -> tuple[date, date]:
 
 
 def _read(text: str, *formats: str) -> list[date]:
-    """Each date that the text can be, with the month's name short or in full."""
+    """Find each date that the text can be, with the month's name short or in full."""
     found = set()
     for spelling in {*formats, *(short.replace("%b", "%B") for short in formats)}:
         with suppress(ValueError):

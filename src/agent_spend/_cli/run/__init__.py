@@ -11,7 +11,7 @@ import time
 from agent_spend._base.notices import Notice
 from agent_spend._cli.run import child, signals
 from agent_spend._cli.run.arguments import Options, parse
-from agent_spend._cli.run.terminal import Terminal, sparing_terminal
+from agent_spend._cli.run.terminal import Terminal, leave_terminal_to_ui
 from agent_spend._contract.runtime import Launch, Plan, lazy
 from agent_spend._sources.launch import make_plan
 from agent_spend._sources.registry import is_idle
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         launch = Launch(options.command, child.environment(), _cwd(), time.time_ns(), os.isatty(1))
         plan = None
         if not is_idle(options.runtime.name, launch.args):
-            plan = sparing_terminal(options.runtime, launch, make_plan(options.runtime, launch))
+            plan = leave_terminal_to_ui(options.runtime, launch, make_plan(options.runtime, launch))
             if refusal := options.refusal(plan) or _check_limits(options, plan):
                 return child.say(refusal, child.REFUSED)
         if plan and plan.stop_args and (options.limit is not None or options.stopping_budgets()):

@@ -116,7 +116,10 @@ class Forwarder:
 
 
 def _in_foreground() -> bool:
-    """A full-screen program reads Ctrl-Z as a key, and suspends only itself."""
+    """Return whether this process is in the terminal's foreground.
+
+    A full-screen program reads Ctrl-Z as a key, and suspends only itself.
+    """
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

@@ -153,7 +153,10 @@ class OutputCopier(threading.Thread):
 
 
 class InputCopier(threading.Thread):
-    """If `gated`, each line waits until the meter has seen it, and a refused one ends the input."""
+    """Copies stdin to the command.
+
+    If `gated`, each line waits until the meter has seen it, and a refused one ends the input.
+    """
 
     def __init__(self, pipe: IO[bytes], inbox: Inbox, *, gated: bool) -> None:
         super().__init__(name="stdin", daemon=True)

@@ -16,7 +16,7 @@ _STEP_SUMMARY = "GITHUB_STEP_SUMMARY"
 
 
 class Summary(Allowance):
-    """A budget without limits, which is given this run's sends and no recovered ones."""
+    """Adds up this run's sends, without recovered ones. It is a budget with no limits."""
 
     def __init__(self) -> None:
         super().__init__(Limits(inf, inf, inf, warn_only=True, assumed=0, stop=False))

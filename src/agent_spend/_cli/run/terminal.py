@@ -52,8 +52,8 @@ class Terminal:
             os.write(self._descriptor, _RESET)
 
 
-def sparing_terminal(runtime: Runtime, launch: Launch, plan: Plan | None) -> Plan | None:
-    """The plan, with a hint in place of reading stdout if a UI may need it."""
+def leave_terminal_to_ui(runtime: Runtime, launch: Launch, plan: Plan | None) -> Plan | None:
+    """Return the plan, with a hint in place of reading stdout if a UI may need it."""
     if plan is not None and plan.interactive and launch.at_terminal:
         return plan._replace(reads_output=False)
     if plan is None or plan.hint or plan.reads_input or not plan.reads_output or not os.isatty(1):
@@ -64,7 +64,7 @@ def sparing_terminal(runtime: Runtime, launch: Launch, plan: Plan | None) -> Pla
 
 
 def _opens_ui(runtime: Runtime, args: Sequence[str]) -> str | None:
-    """What to add to the agent's own command so that it does not."""
+    """If the command opens a UI, return what to add so that it does not."""
     if runtime.name not in _HEADLESS:
         return None
     headless, hint = _HEADLESS[runtime.name]
@@ -72,7 +72,7 @@ def _opens_ui(runtime: Runtime, args: Sequence[str]) -> str | None:
 
 
 def _asks_for_json(runtime: Runtime, launch: Launch) -> bool:
-    """Whether a wrapper's arguments show a metered mode: they would as the agent's own."""
+    """Return whether a wrapper's arguments ask the agent for JSON output."""
     words = [word for arg in launch.args for word in _words(runtime, arg)]
     if any(_is_agent(runtime, word) for word in words[1:]) and _opens_ui(runtime, words):
         return False
@@ -81,7 +81,7 @@ def _asks_for_json(runtime: Runtime, launch: Launch) -> bool:
 
 
 def _words(runtime: Runtime, arg: str) -> list[str]:
-    """`sh -c` and `ssh` take the agent's whole command as one argument."""
+    """Split the arguments, since `sh -c` and `ssh` take a whole command as one."""
     words = [word.strip("\"';()") for word in arg.split()]
     return words if any(_is_agent(runtime, word) for word in words) else [arg]
 

@@ -49,7 +49,7 @@ def _find(name: str, env: Mapping[str, str]) -> Path:
 
 
 def _quoted(arg: str) -> str:
-    """A quote is doubled, because cmd.exe would take `\\"` for the end of the quoted text."""
+    """Quote an argument for cmd.exe, in which a quote is escaped by doubling it."""
     if re.fullmatch(r"[\w./:\\-]+", arg):
         return arg
     return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", arg) + '"'

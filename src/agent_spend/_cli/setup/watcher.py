@@ -143,7 +143,10 @@ def _launchd() -> _Service:
 
 
 def _task_scheduler() -> _Service:
-    """A task gets the user's own variables. pythonw.exe opens no window."""
+    """Describe the task for Windows' Task Scheduler.
+
+    A task gets the user's own variables. pythonw.exe opens no window.
+    """
     path, task = Path(settings_file.path()).with_name(f"{_NAME}.xml"), ["/TN", _NAME]
     user = "\\".join(filter(None, [os.environ.get("USERDOMAIN"), getpass.getuser()]))
     program = str(Path(sys.executable).with_name("pythonw.exe"))

@@ -303,7 +303,10 @@ def _by_model(model_usage: object) -> Spend | None:
 
 
 def _running_total(dollars: object, breakdown: Spend | None) -> Spend | None:
-    """On a result that an old CLI held back, the breakdown is newer than the total."""
+    """Read a result's running total.
+
+    On a result that an old CLI held back, the breakdown is newer than the total.
+    """
     if (cost := usd(dollars)) is None:
         return breakdown if breakdown and breakdown.models else None
     if breakdown is None:

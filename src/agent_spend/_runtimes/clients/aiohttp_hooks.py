@@ -42,7 +42,10 @@ def _route(session: Any, /, method: str, str_or_url: Any, **options: Any) -> Rou
 
 
 def _was_free(error: BaseException) -> bool:
-    """With `raise_for_status`, a reply that is an error arrives as an exception."""
+    """Return whether a request that raised an error cost nothing.
+
+    With `raise_for_status`, a reply that is an error arrives as an exception.
+    """
     is_refused = 400 <= getattr(error, "status", 0) < 504
     return is_refused or any(kind.__name__ in _NEVER_SENT for kind in type(error).__mro__)
 

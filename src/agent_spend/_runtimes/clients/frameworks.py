@@ -27,7 +27,10 @@ def _hooks(runtime: str, module: str, describe: Describe, *functions: str) -> li
 
 
 def openai_agents(module: str) -> list[Hook]:
-    """`run_streamed` returns at once, so the hook is on the body of the task that it starts."""
+    """Return the hooks for the OpenAI Agents SDK.
+
+    `run_streamed` returns at once, so the hook is on the body of the task that it starts.
+    """
 
     def describe(_: Any, /, starting_agent: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
         session = getattr(options.get("session"), "session_id", None)
@@ -38,7 +41,10 @@ def openai_agents(module: str) -> list[Hook]:
 
 
 def pydantic_ai(module: str) -> list[Hook]:
-    """The hook is below `Agent.iter`, which names an agent after its caller's variable."""
+    """Return the hooks for Pydantic AI.
+
+    The hook is below `Agent.iter`, which names an agent after its caller's variable.
+    """
 
     def describe(prepared: Any) -> tuple[Any, Any]:
         return prepared.agent_name, prepared.state.conversation_id
@@ -73,7 +79,7 @@ def strands(module: str) -> list[Hook]:
 
 
 def strands_team(module: str) -> list[Hook]:
-    """A graph or a swarm is one run, and its agents are subagents."""
+    """Return the hooks that make one run of a graph or a swarm, with its agents as subagents."""
 
     def describe(team: Any, /, *_: Any, **__: Any) -> tuple[Any, Any]:
         return team.id, getattr(team.session_manager, "session_id", None)

@@ -160,7 +160,7 @@ class TurnWriter:
     def _begin(
         self, found: FoundTurn, origin: Origin, events: Sequence[Report], *, is_rest: bool
     ) -> Send:
-        """With `is_rest`, the send holds part of a turn that another send already counts."""
+        """Begin a send. With `is_rest`, it holds part of a turn that another send counts."""
         engine, turn = self._engine, found.turn
         send_id = f"{found.id}-{_digest(origin, *_keys(events))}" if is_rest else found.id
         started = Started(send_id, found.runtime, turn.started_ns, turn.agent_name)
