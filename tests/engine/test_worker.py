@@ -121,6 +121,7 @@ def test_a_thread_that_outruns_the_worker_loses_nothing(exported, monkeypatch):
     assert (exported.reasons, exported.costs) == ([None], [2000])
 
 
+@pytest.mark.slow
 def test_budgets_phases_and_collections_in_every_order_do_not_deadlock(service):
     service.run_quietly("""
         import faulthandler, itertools
@@ -148,6 +149,7 @@ def test_budgets_phases_and_collections_in_every_order_do_not_deadlock(service):
     assert service.sink.total("agent_spend.cost") == 120
 
 
+@pytest.mark.slow
 def test_generators_left_in_cycles_do_not_crash_the_process(service):
     source = """
         import gc
@@ -172,6 +174,7 @@ def test_generators_left_in_cycles_do_not_crash_the_process(service):
     assert len(service.sink.sends) == 3000
 
 
+@pytest.mark.stack
 def test_spend_that_an_outage_hid_reaches_its_phase_too(exported, server):
     spend("s", session_cost_usd=1)
     with server.stopped(), agent_spend.phase("work"):

@@ -12,6 +12,8 @@ from tests.ledger.support import locked
 from tests.run.runner import PLUGINS, metered, until
 from tests.watch.conftest import TOY, Session
 
+pytestmark = pytest.mark.slow
+
 COST = "agent_spend.cost"
 INSTRUMENT = ["opentelemetry-instrument"]
 BRIEF = {"OTEL_EXPORTER_OTLP_TIMEOUT": "0.5"}
@@ -55,7 +57,11 @@ def redis(service, tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "protocol", "ledger"),
-    [([], "http/protobuf", "sqlite"), (INSTRUMENT, "grpc", "sqlite"), ([], "grpc", "redis")],
+    [
+        ([], "http/protobuf", "sqlite"),
+        (INSTRUMENT, "grpc", "sqlite"),
+        pytest.param([], "grpc", "redis", marks=pytest.mark.stack),
+    ],
 )
 def test_the_next_start_delivers_what_a_service_spent_in_an_outage(
     service, request, launcher, protocol, ledger
@@ -141,6 +147,7 @@ def test_an_offline_watcher_is_killed(service):
     assert_delivered(service, [0.01, 0.01])
 
 
+@pytest.mark.stack
 def test_celery_prefork_children_export_at_a_warm_shutdown(service, tmp_path):
     with Redis(tmp_path / "broker") as broker:
         url = broker.url.partition("?")[0]
@@ -240,7 +247,7 @@ def test_flush_fails_only_while_a_running_process_cannot_deliver(service):
     assert flush(service).returncode == 0
 
 
-@pytest.mark.parametrize("ledger", ["redis", "sqlite"])
+@pytest.mark.parametrize("ledger", [pytest.param("redis", marks=pytest.mark.stack), "sqlite"])
 def test_the_ledger_stalls_while_a_service_ends_a_send_and_exits(service, request, ledger):
     server = request.getfixturevalue("redis") if ledger == "redis" else None
     path = service.box.home / "ledger.sqlite3"

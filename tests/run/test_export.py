@@ -62,6 +62,7 @@ def test_the_command_line_is_never_exported(run, sink):
     assert "secret" not in repr(sink.spans)
 
 
+@pytest.mark.slow
 def test_a_long_run_exports_as_it_goes_and_after_an_outage(run, sink):
     quick = {"OTEL_METRIC_EXPORT_INTERVAL": "200", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     command = metered("for line in sys.stdin: print(line, end='', flush=True)", runtime="toy")
@@ -83,6 +84,7 @@ def test_a_long_run_exports_as_it_goes_and_after_an_outage(run, sink):
     assert (len(sink.sends), run.undelivered()) == (2, 0)
 
 
+@pytest.mark.slow
 def test_metrics_go_out_every_five_seconds_unless_told_otherwise(run, sink):
     command = metered("for line in sys.stdin: print(line, end='', flush=True)", runtime="toy")
     process = run.start(command, **sink.env())
@@ -214,6 +216,7 @@ def test_mutual_tls_and_headers_over_grpc(run, tls):
     assert (metadata["x-key"], span.attributes[COST]) == ("abc", 0.25)
 
 
+@pytest.mark.slow
 def test_without_an_endpoint_nothing_is_said_and_nothing_waits(run):
     done = run.box.run(metered(SPEND))
     assert (done.returncode, done.stderr, run.undelivered()) == (0, "", 0)
@@ -224,6 +227,7 @@ def test_without_an_endpoint_nothing_is_said_and_nothing_waits(run):
 
 @protocols
 @pytest.mark.parametrize("silent", [False, True])
+@pytest.mark.slow
 def test_a_dead_collector_gives_one_warning_and_is_not_waited_for(run, protocol, silent):
     with dead(silent=silent) as port:
         # Any wait for this timeout would outlast the test's own.
@@ -240,6 +244,7 @@ def test_with_the_memory_ledger_the_warning_says_that_it_is_lost(run):
 
 
 @protocols
+@pytest.mark.slow
 def test_concurrent_later_runs_deliver_it_once(run, sink, protocol):
     sink.stop()
     for _ in range(2):
@@ -254,6 +259,7 @@ def test_concurrent_later_runs_deliver_it_once(run, sink, protocol):
     assert run.undelivered() == 0
 
 
+@pytest.mark.slow
 def test_a_collector_that_answers_after_the_run_has_ended_gets_each_dollar_once(run, sink):
     sink.answer_delay = 20
     for _ in range(2):  # the second also repeats the first one's export
