@@ -4,10 +4,10 @@ The engine adds its sends' spend when the metrics are collected, so it knows wha
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
-from opentelemetry.metrics import CallbackOptions, Meter, Observation
+from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
 
 from agent_spend._base.guard import warn_once
@@ -110,18 +110,8 @@ class Metrics:
         self._tokens = add("agent_spend.tokens", "{token}", "Tokens, by types that do not overlap")
         self._phases = add("agent_spend.phases", "{phase}", "Finished phases")
         self._phase_cost = add("agent_spend.phase.cost", "{USD}", "Spend by phase outcome")
-        self._send_cost = meter.create_histogram(
-            "agent_spend.send.cost",
-            "{USD}",
-            "The cost of one send",
-            explicit_bucket_boundaries_advisory=_COST_BUCKETS,
-        )
-        self._send_duration = meter.create_histogram(
-            "agent_spend.send.duration",
-            "s",
-            "The duration of one send",
-            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
-        )
+        self._send_cost = _histogram(meter, "cost", "{USD}", _COST_BUCKETS)
+        self._send_duration = _histogram(meter, "duration", "s", _DURATION_BUCKETS)
         self._sessions, self._budgets = SessionGauge(meter), BudgetGauge(meter)
 
     def count(self, record: Record, more: Amounts, span: SpanContext) -> None:
@@ -155,7 +145,7 @@ class Metrics:
         self._phases.add(series, count)
         self._phase_cost.add((*series, *for_metrics(labels)), cost)
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         """Forget, in a forked child, what the parent has recorded and will export."""
         sdk_state.unlock(self._open)
         sums = self._cost, self._confirmed, self._sends, self._tokens
@@ -192,3 +182,8 @@ class Metrics:
         self._open_by_runtime = dict.fromkeys(self._open_by_runtime, 0) | found
         # The last collection can come after the ledger has closed, and must not open it again.
         self._budgets.refresh(engine.writer.ledger if engine.writer.is_open else None)
+
+
+def _histogram(meter: Meter, of: str, unit: str, buckets: Sequence[float]) -> Histogram:
+    name, text = f"agent_spend.send.{of}", f"The {of} of one send"
+    return meter.create_histogram(name, unit, text, explicit_bucket_boundaries_advisory=buckets)

@@ -34,9 +34,8 @@ def endpoint_of(exporter: object) -> str:
 
 def session_of(exporter: Any) -> Any:
     """Return an HTTP exporter's `requests` session, in the releases that follow no redirect."""
-    with suppress(AttributeError):
-        return exporter._client._transport._session
-    return None
+    transport = getattr(getattr(exporter, "_client", None), "_transport", None)
+    return getattr(transport, "_session", None)
 
 
 def resource_of(provider: Any) -> Any:

@@ -112,12 +112,13 @@ def start_phase(tracer: Tracer, phase: PhaseSums, started_ns: int | None) -> Spa
 def end_phase(
     span: Span, phase: PhaseSums, outcome: str, error_type: str | None, ended_ns: int
 ) -> None:
-    span.set_attribute(names.PHASE_OUTCOME, outcome)
-    span.set_attribute("agent_spend.phase.sends", phase.sends)
-    span.set_attribute("agent_spend.phase.unmetered_sends", phase.sends - phase.metered)
-    span.set_attributes(dict(zip(names.PHASE_TOKENS, phase.tokens, strict=False)))
-    if phase.known_cost is not None:
-        span.set_attribute("agent_spend.phase.cost.usd", dollars(phase.known_cost))
+    found: dict[str, Value | None] = {
+        names.PHASE_OUTCOME: outcome,
+        "agent_spend.phase.sends": phase.sends,
+        "agent_spend.phase.unmetered_sends": phase.sends - phase.metered,
+        "agent_spend.phase.cost.usd": usd(phase.known_cost),
+    }
+    span.set_attributes(known(found | dict(zip(names.PHASE_TOKENS, phase.tokens, strict=False))))
     if outcome not in ("passed", "cancelled"):
         span.set_attribute(names.ERROR_TYPE, error_type or outcome)
         span.set_status(StatusCode.ERROR)

@@ -7,8 +7,8 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import finalize
 
@@ -18,13 +18,13 @@ from opentelemetry.metrics import MeterProvider, NoOpMeter, NoOpMeterProvider, g
 from opentelemetry.trace import NoOpTracer, ProxyTracer, Span, Tracer, TracerProvider
 
 from agent_spend._base.forks import between_forks
-from agent_spend._base.guard import attempt, guarded
+from agent_spend._base.guard import attempt
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine.output import NoOutput, Output
-from agent_spend._export import child_spans, names, sdk_state, settings, spans
+from agent_spend._export import child_spans, names, sdk_state, settings, spans, tracking
 from agent_spend._export.child_spans import Children, RateLimit, RequestSpans
 from agent_spend._export.metrics import Metrics
-from agent_spend._export.tracking import Delivery, MetricTracker, SpanTracker, Tracker
+from agent_spend._export.tracking import MetricTracker, SpanTracker, Tracker
 from agent_spend._ledger.entries import Destination, Pending
 from agent_spend._model.counting import Progress
 from agent_spend._model.events import Charge, Started
@@ -102,7 +102,7 @@ class Telemetry:
         exporter = sdk_state.otlp_metric_exporter(providers[1])
         key = [*providers, processor, exporter, os.getpid()]  # a fork changes the resource
         if key != self._known_route[0]:
-            with _choice.lock:
+            with _process.lock:
                 of_spans = processor and SpanTracker.of(processor.span_exporter)
                 if of_spans is not None:
                     of_spans.processor = processor
@@ -122,14 +122,12 @@ class Telemetry:
             both = {"traces": of_spans, "metrics": of_metrics}
             stored = json.dumps(both | self._command, default=str)
             return Destination(hashlib.sha256(repr(urls).encode()).hexdigest()[:16], name, stored)
-        if self._has_meter() or (settings.backends() and self._has_tracer()):
+        has_tracer = not isinstance(self._real_tracer(), NoOpTracer | ProxyTracer)
+        if self._has_meter() or (settings.backends() and has_tracer and _is_sent("TRACES")):
             # Where another exporter sends to is unknown, so only the same service may take over.
             service = next((it.attributes.get("service.name") for it in resources if it), None)
             return Destination(f"service {service}", f"the exporter of {service}")
         return Destination()
-
-    def _has_tracer(self) -> bool:
-        return _is_sent("TRACES") and not isinstance(self._real_tracer(), NoOpTracer | ProxyTracer)
 
     def _has_meter(self) -> bool:
         if self._command or not _is_sent("METRICS"):
@@ -161,11 +159,11 @@ class Telemetry:
     ) -> bool:
         is_exported = span.is_recording() and span.get_span_context().trace_flags.sampled
         tracker = self._route().spans if is_exported else None
-        delivery = Delivery(send_id, set())
+        missing: set[int] = set()
 
         def expect(ending: Span) -> None:
             if tracker is not None and ending.is_recording():
-                tracker.expect(ending, delivery)
+                tracker.expect(ending, send_id, missing)
 
         expect(span)
         chosen = settings.backends() if settings.shows_usage(record) else []
@@ -193,9 +191,9 @@ class Telemetry:
         self._retry_at = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         if route.spans and route.spans.has_lost_spans():
-            _start_retry(route.spans, route.spans.send_all)
+            route.spans.retry(route.spans.send_all)
         if route.metrics and recovered:
-            _start_retry(route.metrics, lambda: self._export_recovered(recovered))
+            route.metrics.retry(lambda: self._export_recovered(recovered))
 
     def _export_recovered(self, recovered: Sequence[Output]) -> None:
         for output in recovered:
@@ -218,7 +216,7 @@ class Telemetry:
             self._export_recovered(recovered)
 
         # On threads, so that the time limit holds against a collector that hangs.
-        threads = [_start(flush_spans), _start(flush_metrics)]
+        threads = [tracking.in_background(job) for job in (flush_spans, flush_metrics)]
         for thread in filter(None, threads):
             thread.join(max(0, deadline - time.monotonic()))
         if last and (tracker := route.metrics) is not None:
@@ -260,24 +258,13 @@ def _flush(provider: object) -> None:
     getattr(provider, "force_flush", bool)()
 
 
-def _start(job: Callable[[], None]) -> threading.Thread | None:
-    thread = threading.Thread(target=guarded(job), name="agent-spend-export", daemon=True)
-    with suppress(RuntimeError):  # from Python 3.12 on, no thread starts during exit
-        thread.start()
-        return thread
-    return None
-
-
-def _start_retry(tracker: Tracker, job: Callable[[], None]) -> None:
-    if tracker.is_running and not (tracker.retrying and tracker.retrying.is_alive()):
-        tracker.retrying = _start(job)
-
-
 def _is_sent(signal: str) -> bool:
     return os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() not in ("none", "console")
 
 
-class _Choice:
+class _Process:
+    """Holds the providers that this process has chosen."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.current: Telemetry | None = None
@@ -301,40 +288,42 @@ class _Choice:
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
-        for inherited in list(self.metrics.values()):
-            inherited.start_afresh()
+        for metrics in list(self.metrics.values()):
+            metrics.reset()
+        for tracker in list(tracking.trackers):
+            tracker.reset()
 
 
-_choice = _Choice()
+_process = _Process()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_choice.after_fork)
+    os.register_at_fork(after_in_child=_process.after_fork)
 
 
 def current() -> Telemetry:
     """Return what new sends export to: the providers given to `use`, else the global ones."""
-    return _choice.replacement or _choice.current or use(None, None)
+    return _process.replacement or _process.current or use(None, None)
 
 
 @contextmanager
 def replaced(by: Telemetry) -> Iterator[None]:
     """Export new sends to `by` until the block ends, even if the program calls `use` in it."""
-    before, _choice.replacement = _choice.replacement, by
+    before, _process.replacement = _process.replacement, by
     try:
         yield
     finally:
-        _choice.replacement = before
+        _process.replacement = before
 
 
 def use(tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None) -> Telemetry:
     """Export to these providers from now on. None keeps the one in use."""
-    with between_forks(), _choice.lock:
-        if (before := _choice.current) is not None:
+    with between_forks(), _process.lock:
+        if (before := _process.current) is not None:
             tracer_provider = tracer_provider or before.tracer_provider
             meter_provider = meter_provider or before.meter_provider
-        chosen = Telemetry(tracer_provider, meter_provider, _choice.metrics_for(meter_provider))
-        _choice.current = chosen
+        chosen = Telemetry(tracer_provider, meter_provider, _process.metrics_for(meter_provider))
+        _process.current = chosen
         return chosen
 
 
 def reset() -> None:
-    _choice.current = None
+    _process.current = None

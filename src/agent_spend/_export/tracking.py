@@ -3,15 +3,15 @@
 It also keeps our spans until they have arrived, so that lost ones can be sent again.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary, WeakSet
 
-from agent_spend._base.guard import attempt, warn_once
+from agent_spend._base.guard import attempt, guarded, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
 from agent_spend._engine.outbox import Outbox, span_delay
@@ -31,7 +31,7 @@ _FIRST_ANSWER_SECONDS, _LATER_ANSWER_SECONDS = 1.0, 5.0
 collected: ContextVar[tuple[object, int] | None] = ContextVar("agent_spend.collected", default=None)
 """The counters that this thread has just collected, and the collection's number."""
 
-_trackers: WeakSet["Tracker"] = WeakSet()
+trackers: WeakSet["Tracker"] = WeakSet()
 
 
 class Tracker:
@@ -44,24 +44,28 @@ class Tracker:
         self.is_quiet = False
         """If set, the exporter's own log is replaced by `failure`."""
         self.is_running = True
-        self.start_afresh()
+        self.reset()
         self._send, self._shut_down = exporter.export, exporter.shutdown
         exporter.export, exporter.shutdown = self._export, self._shutdown
         exporter.agent_spend_tracker = self
         if (session := sdk_state.session_of(exporter)) is not None:
             otlp.secured(session)
-        _trackers.add(self)
+        trackers.add(self)
 
     @classmethod
     def of(cls, exporter: Any) -> Self:
         return getattr(exporter, "agent_spend_tracker", None) or cls(exporter)
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self.failure: str | None = None
         """Why the latest export failed."""
         self.retrying: threading.Thread | None = None
         self._answer_due: dict[object, float] = {}
         self._has_worked, self._worked_at = False, time.monotonic()
+
+    def retry(self, job: Callable[[], None]) -> None:
+        if self.is_running and not (self.retrying and self.retrying.is_alive()):
+            self.retrying = in_background(job)
 
     def is_awaiting_answer(self) -> bool:
         return any(time.monotonic() < due for due in list(self._answer_due.values()))
@@ -94,6 +98,14 @@ class Tracker:
             _report(Outbox.close_if_done)
 
 
+def in_background(job: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=guarded(job), name="agent-spend-export", daemon=True)
+    with suppress(RuntimeError):  # from Python 3.12 on, no thread starts during exit
+        thread.start()
+        return thread
+    return None
+
+
 def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
     """Run a job on the worker. During exit it is always waited for."""
     if (engine := lifecycle.running()) is not None:
@@ -103,18 +115,13 @@ def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
             engine.worker.wait_fully(lane)
 
 
-class Delivery(NamedTuple):
-    """Names the spans that must all arrive before a send counts as delivered."""
-
-    send_id: str
-    span_ids: set[int]
-
-
 class _Span(NamedTuple):
     span: Any
-    delivery: Delivery | None
     lost_at: float
     """After this time, the SDK's queue must have dropped it."""
+    send_id: str | None
+    missing: set[int]
+    """The spans that must still arrive before that send counts as delivered. They share it."""
 
 
 class SpanTracker(Tracker):
@@ -122,18 +129,17 @@ class SpanTracker(Tracker):
 
     processor: Any
 
-    def start_afresh(self) -> None:
-        super().start_afresh()
+    def reset(self) -> None:
+        super().reset()
         self._lock = threading.RLock()
         self._waiting: dict[int, _Span] = {}
 
-    def expect(self, span: Any, delivery: Delivery | None) -> None:
+    def expect(self, span: Any, send_id: str | None, missing: set[int]) -> None:
         """Keep a span until it has arrived. Call it before the span ends."""
         lost_at = time.monotonic() + span_delay() + _LOST_AFTER_SECONDS
         with self._lock:
-            self._waiting.setdefault(span.context.span_id, _Span(span, delivery, lost_at))
-            if delivery is not None:
-                delivery.span_ids.add(span.context.span_id)
+            self._waiting.setdefault(span.context.span_id, _Span(span, lost_at, send_id, missing))
+            missing.add(span.context.span_id)
             if len(self._waiting) > MAX_SPANS:
                 del self._waiting[next(iter(self._waiting))]
 
@@ -159,17 +165,17 @@ class SpanTracker(Tracker):
     def _export(self, spans: Sequence[Any], *args: Any, **options: Any) -> Any:
         ours = [it for it in spans if getattr(it.instrumentation_scope, "name", "") == names.SCOPE]
         for span in ours:  # those of phases and requests are not known yet
-            self.expect(span, None)
+            self.expect(span, None, set())
         return self._attempt(lambda: self._send(spans, *args, **options), lambda: self._done(ours))
 
     def _done(self, spans: Sequence[Any]) -> None:
         with self._lock:
             found = [self._waiting.pop(span.context.span_id, None) for span in spans]
         complete = []
-        for span, delivery, _ in filter(None, found):
-            if delivery is not None:
-                delivery.span_ids.discard(span.context.span_id)
-                complete += [] if delivery.span_ids else [delivery.send_id]
+        for span, _, send_id, missing in filter(None, found):
+            missing.discard(span.context.span_id)
+            if send_id and not missing:
+                complete.append(send_id)
         if complete:
             _report(lambda outbox: outbox.spans_arrived(complete))
 
@@ -177,8 +183,8 @@ class SpanTracker(Tracker):
 class MetricTracker(Tracker):
     """Reports each collection that arrives."""
 
-    def start_afresh(self) -> None:
-        super().start_afresh()
+    def reset(self) -> None:
+        super().reset()
         self._corrections: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
     def _export(self, metrics_data: Any, *args: Any, **options: Any) -> Any:
@@ -200,12 +206,3 @@ class MetricTracker(Tracker):
             _report(lambda outbox: outbox.counters_arrived(counters, number), wait=True)
 
         return self._attempt(lambda: self._send(data, *args, **options), arrived)
-
-
-def _after_fork() -> None:
-    for tracker in list(_trackers):
-        tracker.start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

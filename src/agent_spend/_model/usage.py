@@ -11,6 +11,7 @@ from agent_spend._model.events import Basis, Charge, Ended, Event, SendInfo, Ses
 from agent_spend._model.record import Billing, Outcome, Reason, Tokens
 
 _SOURCES, _OUTCOMES, _REASONS = get_args(Basis), get_args(Outcome), get_args(Reason)
+_BILLINGS = (None, *get_args(Billing))
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True, repr_omit_defaults=True, gc=False):
@@ -150,7 +151,7 @@ def check(event: Event) -> None:
     if isinstance(event, Ended):
         is_sound, texts = event.outcome in _OUTCOMES and is_time(event.at_ns), (event.error_type,)
     elif isinstance(event, SendInfo):
-        is_sound = event.billing in (None, *get_args(Billing))
+        is_sound = event.billing in _BILLINGS
         texts = event.session_id, event.model, event.provider, event.saved_state
         texts += event.project, event.branch
     elif isinstance(event, SessionTotal):
