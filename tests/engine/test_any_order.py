@@ -36,7 +36,7 @@ MODEL = "claude-haiku-4-5"
 INPUT, OUTPUT = 1000, 5000  # its nanodollars for a token
 
 
-class Killed(Exception):
+class Killed(BaseException):
     pass
 
 

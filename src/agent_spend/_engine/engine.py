@@ -72,11 +72,11 @@ class Engine:
 
     # For any thread
 
-    def call(self, job: Callable[[], T], seconds: float = _COLLECTION_SECONDS) -> T | None:
+    def call(self, job: Callable[[], T], seconds: float | None = None) -> T | None:
         """Run a job on the worker, and return its result. Return None if the time runs out."""
         results: list[T] = []
         self.worker.post(lane := Lane(), lambda: results.append(job()))
-        self.worker.wait_fully(lane, seconds)
+        self.worker.wait_fully(lane, _COLLECTION_SECONDS if seconds is None else seconds)
         return results[0] if results else None
 
     def catch_up(self) -> None:
