@@ -38,7 +38,7 @@ def test_a_forked_child_exports_only_its_own(service, protocol):
     assert service.sink.total("agent_spend.phases") == 1
     assert len(processes(service)) == 2
     gauge = service.sink.points("agent_spend.session.cost")
-    assert sorted(point.value for point in gauge) == [1.25, 1.75, 8]
+    assert sorted(point.value for point in gauge) == [1.25, 1.75, 2, 8]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
