@@ -92,10 +92,11 @@ def test_gateways_and_clouds(box, send):
 
 
 @pytest.mark.parametrize("box", [OLDEST, NEWEST], indirect=True)
-def test_an_inference_profile_is_priced_by_the_model_that_replied(send):
+def test_an_inference_profile_is_a_guess_by_the_model_that_replied(send):
     profile = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/abc"
     command = *CLAUDE, "-p", "script: tool say", "--model", profile, *JSON
-    assert send(*command, CLAUDE_CODE_USE_BEDROCK="1").is_exact("estimated")
+    sent = send(*command, CLAUDE_CODE_USE_BEDROCK="1")
+    assert sent.says("cost.usd", "unmetered.reason") == (exactly(sent.bill), "guessed_price")
 
 
 def test_a_killed_send_has_its_advisor_and_its_region(send):
@@ -144,7 +145,9 @@ def test_every_request_is_known_when_the_send_ends(box, sink, output):
     assert json.loads(done.stdout.splitlines()[-1])["type"] == "result"
     chats = sorted((it for it in sink.spans if it.name.startswith("chat")), key=lambda it: it.start)
     costs = [span.attributes["agent_spend.request.cost.usd"] for span in chats]
-    assert costs == exactly([request["usd"] for request in box.provider.bill()])
+    assert costs == exactly([request["usd"] for request in box.provider.bill()]), str(
+        box.provider.bill()
+    )
     agents = [span.attributes["gen_ai.agent.name"] for span in chats]
     assert agents == ["claude", "general-purpose", "general-purpose", "claude"]
     assert sink.sends[0].start < chats[0].start < chats[-1].start < sink.sends[0].end

@@ -30,7 +30,8 @@ def past_the_limit(costs):
 
 
 def assert_stopped(span, costs):
-    assert past_the_limit(costs) in (0, 1)
+    assert len(costs) >= 2  # the input of the third request is enough to reach the limit
+    assert past_the_limit(costs) <= 1
     assert span.attributes["agent_spend.outcome"] == "cancelled"
     assert span.attributes["agent_spend.stopped_by"].startswith("send=")
     assert span.attributes["agent_spend.cost.usd"] == exactly(sum(costs))

@@ -77,6 +77,11 @@ def test_a_typed_session_is_booked_turn_by_turn(box, sink):
     prompted = [span for span in sink.sends if "agent_spend.unprompted" not in span.attributes]
     costs = [span.attributes["agent_spend.cost.usd"] for span in prompted]
     costs[1] += values(sink, "cost.usd")[2]  # the reply to the subagent's notice
+    # The input of the reply that Esc cut off counts, if the CLI had time to write its first block.
+    files = "".join(path.read_text() for path in box.home.rglob("*.jsonl"))
+    hung = (it for it in box.provider.bill() if it["step"] == "hang")
+    cut = sum(it["start_usd"] for it in hung if it["message_id"] in files)
+    bills[-1] += cut
     assert costs == exactly(bills)
     outcomes = [span.attributes["agent_spend.outcome"] for span in prompted]
     assert outcomes == ["passed"] * 4 + ["failed", "cancelled"]
@@ -85,7 +90,7 @@ def test_a_typed_session_is_booked_turn_by_turn(box, sink):
         (span.attributes["team"], span.attributes["agent_spend.billing"]) for span in sink.sends[:3]
     } == {("project", "api")}
     assert paid(box, titles=True) > 0
-    assert sum(values(sink, "cost.usd")) == exactly(box.provider.billed_usd())
+    assert sum(values(sink, "cost.usd")) == exactly(box.provider.billed_usd() + cut)
     assert_booked(box, sink, *values(sink, "cost.usd"))
 
 
@@ -145,7 +150,10 @@ def test_a_turn_that_is_sent_to_the_background_is_counted_once(box, sink):
         (box.cwd / "released").touch()
         sink.wait_for(lambda: len({it.attributes[SESSION] for it in sink.sends}) > 1)
     total = report(box)["total"]
-    assert paid(box) - 1e-6 <= total["cost_usd"] <= box.provider.billed_usd() + 1e-6
+    # The oldest CLI saves no total, and never writes the reply whose tool was running.
+    held = next(it["usd"] for it in box.provider.bill() if it["step"] == "hold")
+    least = paid(box) - (held if box.version == GENERATIONS[0] else 0)
+    assert least - 1e-6 <= total["cost_usd"] <= box.provider.billed_usd() + 1e-6
     assert (total["sends"], total["lower_bound"]) == (2, False)
 
 
