@@ -40,6 +40,6 @@ def test_the_demo_exports_the_bill_and_prints_what_the_readme_shows():
 def test_the_demos_programs_refuse_to_run_against_a_real_provider(app):
     python = sys.executable if app == "app" else libraries.environment(*FRAMEWORK) / "bin/python"
     with Sandbox() as box:
-        done = box.run([python, ROOT / f"demo/{app}.py"])
+        done = box.run([python, ROOT / f"tools/demo/{app}.py"])
     assert done.returncode == 1
     assert "dev.py demo" in done.stderr

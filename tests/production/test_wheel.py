@@ -1,22 +1,41 @@
-"""The wheel, installed with its declared dependencies alone, far from the checkout."""
+"""The package, installed with its declared dependencies alone, far from the checkout."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import agent_spend
 
 ROOT = Path(__file__).parents[2]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
-def test_the_installed_wheel_works(service, tmp_path):
-    scripts = tmp_path / "venv/bin"
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+def wheel(folder):
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """Commits the checkout as it is, less what Git ignores, to a repository of its own."""
+    git = ["git", f"--git-dir={folder}/.git", f"--work-tree={ROOT}"]
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    env = {"PATH": str(Path(shutil.which("git")).parent), "HOME": str(folder)}
+    subprocess.run(["git", "init", "-q", folder], check=True, env=env)
+    subprocess.run([*git, "add", "--all"], check=True, env=env, cwd=ROOT)
+    subprocess.run([*git, *author, "commit", "-qm", "test"], check=True, env=env, cwd=ROOT)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("make", [wheel, git_url])
+def test_the_installed_package_works(service, tmp_path, make):
+    scripts, origin = tmp_path / "venv/bin", make(tmp_path / "origin")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", scripts.parent], check=True)
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
     subprocess.run(
-        [*pip, "--python", scripts / "python", "install", "--no-compile", wheel], check=True
+        [*PIP, "--python", scripts / "python", "install", "--no-compile", origin], check=True
     )
 
     source = """
@@ -36,5 +55,17 @@ def test_the_installed_wheel_works(service, tmp_path):
 
     assert Path("py.typed") in files(package)
     assert files(package) == files(ROOT / "src/agent_spend")
-    version = service.box.run([scripts / "agent-spend", "--version"])
-    assert agent_spend.__version__ in version.stdout
+
+    def command(*args):
+        done = service.box.run([scripts / "agent-spend", *args])
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    home = service.box.home
+    assert agent_spend.__version__ in command("--version")
+    assert "$1.00" in command()
+    command("report", "--by", "model", "--html", home / "spend.html")
+    assert "claude-haiku-4-5" in (home / "spend.html").read_text()
+    (home / ".claude").mkdir(exist_ok=True)
+    command("setup", "hooks")
+    assert str(scripts) in (home / ".claude/settings.json").read_text()

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-RECORDINGS = Path(__file__).resolve().parent.parent / "tests/recordings"
+RECORDINGS = Path(__file__).resolve().parents[2] / "tests/recordings"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Builds the servers from the Go modules pinned in stack/go, into the cache."""
+"""Builds the servers from the Go modules pinned in go/, into the cache."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ def serve(sends: int, requests: int) -> None:
 
 def measure(sends: int, requests: int) -> None:
     with OtlpSink() as sink, Sandbox() as box:
-        env = sink.env() | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        env = sink.env() | {"PYTHONPATH": str(Path(__file__).parents[2])}
         process = box.popen(["python", "-c", SERVICE.format(sends, requests)], **env)
         assert process.stdout
         process.stdout.readline()

@@ -22,7 +22,7 @@ from harness.toolchain import cached
 
 SETS = ("openai3", "openai2")
 
-_ROOT = Path(__file__).resolve().parents[2]
+_ROOT = Path(__file__).resolve().parents[3]
 _PROJECT = tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]
 
 
@@ -49,7 +49,7 @@ def sandbox(name: str, *only: str) -> Iterator[Sandbox]:
         box.provider = provider
         box.env |= provider.environment()
         box.env["PATH"] = f"{scripts}{os.pathsep}{box.env['PATH']}"
-        paths = _ROOT / "src", _ROOT, _entry_point(box.home.parent / "site")
+        paths = _ROOT / "src", _ROOT / "tools", _ROOT, _entry_point(box.home.parent / "site")
         box.env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
         yield box
 

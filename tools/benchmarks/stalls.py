@@ -136,7 +136,7 @@ def serve(case: str) -> None:
 def measure(case: str) -> float:
     with Sandbox() as box:
         source = f"from benchmarks.stalls import serve; serve({case!r})"
-        done = box.run([sys.executable, "-c", source], PYTHONPATH=str(Path(__file__).parents[1]))
+        done = box.run([sys.executable, "-c", source], PYTHONPATH=str(Path(__file__).parents[2]))
     if done.returncode:
         sys.exit(done.stderr)
     return float(done.stdout) * 1000

@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks import peers
 from harness.sandbox import Sandbox
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SENDS_A_TURN = {3: 100, 200: 8, 2000: 1}  # by messages a send; each is about 25 ms
 TURNS = 30  # in one round
 SLOW_SECONDS = 1.0  # a contestant that needs more to warm up is timed by that alone

@@ -12,7 +12,7 @@ from pathlib import Path
 from harness.browser import open_page
 from harness.sandbox import Sandbox
 
-PICTURE = Path(__file__).parents[1] / "docs/chart.png"
+PICTURE = Path(__file__).parents[2] / "docs/chart.png"
 PROJECTS = {"api": 6, "web": 4, "search": 2, "infra": 1}
 MODELS = "claude-opus-4-5", "claude-sonnet-4-5", "claude-haiku-4-5"
 

@@ -2,4 +2,4 @@
 
 from pathlib import Path
 
-CONFIG = Path(__file__).resolve().parent.parent / "collector-config"
+CONFIG = Path(__file__).resolve().parents[2] / "collector-config"

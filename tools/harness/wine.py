@@ -23,7 +23,7 @@ from harness.sandbox import Argv, Sandbox
 from harness.toolchain import Missing, cached
 
 PYTHON = "3.12.14"
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 # No messages of Wine's own, no offer to download Mono or Gecko, and no entries in the user's menu.
 _QUIET = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe="}
 # Wheels that are built with Rust need this function, which Wine 8 lacks.
