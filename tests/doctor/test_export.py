@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import certifi
 import grpc
 import pytest
 import yaml
@@ -161,7 +162,7 @@ def test_tls_with_a_private_authority(doctor, web, traces_only, certificate, pro
     address = traces_only(certificate) if protocol == GRPC else web(certificate=certificate)
     settings = otlp(endpoint=f"https://{address}", protocol=protocol, headers=f"x-key={SECRET}")
     assert "Set OTEL_EXPORTER_OTLP_CERTIFICATE" in doctor(**settings).of("problem", "traces")
-    settings |= otlp(certificate=certificate)
+    settings |= otlp(certificate=certificate) | {"REQUESTS_CA_BUNDLE": certifi.where()}
     assert "with TLS) accepts data" in doctor(**settings).of("ok", "traces")
     settings |= otlp(endpoint=f"http://{address}")
     assert "with https://" in doctor(**settings).of("problem", "traces")

@@ -73,6 +73,13 @@ def test_a_loop_is_stopped_and_the_next_prompt_is_refused(agent, version):
         assert recorded(box) <= box.provider.billed_usd() + 1e-9
 
 
+def test_a_subagents_loop_is_stopped_and_so_is_its_parent():
+    with Sandbox("claude") as box:
+        set_up(box, AGENT_SPEND_BUDGETS="session=0.03 stop")
+        box.run([*AGENTS["claude"][0], "script: agent:" + "+".join(["long"] * 9) + " tool tool"])
+        assert after_crossing(box, 0.03) in (0, 1), paid(box)
+
+
 def test_claudes_terminal_ui_is_stopped_shows_why_and_stays_usable():
     with Sandbox("claude") as box:
         onboard(box)

@@ -42,6 +42,11 @@ def test_it_is_read_however_it_was_saved(box, file, content):
     assert budgets(box) == (["total=$5.00/day", "session=$1.00"], "")
 
 
+def test_it_is_read_in_an_ascii_locale(box, file):
+    file.write_text(CLEAN)
+    assert len(budgets(box, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")[0]) == 2
+
+
 def test_a_variable_wins_even_when_it_is_empty(box, file):
     file.write_text(CLEAN)
     assert budgets(box, AGENT_SPEND_BUDGETS="session=2") == (["session=$2.00"], "")

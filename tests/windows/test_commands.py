@@ -1,10 +1,13 @@
 """The API and the other commands on Python for Windows, under Wine."""
 
 import json
+import shutil
+from functools import partial
 from subprocess import PIPE
 
 import pytest
 
+from tests.claude.written import Session
 from tests.run.file_plugin.notes_runtime import Notes
 from tests.run.runner import until
 
@@ -89,3 +92,22 @@ def test_doctor_finds_no_problem(windows, sink):
     found = json.loads(windows.run([*COMMAND, "doctor", "--json"], **sink.env()).stdout)
     assert [it for it in found["findings"] if it["level"] == "problem"] == []
     assert {"acme", "ledger"} <= {it["subject"] for it in found["findings"] if it["level"] == "ok"}
+
+
+def test_a_hook_reads_the_settings_file_records_in_the_background_and_refuses(windows, request):
+    def hook(moment):
+        done = windows.run([*COMMAND, "hook", "claude", moment], input="{}")
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    for folder in "AppData/Roaming/agent-spend", ".claude":
+        request.addfinalizer(partial(shutil.rmtree, windows.profile / folder))
+    output(windows, "setup", "hooks", "claude", AGENT_SPEND_BUDGETS="total=0.05/month")
+    assert hook("prompt") == ""
+    session = Session(windows.profile / ".claude", entrypoint="cli")
+    session.prompt()
+    session.reply(99_500)
+    assert hook("end") == ""
+    assert "is used up: $0.10 spent" in hook("prompt")
+    assert output(windows, "statusline").startswith("today $0.10 |")
+    until(lambda: not [*windows.profile.glob("AppData/Local/agent-spend/*-hooks/*.[rs]*")])

@@ -31,7 +31,7 @@ def load() -> list[str]:
     settings, mistakes = read()
     loaded.update(settings.keys() - os.environ.keys())
     for name, value in settings.items():
-        os.environ.setdefault(name, value)
+        os.environ.setdefault(name, os.fsdecode(value.encode()))  # the locale may be ASCII
     return mistakes
 
 

@@ -81,6 +81,8 @@ def _session(*, retry: bool) -> Any:
         def request(self, *args: Any, **options: Any) -> requests.Response:
             # Some servers refuse the empty body of doctor's export. This is one empty resource.
             options["data"] = options.get("data") or b"\x0a\x00"
+            # Left on the session, our certificate would lose to REQUESTS_CA_BUNDLE.
+            options.setdefault("verify", self.verify)
             try:
                 return super().request(*args, **options)
             except (requests.ConnectionError, requests.Timeout) as error:
