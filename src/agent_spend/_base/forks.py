@@ -41,7 +41,10 @@ def _has_others(threads: Iterable[int]) -> bool:
     return bool({*threads} - {get_ident()})
 
 
-def _before_fork() -> None:
+def before_fork() -> None:
+    """Wait for the other threads. It may be registered more than once."""
+    if get_ident() in _forking:
+        return
     _forking.append(get_ident())
     deadline = time.monotonic() + WAIT_SECONDS
     while _has_others(_inside) and time.monotonic() < deadline:
@@ -62,7 +65,7 @@ def _after_fork_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork,
+        before=before_fork,
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )

@@ -199,6 +199,8 @@ def _after_fork_in_child() -> None:
 
 forks.when_clear.append(_pause_worker)
 if hasattr(os, "register_at_fork"):
+    # The last hook runs first. The worker cannot pause once the hook of `logging` has its lock.
+    os.register_at_fork(before=forks.before_fork)
     os.register_at_fork(
         before=guarded(sigterm.block_for_fork),
         after_in_parent=_after_fork_in_parent,
