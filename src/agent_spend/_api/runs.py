@@ -1,7 +1,7 @@
 """Provides `Run` and `Request`, which meter agents that call their models from this process."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from copy import copy
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -125,14 +125,9 @@ class Request:
         """
         if scope_of(context := get_current()).is_inside_adapter:
             return None
-        request = cls(runtime, context)
-        try:
-            if asked := request._send.ask():
+        with (request := cls(runtime, context))._checking() as must_wait:
+            if must_wait:
                 request._send.engine.worker.wait_fully(request._send)
-            request._send.proceed(asked)
-        except BaseException:
-            request._send.release(request)
-            raise
         return request
 
     @classmethod
@@ -140,15 +135,20 @@ class Request:
         """Do `begin` on an event loop. It suspends only if there is a budget to check."""
         if scope_of(context := get_current()).is_inside_adapter:
             return None
-        request = cls(runtime, context)
-        try:
-            if asked := request._send.ask():
+        with (request := cls(runtime, context))._checking() as must_wait:
+            if must_wait:
                 await request._send.settled()
-            request._send.proceed(asked)
-        except BaseException:
-            request._send.release(request)
-            raise
         return request
+
+    @contextmanager
+    def _checking(self) -> Iterator[bool]:
+        """Check the budgets, while the block waits for the worker's answer."""
+        try:
+            yield (asked := self._send.ask()) is not None
+            self._send.proceed(asked)
+        except BaseException:
+            self._send.release(self)
+            raise
 
     def end(self, read: Callable[[], Iterable[Report]], ended: Ended) -> None:
         """Report the request, once. `ended` counts only if the request is a send of its own.

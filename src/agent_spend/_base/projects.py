@@ -40,8 +40,8 @@ def checkout_of(folder: str | None, at_ns: int | None = None) -> Checkout:
     with suppress(OSError, ValueError, RuntimeError):
         if folder := working_folder() if folder == "." else folder:
             project, head = _repository(folder, time.monotonic() // _REMEMBER_SECONDS)
-            if head and (at_ns is None or head.stat().st_mtime_ns <= at_ns):
-                branch = _value(head, "ref: refs/heads/")
+            if head and (found := head.stat()) and (at_ns is None or found.st_mtime_ns <= at_ns):
+                branch = _branch(head, found.st_mtime_ns, found.st_ino)
     # A repository in Git's reftable format has only this placeholder in the file.
     return Checkout(project, None if branch == ".invalid" else branch)
 
@@ -65,6 +65,11 @@ def _repository(folder: str, _period: float) -> tuple[str, Path | None]:
             # A folder that is gone may have been a worktree, on a branch of its own.
             return _from_home(root), git / "HEAD" if start.exists() else None
     return _from_home(start), None
+
+
+@lru_cache(maxsize=64)
+def _branch(head: Path, *_version: int) -> str | None:
+    return _value(head, "ref: refs/heads/")
 
 
 def _value(file: Path, prefix: str) -> str | None:

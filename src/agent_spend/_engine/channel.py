@@ -125,7 +125,8 @@ class Channel(Lane, Generic[D]):
         if not (scope := scope_of(get_current())).has_budgets:
             return None
         asked = Admission(scope, runtime, session_id, refusable=refusable, sends=sends)
-        self.engine.worker.post(Lane(), self.engine.limits.admit, asked, self._output())
+        limits = self.engine.limits
+        self.engine.worker.post(Lane(), limits.check, asked, self._output(), limits.admit)
         return asked
 
     def _open(

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
-from agent_spend._base.guard import guarded
+from agent_spend._base.guard import attempt, guarded
 from agent_spend._base.notices import Notice
 from agent_spend._contract.decoder import Exit
 from agent_spend._engine.groups import PhaseSums
@@ -68,7 +68,7 @@ class Engine:
         """A job to be done before a normal exit."""
         self._stopping: dict[Send, _Stop] = {}
         self._closing: list[ActiveChannel] = []
-        self.worker = Worker(self.recorder.write_ended, self._tick)
+        self.worker = Worker(self._end_batch, self._tick)
 
     # For any thread
 
@@ -141,6 +141,10 @@ class Engine:
             ):
                 send.stopped_by, send.refusal = budget, refusal
                 self._stopping[send] = _Stop(budget, refusal, attempt + 1, now + _ESCALATE_SECONDS)
+
+    def _end_batch(self) -> None:
+        attempt(self.recorder.write_ended)
+        self.limits.answer()
 
     def _tick(self) -> float | None:
         """Do the timed work. Return how long the worker may sleep, or None for the usual time."""

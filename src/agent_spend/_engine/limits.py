@@ -1,8 +1,9 @@
 """Applies budgets to sends: refuses one before it starts, or says that it must be stopped."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
+from agent_spend._base.guard import attempt
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.output import Output
 from agent_spend._engine.recorder import Recorder
@@ -34,39 +35,59 @@ class Admission:
             message = "a budget that fails closed could not be checked"
             self.refusal = BudgetExceeded(message, budget=rule.spelled())
 
+    def shares(self) -> list[Share]:
+        return list(shares(self.scope.rules, self.runtime, self.session_id, self.scope.labels))
+
     def raise_refusal(self) -> None:
         if self.refusal is not None:
             raise self.refusal
+
+
+Decide = Callable[[Admission, list[Use]], None]
 
 
 class Limits:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._warned: shared_budgets.Warned = set()
+        self._waiting: list[tuple[Admission, Output, Decide]] = []
         self._checked: dict[Send, Record | None] = {}
         """Each running send's record when its shared budgets were last read, oldest first."""
 
-    def admit(self, asked: Admission, output: Output) -> None:
-        """Counts a new send against every budget, or refuses it and counts it in none."""
-        self._recorder.write_all()
-        scope, refusal = asked.scope, None
-        if wanted := list(shares(scope.rules, asked.runtime, asked.session_id, scope.labels)):
-            ledger = self._recorder.writer.ledger
-            uses = shared_budgets.read(ledger, wanted, admitting=asked.refusable)
-            output.counters.watch_budgets(uses)
+    def check(self, asked: Admission, output: Output, decide: Decide) -> None:
+        """Has `decide` answer an admission at the end of the worker's batch."""
+        self._waiting.append((asked, output, decide))
+
+    def answer(self) -> None:
+        """Answers all the admissions that wait, with one write and one read of the ledger."""
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        self._recorder.write_spent()
+        under = {asked: asked.shares() for asked, _, _ in waiting}
+        wanted = list({share: None for found in under.values() for share in found})
+        uses = {}
+        if wanted:
+            ledger, admitting = self._recorder.writer.ledger, any(it.refusable for it in under)
+            uses = {it.share: it for it in shared_budgets.read(ledger, wanted, admitting=admitting)}
             self._recorder.webhook.note(lambda: wanted)
-            refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
-        for allowance in scope.allowances if asked.refusable else ():
+        for asked, output, decide in waiting:
+            own = [uses[share] for share in under[asked]]
+            output.counters.watch_budgets(own)
+            attempt(decide, asked, own)
+
+    def admit(self, asked: Admission, uses: list[Use]) -> None:
+        """Counts a new send against every budget, or refuses it and counts it in none."""
+        refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
+        for allowance in asked.scope.allowances if asked.refusable else ():
             refusal = refusal or allowance.refusal(billing.configured())
         if refusal is None:
-            for allowance in scope.allowances:
+            for allowance in asked.scope.allowances:
                 allowance.sends += asked.sends
         asked.refusal = refusal
 
-    def next_request(self, send: Send) -> BudgetExceeded | None:
+    def next_request(self, send: Send, uses: list[Use]) -> BudgetExceeded | None:
         """Returns why an open send must make no more requests, if a budget is used up."""
-        self._recorder.write_all()
-        uses = shared_budgets.read(self._recorder.writer.ledger, send.shares(), admitting=True)
         refusal = shared_budgets.refusal(uses, self._warned)
         for allowance in send.scope.allowances:
             if not allowance.limits.warn_only:

@@ -79,6 +79,13 @@ class Recorder:
         if batch:
             self._write(batch)
 
+    def write_spent(self) -> None:
+        """Write the sends that can count for a budget. Those with no cost yet wait for the tick."""
+        self.write_ended()
+        if batch := [send for send in self._changed if send.has_evidence]:
+            self._changed = {send: None for send in self._changed if not send.has_evidence}
+            self._write(batch)
+
     def take_late(self, written: list[Recovered]) -> None:
         """Export what the ledger could work out only after a send's span had ended."""
         for send_id, row, left_out, session_cost in written:

@@ -15,6 +15,7 @@ from agent_spend._engine.limits import Admission
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.send import Send
+from agent_spend._engine.shared_budgets import Use
 from agent_spend._model.events import Ended, SendInfo
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.usage import Report, Usage
@@ -72,7 +73,7 @@ class RequestSend(Channel[Decoder]):
             return None
         runtime, _, session_id = self.names
         asked = Admission(self.scope, runtime, session_id, refusable=True)
-        self.engine.worker.post(self, self._check, asked)
+        self.engine.worker.post(self, self.engine.limits.check, asked, self._output(), self._decide)
         return asked
 
     def proceed(self, asked: Admission | None) -> None:
@@ -96,14 +97,14 @@ class RequestSend(Channel[Decoder]):
 
     # On the worker
 
-    def _check(self, asked: Admission) -> None:
+    def _decide(self, asked: Admission, uses: list[Use]) -> None:
         if self.refusal is not None:
             asked.refusal = self.refusal
         elif not self._is_counted:
-            self.engine.limits.admit(asked, self._output())
+            self.engine.limits.admit(asked, uses)
             self._is_counted = asked.refusal is None
         else:
-            asked.refusal = self.engine.limits.next_request(self._send) if self._send else None
+            asked.refusal = self._send and self.engine.limits.next_request(self._send, uses)
 
     def _report(self, read: Callable[[], Iterable[Report]], subagent: str | None) -> None:
         assert self._send is not None
