@@ -25,7 +25,7 @@ CLIENTS = [
     (NEW, "openai", f"{OPENAI} aiohttp"),
     (NEW, "anthropic", "create stream raw async-stream tool-runner"),
     (NEW, "anthropic", combined("vertex bedrock", "-stream")),
-    (NEW, "genai", "sync stream async async-stream"),
+    (NEW, "genai", "sync stream async async-stream vertex"),
     (NEW, "bedrock", "converse stream invoke invoke-stream"),
     (OLD, "openai", OPENAI),
     (OLD, "litellm", combined("openai anthropic gemini bedrock", "-stream -async")),

@@ -16,7 +16,8 @@ from harness.sandbox import PIPE, Sandbox
 from tests.ledger.servers import Redis
 
 CONTESTANTS = ("agent_spend", "openinference", "logfire")
-REQUESTS_A_TURN = {0: 100, 500: 4}  # by chunks in the reply; 0 is a whole reply
+# Each has the messages of a request, the chunks of its reply (0 if whole), and a turn's requests.
+CASES = {"a request": (1, 0, 100), "20 messages": (20, 0, 50), "500 chunks": (1, 500, 4)}
 BUDGET = "tenant=1000000/day"
 
 
@@ -34,16 +35,14 @@ class Process:
 
 
 def added_cpu(box: Sandbox, turns: int) -> None:
-    print(f"{'Added CPU, ms':<16}{'a request':>12}{'500 chunks':>12}")
+    print(f"{'Added CPU, ms':<16}" + "".join(f"{case:>12}" for case in CASES))
     twin, alone = Process(box, "nothing"), {}
     for name in CONTESTANTS:
         process, row = Process(box, name), f"{name:<16}"
-        for chunks, count in REQUESTS_A_TURN.items():
-            both = [
-                [it.ask("cpu", chunks, count) for it in (process, twin)] for _ in range(turns + 1)
-            ]
+        for case, sizes in CASES.items():
+            both = [[it.ask("cpu", *sizes) for it in (process, twin)] for _ in range(turns + 1)]
             row += f"{statistics.median(own - bare for own, bare in both[1:]) * 1000:>12.2f}"
-            alone[chunks] = statistics.median(bare for _, bare in both[1:])
+            alone[case] = statistics.median(bare for _, bare in both[1:])
         process.close()
         print(row, flush=True)
     print(f"{'the client alone':<16}" + "".join(f"{it * 1000:>12.2f}" for it in alone.values()))

@@ -12,7 +12,11 @@ import httpx2
 import openai
 import psutil
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.metrics.export import (
+    MetricExporter,
+    MetricExportResult,
+    PeriodicExportingMetricReader,
+)
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
@@ -29,9 +33,20 @@ MODEL_SECONDS = 0.05
 TENANTS = 20
 
 
-class Exporter(SpanExporter):
+class NoSpans(SpanExporter):
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         return SpanExportResult.SUCCESS
+
+
+class NoMetrics(MetricExporter):
+    def export(self, *_: object, **__: object) -> MetricExportResult:
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, *_: object, **__: object) -> bool:
+        return True
+
+    def shutdown(self, *_: object, **__: object) -> None:
+        pass
 
 
 class Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
@@ -54,12 +69,11 @@ def reply(chunks: int) -> httpx2.Response:
 
 class Worker:
     def __init__(self, contestant: str) -> None:
-        self._tracers, self._reader = TracerProvider(), InMemoryMetricReader()
-        self._processor = BatchSpanProcessor(Exporter())
+        self._tracers, self._processor = TracerProvider(), BatchSpanProcessor(NoSpans())
+        self._meters = MeterProvider([PeriodicExportingMetricReader(NoMetrics(), 5000)])
         self._tracers.add_span_processor(self._processor)
         if contestant == "agent_spend":
-            meters = MeterProvider([self._reader])
-            agent_spend.instrument(tracer_provider=self._tracers, meter_provider=meters)
+            agent_spend.instrument(tracer_provider=self._tracers, meter_provider=self._meters)
         elif contestant == "openinference":
             from openinference.instrumentation.openai import OpenAIInstrumentor
 
@@ -70,18 +84,20 @@ class Worker:
             logfire.configure(additional_span_processors=[self._processor], console=False)
             logfire.instrument_openai()
 
-    def cpu(self, chunks: int, count: int) -> float:
+    def cpu(self, messages: int, chunks: int, count: int) -> float:
         """Return one request's seconds of CPU on all threads, so background work counts too."""
         http = httpx2.Client(transport=httpx2.MockTransport(lambda _: reply(chunks)))
         create = openai.OpenAI(http_client=http).chat.completions.create
+        question = {**QUESTION, "messages": QUESTION["messages"] * messages}
         started = time.process_time()
         for _ in range(count):
             if chunks:
-                list(create(**QUESTION, **STREAM))
+                list(create(**question, **STREAM))
             else:
-                create(**QUESTION)
+                create(**question)
         catch_up()
         self._processor.force_flush()
+        self._meters.force_flush()
         return (time.process_time() - started) / count
 
     def load(self, rate: int, seconds: int) -> list[float]:

@@ -1,10 +1,16 @@
 """The google-genai client, with automatic function calling."""
 
 import asyncio
+import os
 
 from google import genai
 
 MODEL = "gemini-2.5-flash"
+VERTEX = {
+    "vertexai": True,
+    "api_key": "dummy",
+    "http_options": {"base_url": os.environ["GOOGLE_GEMINI_BASE_URL"], "api_version": "v1"},
+}
 
 
 def step() -> str:
@@ -23,7 +29,7 @@ async def ask(prompt, mode):
 def run(prompt, mode):
     if mode.startswith("async"):
         return asyncio.run(ask(prompt, mode))
-    with genai.Client() as client:
+    with genai.Client(**VERTEX if mode == "vertex" else {}) as client:
         chat = client.chats.create(model=MODEL, config={"tools": [step]})
         return (
             chat.send_message(prompt).text
