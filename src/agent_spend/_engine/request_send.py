@@ -104,7 +104,8 @@ class RequestSend(Channel[Decoder]):
             self.engine.limits.admit(asked, uses)
             self._is_counted = asked.refusal is None
         else:
-            asked.refusal = self._send and self.engine.limits.next_request(self._send, uses)
+            send = self._send
+            asked.refusal = self.engine.limits.next_request(send, uses) if send else None
 
     def _report(self, read: Callable[[], Iterable[Report]], subagent: str | None) -> None:
         assert self._send is not None
