@@ -52,7 +52,7 @@ def costs(ledger, *closings):
 
 
 def fill(closings, setting=None):
-    """Books many sends, as the engine would in batches."""
+    """Records many sends, as the engine would in batches."""
     closings = iter(closings)
     with closing(Ledger(open_store(setting))) as ledger:
         while batch := list(islice(closings, 250)):

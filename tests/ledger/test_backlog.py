@@ -1,6 +1,7 @@
 """A `Ledger` over a store that is locked, failing or forgetful, without the engine."""
 
 import sqlite3
+import threading
 import time
 from contextlib import closing
 from functools import partial
@@ -120,7 +121,7 @@ def test_a_total_that_was_in_doubt_is_recovered(server, ledger):
 
 def test_a_server_that_hangs_is_asked_once_and_then_only_by_the_probe(server, monkeypatch):
     def run(*args, real, **named):
-        callers.append(retries.threading.current_thread().name)
+        callers.append(threading.current_thread().name)
         return real(*args, **named)
 
     callers, store = [], open_store(server.url.replace(PATIENT, "socket_timeout=2"))

@@ -30,7 +30,7 @@ def test_an_inherited_total_only_sets_the_baseline(store, ledger):
     assert [found.reason for found in store.history(*EVER)] == ["no_baseline", None]
 
 
-def test_what_was_booked_without_a_total_is_taken_off_the_next(store, ledger):
+def test_what_was_recorded_without_a_total_is_taken_off_the_next(store, ledger):
     first, killed = total(10), entry(own=3, credit=3, credit_estimated=True, reason="no_result")
     assert costs(ledger, first, killed, total(20), total(21)) == [10, 3, 7, 1]
     assert [found.estimated for found in store.history(*EVER)] == [False, False, True, False]

@@ -24,7 +24,7 @@ def names(pending):
 
 
 def test_a_stopped_process_keeps_its_sends_and_a_killed_one_loses_them(service, adopter):
-    owner = start_owner(service, "ledger.post([opened('a')]); ledger.let_go(); say(); input()")
+    owner = start_owner(service, "ledger.post([opened('a')]); ledger.disconnect(); say(); input()")
     hear(owner)
     owner.send_signal(signal.SIGSTOP)
     until(lambda: state(owner.pid) == "T")
@@ -44,7 +44,7 @@ def test_looking_at_an_owner_in_the_same_process_does_not_end_it(service, adopte
 def test_a_fork_neither_ends_its_parent_nor_keeps_it_alive(service, adopter):
     source = """
         ledger.post([opened("parent")])
-        ledger.let_go()
+        ledger.disconnect()
         if (pid := os.fork()) == 0:
             del ledger
             other = Ledger(open_store())

@@ -14,7 +14,7 @@ DAY = 86_400
 
 @pytest.fixture
 def process(monkeypatch):
-    """One that books a send and prunes. It returns what a process with no setting then finds."""
+    """One that records a send and prunes. It returns what a process with no setting then finds."""
 
     def run(setting):
         with monkeypatch.context() as patch, closing(open_store()) as store:

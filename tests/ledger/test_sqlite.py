@@ -200,7 +200,7 @@ def test_a_damaged_file_is_kept_and_may_be_moved_aside(exported, path, warnings,
     assert booked() == [4]
 
 
-def test_no_damage_reaches_the_program_or_books_an_absurd_cost(exported, path):
+def test_no_damage_reaches_the_program_or_records_an_absurd_cost(exported, path):
     for number in range(30):
         spend(f"s{number}", session_cost_usd=1000)
     restart()

@@ -173,7 +173,7 @@ def _pause(released: threading.Event, seconds: float | None) -> None:
 
     def pause() -> None:
         if found.writer.is_open:
-            found.writer.ledger.let_go()
+            found.writer.ledger.disconnect()
         has_paused.set()
         released.wait(seconds)
         if found.worker.retired:  # a greenlet, in the child: the parent does the rest of its jobs

@@ -12,15 +12,7 @@ from typing import TypeVar
 from agent_spend._base.guard import logger, warn_once
 from agent_spend._ledger import retention, retries, store
 from agent_spend._ledger.backlog import Backlog, Cache
-from agent_spend._ledger.entries import (
-    Closing,
-    Destination,
-    Entry,
-    Pending,
-    Receipt,
-    Recovered,
-    is_watched,
-)
+from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, Recovered
 from agent_spend._ledger.page import Page, StoredSend, Wanted
 from agent_spend._ledger.posting import Posting, is_urgent, wanted_by
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
@@ -156,7 +148,7 @@ class Ledger:
         """Says whether this process may deliver the sends that were meant for an endpoint."""
         return endpoint in ("", UNKNOWN.endpoint, (self.destination or UNKNOWN).endpoint)
 
-    def let_go(self) -> None:
+    def disconnect(self) -> None:
         """Closes a file's connection, which must not cross a fork. This owner stays alive."""
         if not self._store.remote:
             self._store.close()
@@ -167,7 +159,7 @@ class Ledger:
         return self._take_recovered()
 
     def close(self, deadline: float = math.inf) -> list[Recovered]:
-        """Drains the backlog, gives up the rest of it, and leaves what is pending to an adopter."""
+        """Drains the backlog, gives up the rest of it, and leaves what is pending to others."""
         problem, (count, cost) = self._drain(deadline), self._backlog.drop_all()
         if count:
             logger.warning(
@@ -281,10 +273,8 @@ class Ledger:
             # If the send was lost, its adopter exports whatever else it cost.
             settlement = receipt.settlement or answer
             left_out = max(0, (settlement.cost or 0) - (answer.cost or 0))
-            row = entry.row.settled(settlement)
-            self._recovered.append(
-                Recovered(entry.send_id, row, left_out, settlement.session.spent)
-            )
+            row, spent = entry.row.settled(settlement), settlement.session.spent
+            self._recovered.append(Recovered(entry.send_id, row, left_out, spent))
 
     def _adopt(self, limit: int, turn: str | None) -> list[Pending]:
         if turn is not None or not self._adopting:
@@ -292,9 +282,9 @@ class Ledger:
             if self._store.remote and self._retries.was_faulty_within(store.LEASE_SECONDS / 3):
                 self.failure = self._retries.fault
                 return []  # live owners could not renew their leases either
-            chosen = (  # open turns come last, since most are left to the next watcher
+            chosen = (
                 (send_id, it.owner)
-                for send_id, it in sorted(found.items(), key=lambda item: is_watched(item[0]))
+                for send_id, it in found.items()
                 if it.owner != self._owner
                 and (self.may_adopt(it.endpoint) if turn is None else send_id == turn)
             )

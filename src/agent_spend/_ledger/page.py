@@ -53,26 +53,25 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class Changes:
-    sends: dict[str, StoredSend] = field(default_factory=dict)
-    sessions: dict[SessionKey, Session] = field(default_factory=dict)
-    holders: dict[str, str] = field(default_factory=dict)
-    charges: dict[tuple[str, int], Charge] = field(default_factory=dict)
-    """By send and place."""
-    unpriced: dict[Scope, list[Unpriced]] = field(default_factory=dict)
-    totals: Additions = field(default_factory=Additions)
-
-
-@dataclass
-class Page:
-    """Holds what a store has read. What was wanted and is not here does not exist."""
-
+class _Records:
     sends: dict[str, StoredSend] = field(default_factory=dict)
     sessions: dict[SessionKey, Session] = field(default_factory=dict)
     holders: dict[str, str] = field(default_factory=dict)
     """For each key, the id of the send that has it."""
-    totals: Sums = field(default_factory=Sums)
     unpriced: dict[Scope, list[Unpriced]] = field(default_factory=dict)
+
+
+@dataclass
+class Changes(_Records):
+    charges: dict[tuple[str, int], Charge] = field(default_factory=dict)  # by send and place
+    totals: Additions = field(default_factory=Additions)
+
+
+@dataclass
+class Page(_Records):
+    """Holds what a store has read. What was wanted and is not here does not exist."""
+
+    totals: Sums = field(default_factory=Sums)
     changes: Changes = field(default_factory=Changes)
 
 

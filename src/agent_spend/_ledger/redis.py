@@ -11,16 +11,7 @@ from typing import Any
 
 from agent_spend._ledger import store
 from agent_spend._ledger.redis_server import TAG, Command, RedisServer
-from agent_spend._ledger.store import (
-    FORMAT,
-    TIMED,
-    Address,
-    Found,
-    Store,
-    StoreError,
-    Total,
-    Writes,
-)
+from agent_spend._ledger.store import FORMAT, Address, Found, Store, StoreError, Total, Writes
 from agent_spend._ledger.totals import Cell, Figures
 from agent_spend._model.encoding import decode, encode
 
@@ -118,7 +109,7 @@ def commands_for(writes: Writes) -> Iterator[Command]:
         yield ("HSET", table(name), key, record[0]) if record else ("HDEL", table(name), key)
         if record and record[1] is not None:
             yield "ZADD", _times(name), record[1], key
-        elif name in TIMED:
+        elif name in store.TIMED:
             yield "ZREM", _times(name), key
     for name in writes.emptied:
         yield "DEL", table(name)

@@ -135,10 +135,8 @@ class RedisServer:
         name: str = "",
     ) -> Any:
         commands = [*reads, *writes]
-        keys: list[Any] = [
-            _TURN,
-            *{it[-1] if it[0] == "XINFO" else it[1] for it in commands if it[0] != "SCAN"},
-        ]
+        keys: list[Any] = [it[-1 if it[0] == "XINFO" else 1] for it in commands if it[0] != "SCAN"]
+        keys = [_TURN, *set(keys)]
         words = chain.from_iterable((len(command), *command) for command in commands)
         args = digest, name, len(reads), *words
         script = self._script = self._script or self._connect()

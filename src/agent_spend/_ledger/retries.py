@@ -2,10 +2,10 @@
 
 import math
 import random
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from threading import Event, Thread
 from typing import NamedTuple, TypeVar
 
 from agent_spend._base.guard import warn_once
@@ -33,6 +33,8 @@ AT_EXIT = Timeout(3, math.inf)
 
 
 class Retries:
+    """Runs calls to a store, and remembers whether it is locked or down."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.fault: StoreError | None = None
@@ -42,8 +44,8 @@ class Retries:
         self._wait: tuple[float, object] | None = None  # since when, and at what progress
         self._retry_at = 0.0
         self._recovered_at = -math.inf
-        self._probe: threading.Thread | None = None
-        self._answers = threading.Event()
+        self._probe: Thread | None = None
+        self._answers = Event()
         self._jitter = random.Random()
 
     @property
@@ -56,7 +58,7 @@ class Retries:
 
     def read(self, reading: Callable[[], T]) -> T:
         """Reads, also after a failed write: a file that cannot be written can often be read."""
-        if self.fault is not None and self.is_down:
+        if self.is_down:
             raise StoreError(str(self.fault))
         try:
             return self._retrying(reading, NONE if self.is_locked else FIRST, math.inf)
@@ -69,12 +71,10 @@ class Retries:
 
     def write(self, writing: Callable[[], T], timeout: Timeout, deadline: float = math.inf) -> T:
         is_last = timeout is AT_EXIT
-        if self.fault is not None and self.is_down and not is_last:
+        if self.is_down and not is_last:
             raise StoreError(str(self.fault))
-        waited = (
-            self.is_locked and not self._others_write() and self._stalled_for() >= timeout.stalled
-        )
-        if waited and not is_last:
+        is_stalled = self.is_locked and not self._others_write()
+        if is_stalled and self._stalled_for() >= timeout.stalled and not is_last:
             timeout = NONE
         try:
             result = self._retrying(writing, timeout, deadline)
@@ -99,9 +99,7 @@ class Retries:
             return False
         self._retry_at = time.monotonic() + RETRY_SECONDS
         if self._store.remote:
-            self._probe = threading.Thread(
-                target=self._probe_server, name="agent-spend-probe", daemon=True
-            )
+            self._probe = Thread(target=self._probe_server, name="agent-spend-probe", daemon=True)
             with suppress(RuntimeError):  # no new threads while the interpreter exits
                 self._probe.start()
         return not self._store.remote

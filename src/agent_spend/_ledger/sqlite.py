@@ -18,17 +18,9 @@ from typing import Any
 
 import msgspec
 
+from agent_spend._ledger import store
 from agent_spend._ledger.owners import Owners
-from agent_spend._ledger.store import (
-    FORMAT,
-    Address,
-    Found,
-    Store,
-    StoreBusyError,
-    StoreError,
-    Total,
-    Writes,
-)
+from agent_spend._ledger.store import FORMAT, Address, Found, Store, StoreError, Total, Writes
 from agent_spend._ledger.totals import Cell, Figures, Sums
 
 TRIAL_BYTES = 128 * 1024
@@ -92,7 +84,7 @@ class SqliteStore(Store):
         cells: Sequence[Cell] = (),
         owner: str | None = None,
     ) -> None:
-        with self._translating():
+        with self._as_store_errors():
             db = self._connect(create=True)
             assert db is not None
             if owner:
@@ -131,7 +123,7 @@ class SqliteStore(Store):
             return [_json(db.execute(_BUCKET, (name,))) if db else [] for name in names]
 
     def dead(self, owners: Collection[str]) -> set[str]:
-        with self._translating():
+        with self._as_store_errors():
             return set(owners) - (self._owners.alive() if self._owners else self._owners_in_memory)
 
     def release(self, owner: str) -> None:
@@ -147,13 +139,13 @@ class SqliteStore(Store):
 
     def compact(self) -> None:
         """Starts the log over, which writers that never pause together would prevent."""
-        with self._translating():
+        with self._as_store_errors():
             if db := self._connect(create=False):
                 db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
     def try_writing(self) -> bool:
         """Writes some pages to the log and takes them back. Returns False if there is no ledger."""
-        with self._translating():
+        with self._as_store_errors():
             if db := self._connect(create=False):
                 db.execute("PRAGMA cache_size = 1")  # so that they reach the disk with no commit
                 db.execute("BEGIN IMMEDIATE")
@@ -170,7 +162,7 @@ class SqliteStore(Store):
     @contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection | None]:
         """Gives a connection that sees one moment of the ledger, or None if there is none yet."""
-        with self._translating():
+        with self._as_store_errors():
             try:
                 db = self._connect(create=False)
             except sqlite3.OperationalError:
@@ -191,14 +183,14 @@ class SqliteStore(Store):
                 yield db
 
     @contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _as_store_errors(self) -> Iterator[None]:
         try:
             yield
         except _FAULTS as error:
             # PROTOCOL is a race for the log that was lost too often.
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
-                raise StoreBusyError(f"{self.path}: {error}") from error
+                raise store.StoreBusyError(f"{self.path}: {error}") from error
             self.close()  # a connection that was opened read-only would stay so
             raise StoreError(f"{self.path or 'memory'}: {error}") from error
 

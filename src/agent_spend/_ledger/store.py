@@ -31,7 +31,7 @@ UNKNOWN = Destination("*", "an unknown endpoint")
 SENDS = "sends"  # by id: the owner and row of a closed send
 PENDING = "pending"  # by id: a `StoredSend`
 OPEN, UNDELIVERED = "open", "undelivered"  # by id: a `Summary` of a pending send
-SESSIONS = "sessions"  # by digest: a `Session`. One with a running total has no time, and stays
+SESSIONS = "sessions"  # by digest: a `Session`. One with a running total is kept for good
 KEYS = "keys"  # by digest: the id of the send that has a key. They stay for good
 UNPRICED = "unpriced"  # by the digest of a budget's scope: a list of `Unpriced`
 GIVEN_UP = "given-up"  # by a random key: a `Waiting`
@@ -200,11 +200,11 @@ class Store(ABC):
         return found
 
     def orphans(self, tables: Sequence[str] = (UNDELIVERED, OPEN)) -> dict[str, Summary]:
-        """Returns the pending sends whose owners are dead."""
+        """Returns the pending sends of dead owners. Watched turns, which may wait, come last."""
         # In this order, because an owner is alive before it writes.
         sends = {k: v for it in self.tables(tables) for k, v in decoded(it, Summary).items()}
         dead = self.dead({send.owner for send in sends.values()})
-        return {send_id: send for send_id, send in sends.items() if send.owner in dead}
+        return {it: sends[it] for it in sorted(sends, key=is_watched) if sends[it].owner in dead}
 
     def outbox(self) -> list[Waiting]:
         """Returns what each endpoint has not received."""
