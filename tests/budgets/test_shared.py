@@ -177,6 +177,7 @@ def test_sigterm_at_any_line_of_an_admission_loses_no_open_send(service):
                     spend(4)
                 except agent_spend.BudgetExceeded:
                     print("refused", flush=True)
+            sys.settrace(None)
             signal.raise_signal(signal.SIGTERM)
 
         agent_spend.configure()

@@ -78,7 +78,8 @@ def test_a_send_that_cannot_be_written_spoils_no_other(exported, monkeypatch, ca
     )
     with ExitStack() as sends:
         for runtime in "acme", "bad", "other":
-            sends.enter_context(agent_spend.send(runtime)).report(Usage(cost_usd=1))
+            send = sends.enter_context(agent_spend.send(runtime, includes_nested=False))
+            send.report(Usage(cost_usd=1))
         restart()  # which ends them in one batch
     assert (exported.values("agent_spend.runtime"), booked()) == (["acme", "other"], [1, 1])
     assert "internal error" in caplog.text
