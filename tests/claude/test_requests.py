@@ -46,3 +46,11 @@ def test_a_killed_subagent_has_the_known_part_of_each_reply(exported, tmp_path):
     killed_after(tmp_path, [], {f"{SESSION}.jsonl": [], f"{SESSION}/subagents/a.jsonl": lines})
     assert exported.costs == exactly([(300 + 5 * 2) / 1e6])
     assert exported.reasons == ["no_result"]
+
+
+def test_a_subagents_reply_counts_once_if_the_stream_has_only_a_later_block(exported, tmp_path):
+    parent = {"parent_tool_use_id": "toolu_1"}
+    later = reply("gateway", 100) | parent | {"timestamp": "2100-01-01T00:00:01.000Z"}
+    files = {f"{SESSION}.jsonl": [], f"{SESSION}/subagents/a.jsonl": [reply("gateway", 100, 10)]}
+    killed_after(tmp_path, [later, TOOL_RESULT | parent], files)
+    assert exported.costs == exactly([(100 + 5 * 10) / 1e6])

@@ -150,8 +150,8 @@ def test_a_turn_that_is_sent_to_the_background_is_counted_once(box, sink):
         (box.cwd / "released").touch()
         sink.wait_for(lambda: len({it.attributes[SESSION] for it in sink.sends}) > 1)
     total = report(box)["total"]
-    # The oldest CLI saves no total, and never writes the reply whose tool was running.
-    held = next(it["usd"] for it in box.provider.bill() if it["step"] == "hold")
+    # The oldest CLI saves no total, and its files lack one reply from the time of the move.
+    held = max(it["usd"] for it in box.provider.bill() if it["step"] == "hold")
     least = paid(box) - (held if box.version == GENERATIONS[0] else 0)
     assert least - 1e-6 <= total["cost_usd"] <= box.provider.billed_usd() + 1e-6
     assert (total["sends"], total["lower_bound"]) == (2, False)

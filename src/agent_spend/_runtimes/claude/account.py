@@ -39,6 +39,7 @@ class Session:
         self.files: Transcript | None = None
         """Set while the transcript is within reach."""
         self.main_replies: dict[object, Usage] = {}
+        self.agent_replies: dict[object, Usage] = {}
         self.prompted_ns = 0
         """A time by which the process had been given its prompts so far."""
         self.unfinished: dict[str | None, Usage] = {}
@@ -95,7 +96,8 @@ class Session:
         if self.id is None:
             return []
         if (files := self.files) is None or files.session_id != self.id:
-            files = Transcript(self.id, after_ns, model, Replies(self.main_replies))
+            main = Replies(self.main_replies)
+            files = Transcript(self.id, after_ns, model, main, self.agent_replies)
             self.unfinished = {}
         found = await self._host.in_thread(self._read, files)
         self.files = None if found is None else files  # a read that timed out may still be using it
@@ -188,7 +190,8 @@ class Account:
             return
         self._printed_ns = max(self._printed_ns, line.at_ns)
         if (stream := self._streams.get(agent := text(line.parent_tool_use_id))) is None:
-            stream = self._streams[agent] = Replies(None if agent else self.session.main_replies)
+            known = self.session.agent_replies if agent else self.session.main_replies
+            stream = self._streams[agent] = Replies(known)
         before = stream.unfinished
         if found := stream.read(self.session.id or "", line, self._model):
             if before is not None and before.request_id != found[0].request_id:

@@ -151,8 +151,8 @@ class _State(msgspec.Struct, omit_defaults=True):
 
 
 class _AgentFile:
-    def __init__(self, tail: Tail) -> None:
-        self.tail, self.replies = tail, Replies()
+    def __init__(self, tail: Tail, known: dict[object, Usage] | None) -> None:
+        self.tail, self.replies = tail, Replies(known)
         self.prompt_id = ""
         self.model: str | None = None
 
@@ -170,8 +170,11 @@ class Transcript(Parser):
         since_ns: int = 0,
         model: str | None = None,
         main: Replies | None = None,
+        agent_replies: dict[object, Usage] | None = None,
     ) -> None:
-        """`model` is the one that the session was asked to use."""
+        """`model` is the one that the session was asked to use. A live send shares the replies
+        that it knows, so that each has one id in its stream and in the files."""
+        self._agent_replies = agent_replies
         self.session_id, self._since_ns, self._model = session_id, since_ns, model
         self.path: Path | None = None
         self.version: object = None
@@ -262,7 +265,7 @@ class Transcript(Parser):
                 is_new = _modified_ns(path) > self._since_ns - sessions.MTIME_SLACK_NS
                 if is_new and path.name.endswith((".jsonl", ".jsonl.record")):
                     tail = Tail(path, self._state.offsets.get(name, 0))
-                    agent = self._agents.setdefault(name, _AgentFile(tail))
+                    agent = self._agents.setdefault(name, _AgentFile(tail, self._agent_replies))
                     agent.tail.path = path
                     yield [(line, agent) for line in _lines(agent.tail)]
 
