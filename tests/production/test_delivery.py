@@ -227,7 +227,8 @@ def test_flush_gives_up_what_waits_for_an_endpoint_that_is_gone(service):
 
 
 def test_flush_fails_only_while_a_running_process_cannot_deliver(service):
-    service.sink.status = lambda _: 500
+    refusals = []
+    service.sink.status = lambda _: refusals.append(1) or 500
     source = """
         import logging
 
@@ -240,6 +241,8 @@ def test_flush_fails_only_while_a_running_process_cannot_deliver(service):
             time.sleep(0.1)
     """
     assert service.start(source, **QUICK).stdout.readline() == "ready\n"
+    refusals.clear()
+    until(lambda: len(refusals) > 3)
     refused = flush(service)
     assert (refused.returncode, "sends of $1.00 to 127.0.0.1" in refused.stderr) == (1, True)
     service.sink.status = lambda _: 200

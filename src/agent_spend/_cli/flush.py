@@ -4,7 +4,7 @@ import argparse
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from agent_spend._cli import ledger_reading
@@ -17,6 +17,7 @@ from agent_spend._engine.output import NoOutput
 from agent_spend._export import telemetry
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Destination
+from agent_spend._ledger.page import Wanted
 from agent_spend._ledger.store import UNDELIVERED, Store, StoreError
 from agent_spend._model.budgets import money
 from agent_spend._sources.orphans import recover_now
@@ -24,7 +25,8 @@ from agent_spend._sources.orphans import recover_now
 _EXPORT_SECONDS = 20.0
 _TRIES = 3
 _RUNNING_SECONDS = 10.0
-"""A running process gets this long to deliver its own sends. Ours export every 5 s."""
+"""An export by a running process gets this long to arrive."""
+_SAMPLE = 1000
 
 
 def main(argv: list[str]) -> int:
@@ -72,22 +74,28 @@ def _deliver(store: Store) -> Iterator[str]:
         return
     if not sends:
         write("No dead process has left a send in the ledger.\n")
-    if not _running_processes_deliver(store):
-        for it in (it for it in patiently(store.outbox) if it.sends):
-            yield f"running processes have yet to deliver {_amount(it.sends, it.cost)} to {it.name}"
+    is_stuck = _exports_are_stuck(store)
+    for it in (it for it in patiently(store.outbox) if it.sends):
+        text = f"processes have yet to deliver {_amount(it.sends, it.cost)} to {it.name}"
+        if is_stuck:
+            yield f"running {text}"
+        else:
+            write(f"Running {printable(text)}, with their next export.\n")
 
 
-def _running_processes_deliver(store: Store) -> bool:
-    """Wait for the sends that are undelivered now. A busy service always has newer ones."""
+def _exports_are_stuck(store: Store) -> bool:
+    """Say whether running processes have exported sends that do not arrive."""
 
-    def undelivered() -> set[str]:
-        return set(patiently(lambda: store.tables([UNDELIVERED]))[0])
+    def unconfirmed(ids: Iterable[str]) -> list[str]:
+        sends = patiently(lambda: store.read(Wanted(tuple(ids)))).sends
+        return [it for it, send in sends.items() if send.pending and send.mark is not None]
 
-    deadline, waiting = time.monotonic() + _RUNNING_SECONDS, undelivered()
+    deadline = time.monotonic() + _RUNNING_SECONDS
+    waiting = unconfirmed([*patiently(lambda: store.tables([UNDELIVERED]))[0]][:_SAMPLE])
     while waiting and time.monotonic() < deadline:
         time.sleep(0.5)
-        waiting &= undelivered()
-    return not waiting
+        waiting = unconfirmed(waiting)
+    return bool(waiting)
 
 
 def _discard(store: Store, name: str) -> Iterator[str]:
