@@ -31,7 +31,7 @@ def assert_all_was_exported(service):
     phase = service.sink.spans[0].attributes
     assert (phase["agent_spend.phase.outcome"], phase["agent_spend.phase.cost.usd"]) == ("died", 3)
     assert service.sink.total("agent_spend.cost") == 3
-    assert service.sink.total("agent_spend.session.cost") == 1
+    assert sorted(it.value for it in service.sink.points("agent_spend.session.cost")) == [1, 2]
 
 
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(7)", 7), ("1 / 0", 1)])
@@ -101,6 +101,7 @@ def test_sigterm_when_every_send_is_on_another_thread_of_an_event_loop(service):
 
 
 @pytest.mark.parametrize("collector", ["refuses", "never answers"])
+@pytest.mark.slow
 def test_sigterm_does_not_wait_for_a_dead_collector(service, collector):
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
@@ -114,6 +115,7 @@ def test_sigterm_does_not_wait_for_a_dead_collector(service, collector):
     assert status == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_sigterm_at_any_line_of_a_send_loses_nothing(service):
     """Each forked child gets the signal at another line of ours, whatever lock is held there."""
     output = service.run_quietly(
@@ -137,10 +139,13 @@ def test_sigterm_at_any_line_of_a_send_loses_nothing(service):
         PYTHONWARNINGS="ignore::DeprecationWarning",
     )
     assert output.split()[-1] == "1000000"
-    assert service.costs == [1, 2] * 49
+    lines = [*range(1, 60, 2), *range(60, 600, 30), 10**6]
+    found = list(zip(service.values("gen_ai.conversation.id"), service.costs, strict=True))
+    assert found == [(str(line), cost) for line in lines for cost in (1, 2)]
     assert service.sink.total("agent_spend.cost") == 3 * 49
 
 
+@pytest.mark.slow
 def test_sigterm_at_any_line_of_a_sends_start_loses_nothing(service):
     """Under budgets and in a phase, where a send's start waits for the worker."""
     output = service.run_quietly(
@@ -207,6 +212,7 @@ def test_the_sigterm_handler_can_be_turned_off(service, last, env):
     assert 2 not in service.costs
 
 
+@pytest.mark.slow
 def test_exit_with_hundreds_of_sends_open_inside_another(service):
     """They are ended some at a time, and the outer one must still know what they cost."""
     service.run_quietly("""

@@ -12,6 +12,7 @@ REQUEST_USD = (12 * 3 + 15 + 9000 * 0.3) / 1e6  # the replay's usage at Sonnet's
 
 
 @pytest.mark.parametrize(("sends", "requests"), [(1, 10_000), (100, 100)])
+@pytest.mark.slow
 def test_thousands_of_requests_in_open_claude_sends(service, sends, requests):
     source = SERVICE.format(sends, requests)
     status, _ = service.terminate(source, PYTHONPATH=str(Path(__file__).parents[2]))
@@ -23,6 +24,7 @@ def test_thousands_of_requests_in_open_claude_sends(service, sends, requests):
     assert service.sink.total("agent_spend.cost") == pytest.approx(sum(costs))
 
 
+@pytest.mark.slow
 def test_an_opencode_server_that_hangs(service):
     """Ten sends wait for it to give their turns back, and none may hold up the exit."""
     with socket.create_server(("127.0.0.1", 0)) as hung:
