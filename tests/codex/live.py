@@ -24,7 +24,7 @@ OFTEN = {"OTEL_METRIC_EXPORT_INTERVAL": "200"}
 def run(box, *args, command=RUN, exit_code=0, **env):
     done = box.run([*command, *args], **env)
     assert done.returncode == exit_code, done.stderr
-    assert "agent-spend:" not in done.stderr
+    assert not [line for line in done.stderr.splitlines() if "agent-spend:" in line]
     return done
 
 

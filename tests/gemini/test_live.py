@@ -111,7 +111,7 @@ def test_a_watcher_has_each_turn_of_the_ui_once(box, sink):
         enter("script: tool say")
         enter("script: say")
         screen.enter("/compress")
-        screen.wait_for("compressed from")
+        screen.wait_for("\u2726 Model:")  # all that a screen reader gets of its result
         screen.enter("script: tool hang")
         box.provider.wait_for_stall()
         screen.press(ESC)
