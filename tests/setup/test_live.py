@@ -2,6 +2,7 @@
 
 import json
 from itertools import accumulate
+from subprocess import PIPE
 
 import pytest
 
@@ -102,3 +103,28 @@ def test_claudes_terminal_ui_is_stopped_shows_why_and_stays_usable():
             until(lambda: paid(box) != before)
         status = json.loads(box.run(["agent-spend", "status", "--json"]).stdout)
         assert {"runtime": "claude", "enforces": "stop", "why_not": None} in status["hooks"]
+
+
+def test_status_knows_whether_codex_trusts_the_hooks():
+    def enforces():
+        return json.loads(box.run(["agent-spend", "status", "--json"]).stdout)["hooks"][0][
+            "enforces"
+        ]
+
+    def ask(method, **params):
+        print(
+            json.dumps({"id": 1, "method": method, "params": params}), file=server.stdin, flush=True
+        )
+        return next(it for it in map(json.loads, server.stdout) if "id" in it)["result"]
+
+    with Sandbox("codex") as box:
+        set_up(box, AGENT_SPEND_BUDGETS="total=0/day stop")
+        assert enforces() == "nothing"
+        server = box.popen(["codex", "app-server"], stdin=PIPE)
+        ask("initialize", clientInfo={"name": "test", "version": "1"})
+        hooks = ask("hooks/list", cwds=[str(box.cwd)])["data"][0]["hooks"]
+        trust = {it["key"]: {"trusted_hash": it["currentHash"]} for it in hooks}
+        ask("config/value/write", keyPath="hooks.state", value=trust, mergeStrategy="upsert")
+        assert enforces() == "refuse"
+        box.run(["codex", "exec", "--skip-git-repo-check", "play answer"]).check_returncode()
+        assert box.provider.bill() == []

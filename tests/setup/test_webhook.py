@@ -132,6 +132,7 @@ def test_watched_sessions_alert_but_their_history_does_not(slack, box):
     assert [new in text for text in slack.texts] == [True]
 
 
+@pytest.mark.slow
 def test_doctor_posts_only_when_it_is_asked_to(slack, doctor):
     env = {"AGENT_SPEND_WEBHOOK": slack.url}
     assert "--test-webhook" in doctor(**env).of("ok", "webhook")
