@@ -270,3 +270,22 @@ def test_a_release_that_lacks_a_hooked_name_gives_one_warning(request, monkeypat
     (warning,) = warnings()
     assert "httpx is not metered" in warning
     assert "AsyncClient._send_single_request" in warning
+
+
+def test_requests_that_start_together_each_get_their_own_answer(exported, provider, monkeypatch):
+    monkeypatch.setenv("AGENT_SPEND_BUDGETS", "tenant=1/month, tenant:spent=0/month")
+    restart()
+
+    async def ask(client, tenant):
+        with agent_spend.labels(tenant=tenant):
+            await client.post(CHAT, json=question())
+
+    async def main():
+        async with httpx.AsyncClient(base_url=provider.url, trust_env=False, timeout=60) as client:
+            with agent_spend.budget(max_sends=3):
+                asks = [ask(client, tenant) for tenant in ["spent", "acme"] * 4]
+                return await asyncio.gather(*asks, return_exceptions=True)
+
+    limits = [refusal and refusal.limit for refusal in asyncio.run(main())]
+    assert limits == ["cost", None] * 3 + ["cost", "sends"]
+    assert exported.values("tenant") == ["acme"] * 3
