@@ -105,6 +105,6 @@ def test_doctor_lists_the_model_libraries(box, sink):
     )
     said = " ".join(done.stdout.split())
     for name in ("openai 3.76.1", "anthropic 2.25.0", "botocore 1.45.10", "strands-agents 1.70.0"):
-        assert f"{name}: the hooks fit" in said
+        assert f"{name} is metered" in said
     assert "langgraph 1.3.6 is turned off by AGENT_SPEND_DISABLE" in said
     assert done.returncode == 0, done.stdout

@@ -22,7 +22,7 @@ def test_the_command_finds_that_all_fits_and_starts_and_makes_nothing(sink):
             (tripwires / name).chmod(0o755)
         done = box.run(["agent-spend", "doctor"], **sink.env())
         assert (done.returncode, done.stderr) == (0, "")
-        assert done.stdout.count("the hooks fit") == len(SDKS) == 5
+        assert done.stdout.count(" is metered") == len(SDKS) == 5
         assert done.stdout.count("is on PATH") == 4
         assert done.stdout.splitlines()[-1].startswith("No problems")
         assert list(box.home.iterdir()) == []

@@ -70,7 +70,7 @@ def _library(runtime: Runtime, library: Library, release: str) -> Finding:
                 name += f", which uses {sdk.distribution} {version},"
             if found := _fault(runtime.name, sdk, name):
                 return found
-    return ok(runtime.name, f"{release}: the hooks fit")
+    return ok(runtime.name, f"{release} is metered")
 
 
 def _fault(runtime: str, sdk: Sdk, release: str) -> Finding | None:
