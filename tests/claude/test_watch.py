@@ -150,11 +150,11 @@ def test_a_turn_that_is_sent_to_the_background_is_counted_once(box, sink):
         (box.cwd / "released").touch()
         sink.wait_for(lambda: len({it.attributes[SESSION] for it in sink.sends}) > 1)
     total = report(box)["total"]
-    # The oldest CLI saves no total, and its files lack one reply from the time of the move.
+    is_cut = box.version == GENERATIONS[0]  # it saves no total, and drops the running reply
     held = max(it["usd"] for it in box.provider.bill() if it["step"] == "hold")
-    least = paid(box) - (held if box.version == GENERATIONS[0] else 0)
+    least = paid(box) - (held if is_cut else 0)
     assert least - 1e-6 <= total["cost_usd"] <= box.provider.billed_usd() + 1e-6
-    assert (total["sends"], total["lower_bound"]) == (2, False)
+    assert (total["sends"], total["unmetered_sends"], total["lower_bound"]) == (2, is_cut, is_cut)
 
 
 def test_a_linked_project_folder_is_read(box, sink):

@@ -92,5 +92,7 @@ def test_a_send_belongs_to_the_folder_that_the_agent_works_in(runtime, command):
         done = box.run([*command, str(folder)])
         assert done.returncode == 0, done.stderr
         report = box.run(["agent-spend", "report", "--by", "project", "--json"])
-        rows = [(it["project"], it["cost_usd"] > 0) for it in json.loads(report.stdout)["rows"]]
-        assert rows == [("~/elsewhere", True)]
+        rows = [(it["project"], it["cost_usd"]) for it in json.loads(report.stdout)["rows"]]
+        titles = sum(it["usd"] for it in box.provider.bill() if it.get("move") == "aside")
+        revealed = box.provider.billed_usd() - titles
+        assert rows == [("~/elsewhere", pytest.approx(revealed, abs=1e-6))]

@@ -15,7 +15,7 @@ import msgspec
 from agent_spend._runtimes.claude import messages, sessions
 from agent_spend._runtimes.claude.messages import ApiUsage, Line, Replies, among, convert, extra
 from agent_spend._runtimes.claude.start import CONFIG, SESSION_ID, Start, home
-from agent_spend._runtimes.claude.totals import Spend, saved_total
+from agent_spend._runtimes.claude.totals import Spend, saved_total, saves_totals
 from agent_spend.plugin import (
     Billing,
     Ended,
@@ -40,7 +40,16 @@ from agent_spend.plugin import (
     Unmetered,
     Usage,
 )  # fmt: skip
-from agent_spend.plugin.tools import Tail, count, decode, obj, request_key, text, time_ns
+from agent_spend.plugin.tools import (
+    Tail,
+    count,
+    decode,
+    obj,
+    read_backwards,
+    request_key,
+    text,
+    time_ns,
+)
 
 _FILE = re.compile(rf"[/\\]({SESSION_ID.pattern})([/\\]subagents[/\\].+)?\.jsonl(\.record)?$")
 _TASK = re.compile(r"<task-notification>\s*<task-id>(\w+)<")
@@ -84,15 +93,23 @@ class ClaudeFiles(SessionFiles):
     def is_running(self, turn: Turn) -> bool | None:
         listed = sessions.processes([self.roots[0].parent])
         own = [process for process in listed if process.session_id == turn.session_id]
-        return not all(process.is_dead() for process in own) if own else None
+        if own:
+            return not all(process.is_dead() for process in own)
+        return False if self._moved_from(turn) else None
 
     def last_reports(self, turn: Turn) -> Sequence[Report]:
+        if (path := self._moved_from(turn)) is None:
+            return super().last_reports(turn)
+        unfinished = {it.request_id: not it.is_final for it in turn.events if type(it) is Usage}
+        # The move drops the reply that is under way. Only a saved total would include it.
+        last = next(read_backwards(path, b'"version"'), {})
+        is_cut = any(unfinished.values()) or saves_totals(last.get("version")) is False
+        return [*[Unmetered("cut_request")] * is_cut, Ended("passed", None, turn.last_ns)]
+
+    def _moved_from(self, turn: Turn) -> Path | None:
+        """Return the transcript of a turn that goes on in a background session."""
         paths = self.paths_of(turn.session_id, 0) if turn.typed else ()
-        if any(sessions.went_to_background(path, turn.id) for path in paths):
-            unfinished = {it.request_id: not it.is_final for it in turn.events if type(it) is Usage}
-            if not any(unfinished.values()):
-                return [Ended("passed", None, turn.last_ns)]
-        return super().last_reports(turn)
+        return next((path for path in paths if sessions.went_to_background(path, turn.id)), None)
 
     def recover(self, location: Location) -> Iterable[Report]:
         """Return a dead send's requests, up to the first prompt that it did not know of."""

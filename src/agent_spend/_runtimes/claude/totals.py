@@ -170,9 +170,8 @@ class Totals:
         self._is_first, self._cleared = True, False
 
     def set_version(self, version: object) -> None:
-        numbers = (text(version) or "").split("-")[0].split(".")
-        if len(numbers) == 3 and all(map(str.isdecimal, numbers)):
-            self.are_saved = tuple(map(int, numbers)) >= _FIRST_TO_SAVE_TOTALS
+        if (saves := saves_totals(version)) is not None:
+            self.are_saved = saves
 
     def clear(self) -> None:
         """Start at zero, as the new session does after `/clear`."""
@@ -247,6 +246,14 @@ class Totals:
         parent_id = self._start.resume_id if self._start.fork else None
         session = self._host.stored_session("claude", parent_id or session_id)
         return Spend.from_state(session.saved_state if session else None)
+
+
+def saves_totals(version: object) -> bool | None:
+    """Return whether a CLI saves its total in the transcript, or None if this is no version."""
+    numbers = (text(version) or "").split("-")[0].split(".")
+    if len(numbers) == 3 and all(map(str.isdecimal, numbers)):
+        return tuple(map(int, numbers)) >= _FIRST_TO_SAVE_TOTALS
+    return None
 
 
 def saved_total(line: Line) -> Spend | None:
