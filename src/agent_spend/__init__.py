@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from agent_spend._base.lazy_names import lazy_names as _lazy_names
+from agent_spend._base.imports import lazy_names as _lazy_names
 from agent_spend._version import __version__
 
 if TYPE_CHECKING:

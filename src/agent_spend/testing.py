@@ -12,7 +12,7 @@ from opentelemetry.trace import NoOpTracerProvider, Span
 from agent_spend._api.instrument import instrument, is_instrumented, uninstrument
 from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import forget_warnings
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import root_scope, with_scope
 from agent_spend._export import telemetry

@@ -80,7 +80,7 @@ async def test_an_agent_may_use_an_id_again_for_a_new_session(exported):
     ],
 )
 @on_loop
-async def test_a_forks_inherited_total_is_never_booked(exported, agent, said, options, expected):
+async def test_a_forks_inherited_total_is_never_recorded(exported, agent, said, options, expected):
     async with linked(agent) as link:
         await link.new()
         await link.prompt(total(1), done())
@@ -160,7 +160,7 @@ async def test_a_first_prompt_that_dies_leaves_a_baseline_only_in_a_new_session(
 
 
 @on_loop
-async def test_a_send_that_sigterm_cut_short_is_booked_once_and_not_to_the_next(exported):
+async def test_a_send_that_sigterm_cut_short_is_recorded_once_and_not_to_the_next(exported):
     await spend_one_dollar()
     async with linked() as link:
         await link.reopen()
@@ -266,7 +266,7 @@ def test_a_session_outlives_our_memory_of_it_and_a_connection_is_not_kept(export
 
 @pytest.mark.parametrize("seed", range(10))
 @on_loop
-async def test_every_dollar_is_booked_once_and_metered_sends_are_exact(exported, seed):
+async def test_every_dollar_is_recorded_once_and_metered_sends_are_exact(exported, seed):
     rng, spent, bills = random.Random(seed), 0, []
     for process in range(6):
         async with linked() as link:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness.sandbox import Sandbox
-from tests.opencode.live import OFTEN, flush_twice, freeze_and_kill, kill_all, wait_until_booked
+from tests.opencode.live import OFTEN, flush_twice, freeze_and_kill, kill_all, wait_until_recorded
 
 CLIENT = """
 import asyncio, sys, agent_spend
@@ -38,7 +38,7 @@ def test_totals_add_up_whether_the_session_goes_on_before_the_flush_or_after(sin
         client = [sys.executable, "-c", CLIENT]
         assert box.run([*client, "first"]).returncode == 0
         killed = box.popen([*client, "killed"], OTEL_METRIC_EXPORT_INTERVAL="600000")
-        wait_until_booked(box, 2)
+        wait_until_recorded(box, 2)
         kill_all(killed)
         if flushed_first:
             assert flush_twice(box, sink).attributes["agent_spend.cost.usd"] == 2

@@ -92,7 +92,7 @@ def test_with_the_database_killed_prompts_keep_their_completed_steps(box, bill, 
     bill.check()
 
 
-def test_by_totals_a_killed_prompt_is_booked_later_and_on_no_other(box, bill, start, sink):
+def test_by_totals_a_killed_prompt_is_recorded_later_and_on_no_other(box, bill, start, sink):
     program = start(database=False)
     session = program("new")
     hang(box, program, session)

@@ -54,7 +54,7 @@ def test_each_send_equals_its_bill_or_says_why_not(exported):
     assert not any("scripted" in span.to_json() for span in exported.sends)
 
 
-def test_with_an_empty_ledger_the_inherited_total_is_not_booked(exported):
+def test_with_an_empty_ledger_the_inherited_total_is_not_recorded(exported):
     asyncio.run(replay(2))
     assert (exported.costs, exported.reasons) == ([None, 0.072088], ["no_baseline", None])
 

@@ -25,7 +25,7 @@ async def test_the_agent_is_cancelled_and_its_last_total_counts(exported):
 
 @pytest.mark.slow
 @on_loop
-async def test_an_agent_that_goes_on_is_left_and_its_spend_booked(exported):
+async def test_an_agent_that_goes_on_is_left_and_its_spend_recorded(exported):
     async with linked() as link:
         await link.new()
         with (

@@ -10,7 +10,7 @@ from agent_spend import BudgetExceeded, Usage, budget
 from tests.budgets.support import admitted, set_calendar
 from tests.core.support import spend
 from tests.exported import catch_up, restart
-from tests.ledger.support import WORKERS, booked, finish, locked, start_workers, tell
+from tests.ledger.support import WORKERS, finish, locked, recorded, start_workers, tell
 from tests.run.runner import until
 
 
@@ -84,9 +84,9 @@ def test_six_workers_overshoot_by_no_more_than_their_sends_in_flight(service, sh
     for worker in workers:
         tell(worker, "go")
     finish(workers)
-    assert 100 <= len(service.sink.sends) == len(booked()) <= 99 + WORKERS
+    assert 100 <= len(service.sink.sends) == len(recorded()) <= 99 + WORKERS
     used = [point.value for point in service.sink.points("agent_spend.budget.utilization")]
-    assert max(used) == len(booked()) / 100
+    assert max(used) == len(recorded()) / 100
 
 
 @pytest.fixture(params=["redis", "sqlite"])
@@ -112,7 +112,7 @@ def test_without_its_ledger_a_budget_still_holds_this_process_and_catches_up(out
     with budget(max_cost_usd=3, key="k"), outage():
         assert admitted(cost_usd=1) == 3
     assert len([said for said in warnings() if "shared budgets go by" in said]) == 1
-    until(lambda: booked() == [9, 1, 1, 1])
+    until(lambda: recorded() == [9, 1, 1, 1])
     restart()
     with budget(max_cost_usd=4, key="k"):
         assert admitted(cost_usd=1) == 1

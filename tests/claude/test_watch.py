@@ -12,7 +12,7 @@ from harness.terminal import ESC, Terminal
 from tests.claude.simulator import GENERATIONS
 from tests.claude.support import CLAUDE, JSON, exactly, onboard, values
 from tests.run.runner import until
-from tests.watch.support import assert_booked, once, report, watching
+from tests.watch.support import assert_recorded, once, report, watching
 
 pytestmark = pytest.mark.live
 
@@ -38,7 +38,7 @@ def paid(box, *, titles=False):
     return sum(request["usd"] for request in done if (request["step"] == "side-call") == titles)
 
 
-def test_a_typed_session_is_booked_turn_by_turn(box, sink):
+def test_a_typed_session_is_recorded_turn_by_turn(box, sink):
     onboard(box)
     bills = []
 
@@ -91,7 +91,7 @@ def test_a_typed_session_is_booked_turn_by_turn(box, sink):
     } == {("project", "api")}
     assert paid(box, titles=True) > 0
     assert sum(values(sink, "cost.usd")) == exactly(box.provider.billed_usd() + cut)
-    assert_booked(box, sink, *values(sink, "cost.usd"))
+    assert_recorded(box, sink, *values(sink, "cost.usd"))
 
 
 @pytest.mark.parametrize("box", [GENERATIONS[0], GENERATIONS[-1]], indirect=True)
@@ -119,7 +119,7 @@ def test_a_session_that_alternates_has_each_dollar_once(box, sink):
         "watch",
     ]
     assert not any(values(sink, "unmetered"))
-    assert_booked(box, sink, *bills)
+    assert_recorded(box, sink, *bills)
 
 
 def test_history_with_a_cleared_session_goes_into_the_ledger_alone(box, sink):

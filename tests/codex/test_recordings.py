@@ -116,7 +116,7 @@ def test_without_rollouts_a_send_is_exact_or_says_why_not(recorded, exported, tm
 
 
 @every_case
-def test_with_no_rollouts_and_no_ledger_an_inherited_total_is_never_booked(
+def test_with_no_rollouts_and_no_ledger_an_inherited_total_is_never_recorded(
     recorded, exported, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("AGENT_SPEND_LEDGER", "memory")
@@ -133,7 +133,7 @@ def test_rollouts_whose_records_have_a_new_name_are_passed_over(recorded, export
     check_exact_or_a_lower_bound(exported, recorded)
 
 
-def test_a_total_that_two_runs_share_is_booked_on_neither(exported, tmp_path):
+def test_a_total_that_two_runs_share_is_recorded_on_neither(exported, tmp_path):
     recorded = case("codex", "exec-failed-after-step")
     Replay(recorded, tmp_path / "codex", save=None).play(restart)
     assert exported.costs == pytest.approx([0.007243, None, None, 0.011496 + 0.020032])

@@ -9,7 +9,7 @@ from harness.terminal import ESC, Terminal
 from tests.codex import bills
 from tests.codex.live import EXEC, RUN, SESSION, Program, trust_the_folder
 from tests.live import wait_until
-from tests.watch.support import assert_booked, once, values, watching
+from tests.watch.support import assert_recorded, once, values, watching
 
 
 def commands_in(box):
@@ -66,7 +66,7 @@ def test_a_persons_session(box, sink):
         assert len([*box.home.rglob(f"rollout-*{thread}*")]) == 2
         assert box.run([*RUN, "resume", thread, "play tool answer"]).returncode == 0
         ended()
-    assert_booked(box, sink, *costs)
+    assert_recorded(box, sink, *costs)
     assert values(sink, "unmetered.reason") == [None] * 3 + ["cut_request"] + [None] * 3
     assert values(sink, "outcome") == ["passed"] * 3 + ["cancelled"] + ["passed"] * 3
     assert values(sink, "origin") == ["watch"] * 6 + ["run"]
@@ -111,6 +111,6 @@ def test_a_session_that_alternates_between_watched_and_hooked_sends(box, sink, a
         ended("answer")
         box.run([arg for arg in hooked if arg != "--json"] + ["play answer"])
         ended("answer")
-    assert_booked(box, sink, *costs)
+    assert_recorded(box, sink, *costs)
     teams = [span.attributes["team"] for span in sink.sends]
     assert teams == ["watched", "run", "watched", "sdk", "watched", "run", "run"]

@@ -211,7 +211,7 @@ def test_an_older_journal_comes_to_its_credits_and_is_not_flagged(name, usd, sin
         Machine(box.home).append(e.timed(list(map(json.loads, lines))))
         for _ in range(2):
             support.once(box, sink)
-        support.assert_booked(box, sink, *[0.1] * round(usd / 0.1))
+        support.assert_recorded(box, sink, *[0.1] * round(usd / 0.1))
     assert not any(support.values(sink, "unmetered"))
 
 

@@ -268,7 +268,7 @@ async def test_an_exit_keeps_what_was_spent(exported):
     ],
 )
 @on_a_loop
-async def test_a_send_that_sigterm_cut_short_is_never_booked_twice(exported, known, expected):
+async def test_a_send_that_sigterm_cut_short_is_never_recorded_twice(exported, known, expected):
     runtime = Runtime()
     runtime.emit(e.resume())
     if known:

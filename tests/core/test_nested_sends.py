@@ -28,7 +28,7 @@ def usages(total):
 
 @pytest.mark.parametrize("kind", usages(0))
 @pytest.mark.parametrize("outer_runtime", ["acme", "facade"])
-def test_a_result_that_is_passed_up_is_booked_once(exported, warnings, kind, outer_runtime):
+def test_a_result_that_is_passed_up_is_recorded_once(exported, warnings, kind, outer_runtime):
     api = types.SimpleNamespace(
         ask=lambda total: api.retry(total),
         retry=lambda total: api.post(total),
@@ -48,7 +48,7 @@ def test_a_result_that_is_passed_up_is_booked_once(exported, warnings, kind, out
 
 @pytest.mark.parametrize("field", ["cost_usd", "session_cost_usd"])
 @pytest.mark.parametrize("leave_early", [False, True])
-def test_a_stream_that_is_passed_up_is_booked_once(exported, field, leave_early):
+def test_a_stream_that_is_passed_up_is_recorded_once(exported, field, leave_early):
     class Adapter:
         async def inner(self):
             for amount in 1, 2, 3:
@@ -99,7 +99,7 @@ def test_the_baseline_stays_right_after_a_nested_send(exported):
     assert exported.costs == [0.5, 1, 0.5]
 
 
-def test_nested_sends_that_are_open_at_exit_are_booked_once(exported):
+def test_nested_sends_that_are_open_at_exit_are_recorded_once(exported):
     with agent_spend.send("acme") as outer, agent_spend.send("acme") as inner:
         inner.report(Usage(cost_usd=1))
         outer.report(Usage(cost_usd=1))

@@ -77,11 +77,13 @@ def test_the_books_balance(exported, seed):
     assert flags[True] == exported.total("agent_spend.sends", {"agent_spend.unmetered": True})
     assert all(cost is None or cost >= 0 for cost in exported.costs)
 
-    booked = pytest.approx(sum(filter(None, exported.costs)))
-    assert exported.total("agent_spend.cost") == booked
-    assert exported.total("agent_spend.phase.cost") == booked
-    assert exported.total("agent_spend.session.cost") == booked
-    assert sum(p.attributes.get("agent_spend.phase.cost.usd", 0) for p in exported.phases) == booked
+    recorded = pytest.approx(sum(filter(None, exported.costs)))
+    assert exported.total("agent_spend.cost") == recorded
+    assert exported.total("agent_spend.phase.cost") == recorded
+    assert exported.total("agent_spend.session.cost") == recorded
+    assert (
+        sum(p.attributes.get("agent_spend.phase.cost.usd", 0) for p in exported.phases) == recorded
+    )
 
     for session in sessions:
         own = [s.attributes for s in exported.sends]

@@ -133,7 +133,7 @@ def test_a_total_that_arrives_late_is_no_restart(exported):
     assert exported.costs == [0, 3, 1]
 
 
-def test_a_total_without_a_session_is_booked_whole_with_a_warning(exported, warnings):
+def test_a_total_without_a_session_is_recorded_whole_with_a_warning(exported, warnings):
     spend(session_cost_usd=1)
     spend(session_cost_usd=2)
     assert exported.costs == [1, 2]
@@ -149,7 +149,7 @@ def test_a_session_id_may_be_a_number_or_a_uuid(exported, given):
 
 
 @pytest.mark.parametrize("given", ["", "a\0b", "x" * 10_000, "\ud800", {}], ids=range(5))
-def test_the_total_of_a_session_that_has_no_usable_name_is_not_booked(exported, given):
+def test_the_total_of_a_session_that_has_no_usable_name_is_not_recorded(exported, given):
     with agent_spend.send("acme") as send:
         send.report(Usage(session_id=given, session_cost_usd=40))
     assert (exported.costs, exported.reasons) == ([None], ["no_baseline"])
@@ -179,7 +179,7 @@ def test_a_bad_value_makes_the_send_unmetered_and_keeps_what_is_known(exported, 
         [Usage(model="gpt-4.1", input_tokens=5, cache_read_tokens=6)],
     ],
 )
-def test_an_absurd_report_is_not_booked(exported, reports):
+def test_an_absurd_report_is_not_recorded(exported, reports):
     with agent_spend.send("acme", session_id="s") as send:
         for report in reports:
             send.report(report)

@@ -13,7 +13,7 @@ from agent_spend._engine.worker import Lane
 from agent_spend._sources.channels import engine
 from tests.core.support import meter, spend
 from tests.exported import restart
-from tests.ledger.support import booked
+from tests.ledger.support import recorded
 
 
 @contextmanager
@@ -49,7 +49,7 @@ meter(Adapter, "call", "stream", "call_async", "stream_async")
 def test_a_send_is_exported_and_in_the_ledger_when_its_call_returns(exported):
     for count, call in enumerate([Adapter().call, lambda: list(Adapter().stream())], 1):
         call()
-        assert (len(exported.spans_so_far), booked()) == (count, [1] * count)
+        assert (len(exported.spans_so_far), recorded()) == (count, [1] * count)
 
 
 def test_so_is_one_that_is_awaited(exported, run):
@@ -63,7 +63,7 @@ def test_so_is_one_that_is_awaited(exported, run):
     async def main():
         for count, call in enumerate([Adapter().call_async, stream, block], 1):
             await call()
-            assert (len(exported.spans_so_far), booked()) == (count, [1] * count)
+            assert (len(exported.spans_so_far), recorded()) == (count, [1] * count)
 
     run(main)
 

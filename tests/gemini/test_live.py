@@ -40,7 +40,7 @@ def test_json_output_gives_the_bill_with_routing_and_a_subagent(box, sink):
             assert done.returncode == 0, done.stderr
             bills.append(box.provider.billed_usd() - sum(bills))
     assert len(paid(box)) > len(paid(box, routing=False))
-    support.assert_booked(box, sink, *bills)
+    support.assert_recorded(box, sink, *bills)
     assert values(sink, "unmetered") == [False, False]
     assert len({span.attributes["gen_ai.conversation.id"] for span in sink.sends}) == 1
 
@@ -53,14 +53,14 @@ def test_json_output_gives_the_bill_with_routing_and_a_subagent(box, sink):
 def test_a_plain_run_is_flagged_for_the_routing_that_its_files_leave_out(box, sink):
     done = box.run([*RUN, "--", *CLI, "-p", "script: tool say"])
     assert (done.returncode, done.stdout.strip()) == (0, "ok")
-    support.assert_booked(box, sink, sum(paid(box, routing=False)))
+    support.assert_recorded(box, sink, sum(paid(box, routing=False)))
     assert (values(sink, "outcome"), values(sink, "unmetered")) == (["passed"], [True])
 
 
 def test_a_failed_run_costs_the_requests_before_the_error(box, sink):
     options = [*ONE_MODEL, "-o", "stream-json", "-p", "script: tool 400"]
     assert box.run([*RUN, "--", *CLI, *options]).returncode != 0
-    support.assert_booked(box, sink, box.provider.billed_usd())
+    support.assert_recorded(box, sink, box.provider.billed_usd())
     assert (values(sink, "outcome"), values(sink, "unmetered")) == (["failed"], [False])
 
 
@@ -71,7 +71,7 @@ def test_a_reply_that_breaks_off_is_flagged(form, box, sink, monkeypatch):
 
     monkeypatch.setattr(box.provider.RequestHandlerClass, "_wait_for_client_to_leave", hang_up)
     box.run([*RUN, "--", *CLI, *ONE_MODEL, "-o", form, "-p", "script: tool hang"])
-    support.assert_booked(box, sink, sum(paid(box)))
+    support.assert_recorded(box, sink, sum(paid(box)))
     assert (values(sink, "outcome"), values(sink, "unmetered")) == (["failed"], [True])
 
 
@@ -84,7 +84,7 @@ def test_flush_finishes_a_killed_run(box, sink):
     os.killpg(run.pid, signal.SIGKILL)
     run.wait(120)
     assert box.run(["agent-spend", "flush"]).returncode == 0
-    support.assert_booked(box, sink, box.provider.billed_usd())
+    support.assert_recorded(box, sink, box.provider.billed_usd())
     assert (values(sink, "outcome"), values(sink, "unmetered")) == (["died"], [True])
 
 
@@ -118,7 +118,7 @@ def test_a_watcher_has_each_turn_of_the_ui_once(box, sink):
         sink.wait_for(lambda: len(sink.sends) == 3, timeout=120)
     tool, answer, second, *compression, before_cancel = paid(box)
     assert compression
-    support.assert_booked(box, sink, tool + answer, second, before_cancel)
+    support.assert_recorded(box, sink, tool + answer, second, before_cancel)
     assert values(sink, "outcome") == ["passed", "passed", "cancelled"]
     assert values(sink, "unmetered") == [True] * 3
     assert "script" not in repr([span.attributes for span in sink.spans])

@@ -97,7 +97,7 @@ def rows(setting=None):
         return checked(store, lambda: list(store.history()))
 
 
-def booked(setting=None):
+def recorded(setting=None):
     return [found.cost and found.cost / USD for found in rows(setting)]
 
 

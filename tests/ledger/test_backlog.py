@@ -17,7 +17,6 @@ from agent_spend._ledger.store import StoreBusyError
 from tests.ledger.servers import PATIENT
 from tests.ledger.support import (
     USD,
-    booked,
     charged,
     costs,
     entry,
@@ -26,6 +25,7 @@ from tests.ledger.support import (
     held,
     locked,
     opened,
+    recorded,
     rows,
     spent,
     start_owner,
@@ -138,7 +138,7 @@ def test_a_server_that_hangs_is_asked_once_and_then_only_by_the_probe(server, mo
                 ledger.adopt()
             assert callers.count("MainThread") == 1
         assert len(catch_up(ledger)) == 50
-    assert booked() == [1] * 51
+    assert recorded() == [1] * 51
 
 
 def test_a_write_whose_answer_was_lost_is_not_repeated(server, ledger, monkeypatch):
@@ -174,7 +174,7 @@ def test_the_backlog_is_bounded_and_what_it_drops_stays_owed(ledger, monkeypatch
         costs(ledger, *(entry(own=cost * USD, accounts=(TEAM,)) for cost in range(1, 21)))
         assert spent(ledger) == (210 * USD, True)
     ledger.close()
-    assert booked() == [100, 16, 17, 18, 19, 20]
+    assert recorded() == [100, 16, 17, 18, 19, 20]
     assert len([said for said in warnings() if "oldest will be missing" in said]) == 1
     assert "15 sends costing $120.00 could not be written" in warnings()[-1]
 
@@ -204,7 +204,7 @@ def test_an_exit_waits_as_long_as_others_get_through(ledger, path, monkeypatch, 
     monkeypatch.setattr(ledger._store, "update", update)
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         ledger.close()
-    assert (booked(), warnings()) == ([1, 1], [])
+    assert (recorded(), warnings()) == ([1, 1], [])
 
 
 @pytest.mark.parametrize("restart", ["empty", "from an older copy"])

@@ -10,10 +10,10 @@ from tests.ledger.support import (
     DISK_FULL,
     UNPRIVILEGED,
     USD,
-    booked,
     finish,
     hear,
     locked,
+    recorded,
     rows,
     start_workers,
     stored,
@@ -126,7 +126,7 @@ def test_an_exit_that_must_give_up_says_what_it_dropped(service, path):
         do(worker, "spend(2)", "spend(0.5)")
         _, errors = worker.communicate(timeout=120)
     assert "2 sends costing $2.50 could not be written to the ledger" in errors
-    assert (worker.returncode, service.costs, booked()) == (0, [1, 2, 0.5], [1])
+    assert (worker.returncode, service.costs, recorded()) == (0, [1, 2, 0.5], [1])
 
 
 def test_totals_that_end_out_of_order_are_counted_once(service, shared_ledger):
@@ -161,7 +161,7 @@ def test_a_service_opens_a_new_ledger_once_a_damaged_one_is_moved_aside(service,
     do(worker, "spend(1)")
     path.rename(path.with_name("aside"))
     do(worker, "spend(2)")
-    until(lambda: booked() == [1, 2])
+    until(lambda: recorded() == [1, 2])
     _, errors = worker.communicate(timeout=120)
     assert (worker.returncode, errors.count("agent-spend:")) == (0, 1)
 
@@ -207,7 +207,7 @@ def test_fail_closed_refuses_a_run_that_the_ledger_could_not_record(service, pat
         assert "the ledger is unavailable" in refused.stderr
         doctor = command(service, ledger, *launcher, "agent-spend", "doctor")
         assert ["problem", "ledger"] in [line.split()[:2] for line in doctor.stdout.splitlines()]
-    assert (run().returncode, booked()) == (0, [0.25, 0.25])
+    assert (run().returncode, recorded()) == (0, [0.25, 0.25])
 
 
 def test_a_budget_that_is_first_set_at_noon_starts_from_the_morning(service, shared_ledger):
@@ -262,7 +262,7 @@ def test_a_dead_machines_send_is_found_when_its_lease_runs_out(service, server):
     assert "1 send of $2.00" in flush()
     assert "No dead process" in flush()
     assert (service.costs, service.values("agent_spend.outcome")) == ([2], ["died"])
-    assert (service.sink.total("agent_spend.cost"), booked()) == (2, [2])
+    assert (service.sink.total("agent_spend.cost"), recorded()) == (2, [2])
 
 
 def test_a_budget_counts_a_process_that_lacks_the_setting(service, shared_ledger):

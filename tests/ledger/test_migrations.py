@@ -26,7 +26,7 @@ from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.page import Wanted
 from agent_spend._ledger.totals import account_scope
 from tests.core.support import spend
-from tests.ledger.support import OLD, USD, booked, finish, held, make, start_owner, stored
+from tests.ledger.support import OLD, USD, finish, held, make, recorded, start_owner, stored
 
 SESSION = "5f0c9e6b-7f3a-4d10-8a55-3f0c9e6b2d41"
 BILLS = {1: 2.75, 2: 14.81}
@@ -145,7 +145,7 @@ def test_a_migration_that_is_killed_again_and_again_loses_nothing(service, load,
         ends.append(process.wait(timeout=120))
     assert set(ends) == {-signal.SIGKILL, 0}
     assert sum(filter(None, costs("month").values())) == pytest.approx(BILLS[2])
-    assert (len(booked()), held("key:None:release")) == (6, [14.5 * USD])
+    assert (len(recorded()), held("key:None:release")) == (6, [14.5 * USD])
     assert stored("plan", "other").subscription == USD // 4
 
 
@@ -161,7 +161,7 @@ def test_processes_may_start_at_once(service, load, costs):
 
 def test_nothing_of_the_old_format_is_left(load, shared_ledger, request):
     load(2)
-    booked()
+    recorded()
     if shared_ledger.startswith("redis"):
         assert request.getfixturevalue("server").client.keys("*:[12]:*") == []
     else:

@@ -9,7 +9,7 @@ from agent_spend._ledger import open_store
 from agent_spend._ledger import store as limits
 from agent_spend._ledger.entries import Exported
 from agent_spend._ledger.ledger import Ledger
-from tests.ledger.support import booked, costs, entry, finish, hear, opened, start_owner, tell
+from tests.ledger.support import costs, entry, finish, hear, opened, recorded, start_owner, tell
 from tests.run.runner import state, until
 
 
@@ -101,7 +101,7 @@ def test_a_paused_process_whose_lease_ran_out_counts_nothing_twice(service, serv
     assert names(until(adopter.adopt)) == ["a"]
     costs(adopter, entry(send_id="a", own=10**9))
     tell(owner, "wake")
-    assert (hear(owner), booked()) == ("True", [1])
+    assert (hear(owner), recorded()) == ("True", [1])
     finish([owner])
 
 

@@ -16,7 +16,7 @@ from agent_spend._ledger.ledger import Ledger
 from tests.core.support import spend
 from tests.exported import restart
 from tests.ledger.servers import HOST, PATIENT, Redis, certify, cluster, with_tls
-from tests.ledger.support import USD, booked, charged, costs, spent, total
+from tests.ledger.support import USD, charged, costs, recorded, spent, total
 from tests.run.runner import until
 
 PASSWORD = "hunter/2@#?'x y"
@@ -63,7 +63,7 @@ def test_sends_go_on_through_an_outage_and_catch_up(exported, server, monkeypatc
     assert prompted(exported, "agent_spend.unmetered.reason") == [None, doubt, doubt, None, None]
     assert prompted(exported, "agent_spend.cost.usd") == [1, None, None, 0.5, 8]
     assert prompted(exported, "agent_spend.session.cost.usd") == [1, None, None, None, 15]
-    assert booked(server.url) == [1, 2, 4, 0.5, 8]
+    assert recorded(server.url) == [1, 2, 4, 0.5, 8]
     assert sum(filter(None, exported.costs)) == 15.5
     assert exported.total("agent_spend.cost", {"team": "search"}) == 15.5
     assert exported.total("agent_spend.sends") == 5
@@ -78,7 +78,7 @@ def test_only_the_first_send_of_an_outage_waits_for_the_server(exported, server,
         for _ in range(1500):
             spend("s", cost_usd=1)
     until(caught_up)
-    assert exported.total("agent_spend.cost") == sum(booked(server.url)) == 1500
+    assert exported.total("agent_spend.cost") == sum(recorded(server.url)) == 1500
 
 
 def test_a_session_that_moved_on_during_an_outage_is_not_counted_twice(exported, server):
@@ -92,7 +92,7 @@ def test_a_session_that_moved_on_during_an_outage_is_not_counted_twice(exported,
     until(caught_up)
     spend("s", session_cost_usd=8)
     assert exported.costs == [1, None, 1]
-    assert booked() == [1, None, 6, 1]
+    assert recorded() == [1, None, 6, 1]
 
 
 def test_a_restart_between_sends_goes_unnoticed(exported, server, warnings, monkeypatch):
@@ -108,10 +108,10 @@ def test_a_restart_between_sends_goes_unnoticed(exported, server, warnings, monk
 def test_a_server_that_is_out_of_memory(exported, server, warnings):
     server.client.config_set("maxmemory", 1)
     spend("s", cost_usd=1)
-    assert (exported.costs, booked()) == ([1], [])
+    assert (exported.costs, recorded()) == ([1], [])
     server.client.config_set("maxmemory", 0)
     until(caught_up)
-    assert booked() == [1]
+    assert recorded() == [1]
     assert "used memory" in warnings()[0]
 
 
@@ -124,7 +124,7 @@ def test_any_node_of_a_cluster_leads_to_the_ledger(exported, tmp_path, monkeypat
             restart()
         with agent_spend.budget(max_cost_usd=3, key="k"), pytest.raises(agent_spend.BudgetExceeded):
             spend("s", session_cost_usd=4)
-        assert exported.costs == booked(nodes[0].url) == booked(nodes[1].url) == [1, 2]
+        assert exported.costs == recorded(nodes[0].url) == recorded(nodes[1].url) == [1, 2]
         assert sorted(bool(node.client.dbsize()) for node in nodes) == [False, True]
         assert warnings() == []
 
@@ -137,7 +137,7 @@ def test_tls_checks_the_certificate(exported, tmp_path, monkeypatch, warnings):
             monkeypatch.setenv("AGENT_SPEND_LEDGER", setting)
             spend("s", cost_usd=cost)
             restart()
-        assert (exported.costs, booked(server.url)) == ([1, 2], [1])
+        assert (exported.costs, recorded(server.url)) == ([1, 2], [1])
     assert "certificate verify failed" in warnings()[0]
 
 
@@ -199,7 +199,7 @@ def test_a_tls_cluster_is_reached_by_its_name(exported, tmp_path, monkeypatch, w
             monkeypatch.setenv("AGENT_SPEND_LEDGER", url)
             spend("s", cost_usd=1)
             restart()
-        assert (booked(), warnings()) == ([1, 1], [])
+        assert (recorded(), warnings()) == ([1, 1], [])
 
 
 def test_a_cache_that_fills_the_server_evicts_no_budget(exported, server, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.ledger import Ledger
-from tests.ledger.support import booked, charged, costs, entry, fill, row, total
+from tests.ledger.support import charged, costs, entry, fill, recorded, row, total
 
 DAY = 86_400
 
@@ -40,7 +40,7 @@ def aged(days, session_id="s"):
 
 
 def ages_kept():
-    return [cost for cost in booked() if cost >= 1]
+    return [cost for cost in recorded() if cost >= 1]
 
 
 @pytest.mark.usefixtures("old_sends")

@@ -13,7 +13,7 @@ from agent_spend._ledger import backlog, retries
 from agent_spend._ledger.ledger import Ledger
 from tests.core.support import spend
 from tests.exported import restart
-from tests.ledger.support import FORMAT_1, UNPRIVILEGED, booked, locked, make
+from tests.ledger.support import FORMAT_1, UNPRIVILEGED, locked, make, recorded
 from tests.run.runner import until
 
 
@@ -34,7 +34,7 @@ def test_where_the_file_goes(exported, tmp_path, monkeypatch, env, place):
     for name, value in (env | {"HOME": "{home}"}).items():
         monkeypatch.setenv(name, value.format(home=tmp_path))
     spend(cost_usd=1)
-    assert booked(tmp_path / place) == [1]
+    assert recorded(tmp_path / place) == [1]
 
 
 @pytest.mark.parametrize("setting", ["memory", "MEMORY", ":memory:"])
@@ -58,9 +58,9 @@ def test_a_locked_file_does_not_hold_up_an_event_loop(exported, run, monkeypatch
         monkeypatch.setattr(retries, name, retries.Timeout(math.inf, math.inf))
     with locked():
         run(main)
-        assert (booked(), len(exported.spans_so_far)) == ([1], 1)
+        assert (recorded(), len(exported.spans_so_far)) == ([1], 1)
     assert exported.costs == [1] * 49
-    until(lambda: booked() == [1] * 49)
+    until(lambda: recorded() == [1] * 49)
 
 
 def test_a_long_lock_gets_one_warning_and_the_baseline_moves_on(exported, warnings):
@@ -71,7 +71,7 @@ def test_a_long_lock_gets_one_warning_and_the_baseline_moves_on(exported, warnin
         until(warnings)
     restart()
     spend("s", session_cost_usd=15)
-    assert exported.costs == booked() == [1, 2, 4, 8]
+    assert exported.costs == recorded() == [1, 2, 4, 8]
     [warning] = warnings()
     assert "database is locked" in warning
 
@@ -87,7 +87,7 @@ def test_a_baseline_that_cannot_even_be_read_is_flagged_and_made_up_for(exported
     assert exported.costs == [1, None, 2]
     assert exported.reasons == [None, "ledger_unavailable", None]
     assert exported.values("agent_spend.unprompted") == [None, None, True]
-    assert booked() == [1, 2]
+    assert recorded() == [1, 2]
 
 
 def test_the_backlog_is_bounded(exported, monkeypatch, warnings):
@@ -96,7 +96,7 @@ def test_the_backlog_is_bounded(exported, monkeypatch, warnings):
     with locked():
         for cost in range(1, 21):
             spend(cost_usd=cost)
-    until(lambda: booked() == [100, 16, 17, 18, 19, 20])
+    until(lambda: recorded() == [100, 16, 17, 18, 19, 20])
     assert exported.total("agent_spend.cost") == 310
     assert len([said for said in warnings() if "oldest will be missing" in said]) == 1
 
@@ -109,7 +109,7 @@ def test_sends_work_off_a_backlog_that_upkeep_gets_no_time_for(exported, monkeyp
             spend("s", session_cost_usd=total)
     for total in range(30, 41):
         spend("s", session_cost_usd=total)
-    assert exported.costs == booked() == [1] * 40
+    assert exported.costs == recorded() == [1] * 40
 
 
 def test_a_long_backlog_is_written_at_exit(monkeypatch, warnings):
@@ -119,7 +119,7 @@ def test_a_long_backlog_is_written_at_exit(monkeypatch, warnings):
         for _ in range(2999):
             spend(cost_usd=1)
     restart()
-    assert booked() == [1] * 3000
+    assert recorded() == [1] * 3000
     assert not [said for said in warnings() if "missing" in said]
 
 
@@ -137,7 +137,7 @@ def test_a_full_disk_loses_nothing_if_room_is_made(service, path):
     _, errors = service.run(source, AGENT_SPEND_LEDGER=str(path), PYTHONDONTWRITEBYTECODE="1")
     [warning] = errors.splitlines()
     assert "cannot be written" in warning
-    assert service.costs == booked() == [1] * 200
+    assert service.costs == recorded() == [1] * 200
 
 
 @pytest.mark.parametrize("closed", ["file", "folder", "both"])
@@ -163,7 +163,7 @@ def test_a_read_only_file_still_gives_its_baselines(exported, service, path, clo
     assert (service.costs, path.read_bytes()) == ([2, 4], before)
     path.chmod(0o644)
     service.run_quietly("spend(5)", launcher=UNPRIVILEGED, AGENT_SPEND_LEDGER=str(path))
-    assert booked() == [1, 5]
+    assert recorded() == [1, 5]
 
 
 @pytest.mark.parametrize("place", ["", "file/ledger"], ids=["a folder", "under a file"])
@@ -197,7 +197,7 @@ def test_a_damaged_file_is_kept_and_may_be_moved_aside(exported, path, warnings,
     assert path.read_bytes() == damaged
     path.rename(path.with_name("aside"))
     spend("s", cost_usd=4)
-    assert booked() == [4]
+    assert recorded() == [4]
 
 
 def test_no_damage_reaches_the_program_or_records_an_absurd_cost(exported, path):
@@ -237,7 +237,7 @@ def test_a_ledger_that_an_earlier_release_left_is_found(exported, tmp_path, monk
     spend(cost_usd=1)
     restart()
     monkeypatch.setattr("platformdirs.user_state_dir", lambda *_, **__: str(tmp_path / "now"))
-    assert booked() == [1]
+    assert recorded() == [1]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from agent_spend import Usage
 from agent_spend._engine import writer
 from agent_spend._ledger import open_store
 from tests.exported import restart
-from tests.ledger.support import booked
+from tests.ledger.support import recorded
 
 MODELS = "claude-haiku-4-5", "gpt-5.5"
 
@@ -81,6 +81,6 @@ def test_a_send_that_cannot_be_written_spoils_no_other(exported, monkeypatch, ca
             send = sends.enter_context(agent_spend.send(runtime, includes_nested=False))
             send.report(Usage(cost_usd=1))
         restart()  # which ends them in one batch
-    assert (exported.values("agent_spend.runtime"), booked()) == (["acme", "other"], [1, 1])
+    assert (exported.values("agent_spend.runtime"), recorded()) == (["acme", "other"], [1, 1])
     assert "internal error" in caplog.text
     caplog.clear()

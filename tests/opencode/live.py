@@ -83,7 +83,7 @@ class Bill:
         self.expect("cancelled", span.attributes.get("agent_spend.unmetered.reason"), cost)
 
     def values(self, name):
-        """One attribute of every send, in the order in which they were booked."""
+        """One attribute of every send, in the order in which they were recorded."""
         return [span.attributes.get(name) for span in sorted(self.sink.sends, key=lambda s: s.end)]
 
     def check(self):
@@ -91,8 +91,8 @@ class Bill:
         names = ("agent_spend.cost.usd", "agent_spend.outcome", "agent_spend.unmetered.reason")
         assert list(zip(*map(self.values, names), strict=True)) == self._expected
         assert self.take() == 0
-        booked = sum(filter(None, self.values("agent_spend.cost.usd")))
-        assert self.sink.total("agent_spend.cost") == pytest.approx(booked)
+        recorded = sum(filter(None, self.values("agent_spend.cost.usd")))
+        assert self.sink.total("agent_spend.cost") == pytest.approx(recorded)
         assert "play" not in repr(self.sink.spans)
 
 
@@ -179,14 +179,14 @@ def flush_twice(box, sink):
     return span
 
 
-def wait_until_booked(box, cost):
+def wait_until_recorded(box, cost):
     """Until the ledger has this much of the one open send."""
 
-    def booked():
+    def recorded():
         status = json.loads(box.run(["agent-spend", "status", "--json"]).stdout)
         return [send["cost_usd"] for send in status["open_sends"]] == [pytest.approx(cost)]
 
-    wait_until(booked)
+    wait_until(recorded)
 
 
 def freeze_and_kill(box, bill, gate, process):

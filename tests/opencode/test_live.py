@@ -191,7 +191,7 @@ def test_prompts_that_overlap_and_work_that_outlasts_a_timeout(box, bill, sink, 
     assert spans[-1]["agent_spend.unprompted"]
 
 
-def test_a_subagent_in_the_background_is_booked_once(box, sink, gate):
+def test_a_subagent_in_the_background_is_recorded_once(box, sink, gate):
     box.env["OPENCODE_EXPERIMENTAL_BACKGROUND_SUBAGENTS"] = "true"
     server = Server(box)
     session, program = server.new_session(), server.program("sync")

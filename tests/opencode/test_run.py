@@ -186,7 +186,7 @@ def test_damaged_output_and_databases(exported, tmp_path, recorded):
     assert all(0 <= (cost or 0) <= 3 * recorded.meta["billed_usd"] for cost in exported.costs)
 
 
-def test_output_that_is_read_twice_is_booked_once(exported, tmp_path):
+def test_output_that_is_read_twice_is_recorded_once(exported, tmp_path):
     recorded = case("opencode", "run-session-continue-fork")
     feed(tmp_path, JSON, recorded.lines("2.jsonl"))
     write_database(tmp_path, exports(recorded))

@@ -5,7 +5,7 @@ import pytest
 from harness.terminal import ESC, Terminal
 from tests.acp.conftest import start  # noqa: F401
 from tests.opencode.live import Server, alone, both_releases
-from tests.watch.support import assert_booked, report, values, watching
+from tests.watch.support import assert_recorded, report, values, watching
 
 pytestmark = pytest.mark.live
 
@@ -85,5 +85,5 @@ def test_one_session_that_is_watched_run_and_hooked_in_turn(box, bill, sink, sta
     teams = ["watched", "run", "watched", "sdk", "acp", "watched"]
     assert [span.attributes["team"] for span in sink.sends] == teams
     assert values(sink, "unmetered") == [False] * 6
-    assert_booked(box, sink, *costs)
+    assert_recorded(box, sink, *costs)
     assert report(box)["total"]["sends"] == 6

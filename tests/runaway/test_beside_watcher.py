@@ -14,7 +14,7 @@ from harness.sandbox import Sandbox
 from harness.terminal import Terminal
 from tests.ledger.servers import Redis
 from tests.run.runner import metered, until
-from tests.watch.support import assert_booked, once, report, values, watching
+from tests.watch.support import assert_recorded, once, report, values, watching
 
 WAITS = "print('ready', flush=True); sys.stdin.readline()"
 WATCHED = "--label", "team=watched"
@@ -68,7 +68,7 @@ def test_a_slow_run_keeps_its_turn_and_is_stopped(_any_ledger, box, sink, notes)
     (box.cwd / "go").touch()
     assert process.wait(60) == 77
     once(box, sink, *WATCHED)
-    assert_booked(box, sink, 3, 4)
+    assert_recorded(box, sink, 3, 4)
     assert teams(sink) == ["own", "watched"]
 
 
@@ -96,7 +96,7 @@ def test_the_watcher_takes_the_turn_of_a_run_that_was_killed(box, sink, notes):
     process.kill()
     process.wait()
     once(box, sink, *WATCHED)
-    assert_booked(box, sink, 3)
+    assert_recorded(box, sink, 3)
 
 
 def test_a_paused_program_that_met_a_locked_ledger_keeps_its_turn(box, sink, notes):
@@ -111,7 +111,7 @@ def test_a_paused_program_that_met_a_locked_ledger_keeps_its_turn(box, sink, not
     process.send_signal(signal.SIGCONT)
     process.communicate("\n")
     once(box, sink, *WATCHED)
-    assert_booked(box, sink, 3)
+    assert_recorded(box, sink, 3)
     assert teams(sink) == ["own"]
 
 
@@ -128,7 +128,7 @@ def test_a_ui_keeps_what_is_typed_into_it_and_holds_up_no_other(box, sink, notes
         screen.process.send_signal(signal.SIGCONT)
         screen.press("\r")
         assert screen.process.wait(60) == 0
-    assert_booked(box, sink, 3, 4, 8)
+    assert_recorded(box, sink, 3, 4, 8)
     assert teams(sink) == ["own", "watched", "watched"]
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from agent_spend._ledger import open_store
-from tests.ledger.support import booked
+from tests.ledger.support import recorded
 from tests.run.runner import SPEND, metered, state, until
 
 COST = "agent_spend.cost.usd"
@@ -63,7 +63,7 @@ class Scene:
         return "".join(result[0] for result in results)
 
     def assert_exported_once(self):
-        assert self.service.costs == booked() == [1, 6]
+        assert self.service.costs == recorded() == [1, 6]
         assert self.service.values("agent_spend.outcome") == ["passed", "died"]
         assert self.service.values("agent_spend.unmetered") == [False, True]
         assert self.sink.total("agent_spend.cost", team="search") == 7
@@ -123,7 +123,7 @@ def test_a_paused_process_that_lost_its_lease_counts_nothing_twice(service, serv
     (service.box.cwd / "go").touch()
     scene.process.send_signal(signal.SIGCONT)
     assert scene.process.wait(120) == 0
-    assert scene.sink.total("agent_spend.cost") == sum(booked()) == 15
+    assert scene.sink.total("agent_spend.cost") == sum(recorded()) == 15
     assert sum({span.span_id: span.attributes[COST] for span in scene.sink.sends}.values()) == 15
     assert scene.sink.total("agent_spend.sends") == 2
 
@@ -215,7 +215,7 @@ def test_kills_at_random_moments(service, path, seed):
     def paid_before_last(note):
         return notes[: max(i for i, n in enumerate(notes) if n in (note, "ready"))].count("paid")
 
-    in_ledger = sum(filter(None, booked()))
+    in_ledger = sum(filter(None, recorded()))
     assert paid_before_last("returned") <= in_ledger <= notes.count("paid")
     spans = {span.span_id: span.attributes.get(COST, 0) for span in scene.sink.sends}
     assert sum(spans.values()) == in_ledger

@@ -13,7 +13,7 @@ from agent_spend import BudgetExceeded, Usage
 from harness.terminal import Terminal
 from tests.core.support import meter, spend
 from tests.exported import restart
-from tests.ledger.support import booked
+from tests.ledger.support import recorded
 from tests.run.runner import COST, NO_EXPORT, PLUGINS, agent, metered, state, until
 from tests.runaway.support import status
 
@@ -161,7 +161,7 @@ def test_eight_workers_on_one_budget_all_stop(service, shared_ledger):
     until(lambda: len(status(service.box, **env)["open_sends"]) == 8, 200)
     (service.box.cwd / "go").touch()
     assert [worker.communicate(timeout=120)[0] for worker in workers] == ["ready\nstopped\n"] * 8
-    assert 20 <= sum(booked()) <= 20 + 7 * 0.25
+    assert 20 <= sum(recorded()) <= 20 + 7 * 0.25
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def values(sink, name):
     return [span.attributes.get(f"agent_spend.{name}") for span in sink.sends]
 
 
-def assert_booked(box, sink, *costs, history=0):
+def assert_recorded(box, sink, *costs, history=0):
     """The spans have these costs, and the counter and the report have each dollar once."""
     assert values(sink, "cost.usd") == pytest.approx(list(costs))
     exported = sum(filter(None, costs))

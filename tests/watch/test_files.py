@@ -2,7 +2,7 @@
 
 import time
 
-from tests.watch.support import assert_booked, once, start
+from tests.watch.support import assert_recorded, once, start
 
 
 def test_a_linked_folder_is_read_once_and_a_loop_ends(box, sink, session):
@@ -22,7 +22,7 @@ def test_a_linked_folder_is_read_once_and_a_loop_ends(box, sink, session):
     (box.home / "outside.jsonl").write_text("[]\n")
     session().turn(0.144)
     once(box, sink)
-    assert_booked(box, sink, 0.144)
+    assert_recorded(box, sink, 0.144)
 
 
 def test_a_parser_that_crashes_fails_the_command_and_spares_the_other_sessions(box, sink, session):
@@ -36,10 +36,10 @@ def test_a_parser_that_crashes_fails_the_command_and_spares_the_other_sessions(b
         done = box.run(["agent-spend", "watch", "--once"], **sink.env())
         assert done.returncode == 1
         assert "the toy session broken could not be read" in done.stderr
-    assert_booked(box, sink, 2)
+    assert_recorded(box, sink, 2)
     broken.path.write_text(whole)
     once(box, sink)
-    assert_booked(box, sink, 1, 2)
+    assert_recorded(box, sink, 1, 2)
 
 
 def test_a_file_that_grows_with_no_change_event_is_followed(box, sink, session):

@@ -7,13 +7,13 @@ import pytest
 from harness.terminal import Terminal
 from tests.runaway.support import status
 from tests.watch.conftest import DAY
-from tests.watch.support import assert_booked, once, report, values
+from tests.watch.support import assert_recorded, once, report, values
 
 on_both_stores = pytest.mark.usefixtures("_shared_ledger")
 
 
 @on_both_stores
-def test_history_is_booked_on_its_days_and_never_exported(box, sink, session):
+def test_history_is_recorded_on_its_days_and_never_exported(box, sink, session):
     one, killed = session(), session("killed")
     for days, usd in (200, 64), (40, 1), (3, 2):
         one.turn(usd, ago=days * DAY)
@@ -34,7 +34,7 @@ def test_history_is_booked_on_its_days_and_never_exported(box, sink, session):
 
     one.turn(8)
     once(box, sink)
-    assert_booked(box, sink, 8, history=7)
+    assert_recorded(box, sink, 8, history=7)
     assert values(sink, "session.cost.usd") == [11]
 
 
@@ -46,7 +46,7 @@ def test_a_turn_under_way_at_the_first_watch_exports_only_its_rest(box, sink, se
     one.pay(2)
     one.end()
     once(box, sink)
-    assert_booked(box, sink, 2, history=1)
+    assert_recorded(box, sink, 2, history=1)
     assert report(box)["total"]["sends"] == 1
 
 

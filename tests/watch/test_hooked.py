@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.watch.support import assert_booked, once, values
+from tests.watch.support import assert_recorded, once, values
 
 pytestmark = pytest.mark.usefixtures("_shared_ledger")
 
@@ -67,7 +67,7 @@ def test_sends_without_keys_are_known_by_their_times(box, sink, session, runtime
     one.turn(32)
     one.turn(64, unprompted=True)
     once(box, sink)
-    assert_booked(box, sink, 14, history=113)
+    assert_recorded(box, sink, 14, history=113)
 
 
 def test_a_turn_waits_for_the_hook_that_has_yet_to_name_its_session(box, sink, session):
@@ -83,7 +83,7 @@ def test_a_turn_waits_for_the_hook_that_has_yet_to_name_its_session(box, sink, s
     finish(late, [3, request])
     one.turn(8)
     once(box, sink, "--label", "team=watched")
-    assert_booked(box, sink, 3, 4, 8)
+    assert_recorded(box, sink, 3, 4, 8)
     assert teams(sink) == ["hooked", "watched", "watched"]
 
 
@@ -97,4 +97,4 @@ def test_a_hooks_total_leaves_out_what_a_watcher_saw_first(box, sink, session):
     one.end()
     finish(late, [7, *requests])
     once(box, sink)
-    assert_booked(box, sink, 6, 1)
+    assert_recorded(box, sink, 6, 1)

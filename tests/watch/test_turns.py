@@ -10,7 +10,7 @@ import pytest
 from harness.otlp import OtlpSink
 from tests.ledger.support import UNPRIVILEGED
 from tests.runaway.support import status
-from tests.watch.support import assert_booked, once, report, start, values, watching
+from tests.watch.support import assert_recorded, once, report, start, values, watching
 
 on_both_stores = pytest.mark.usefixtures("_shared_ledger")
 
@@ -37,7 +37,7 @@ def test_a_turn_is_counted_while_it_runs_and_has_one_span_with_its_own_times(box
         ended = time.time_ns()
         session("other").turn(2)
         sink.wait_for(lambda: len(sink.sends) == 2)
-    assert_booked(box, sink, 1.25, 2)
+    assert_recorded(box, sink, 1.25, 2)
     assert sink.sends[0].start < began < sink.sends[0].end < ended
     assert values(sink, "origin") == ["watch", "watch"]
     assert values(sink, "outcome") == ["passed", "passed"]
@@ -58,7 +58,7 @@ def test_a_turn_that_outlasts_a_run_from_cron_is_still_one_send(box, sink, sessi
     one.end()
     once(box, sink)
     once(box, sink)
-    assert_booked(box, sink, 3)
+    assert_recorded(box, sink, 3)
     assert values(sink, "unmetered") == [False]
 
 
@@ -89,7 +89,7 @@ def test_what_a_collector_missed_arrives_when_it_is_back(box, session):
         sink.start()
         assert box.run(["agent-spend", "flush"], **sink.env()).returncode == 0
         once(box, sink)
-        assert_booked(box, sink, 1)
+        assert_recorded(box, sink, 1)
 
 
 @on_both_stores
@@ -108,10 +108,10 @@ def test_two_watchers_book_each_turn_once(box, sink, session):
             counted(sink, 15 * turn)
         second.send_signal(signal.SIGINT)
         assert (second.communicate(), second.returncode) == (("", ""), 0)
-    assert_booked(box, sink, *[3] * 15)
+    assert_recorded(box, sink, *[3] * 15)
 
 
-def test_a_turn_that_never_ends_is_closed_and_what_follows_is_booked_apart(box, sink, session):
+def test_a_turn_that_never_ends_is_closed_and_what_follows_is_recorded_apart(box, sink, session):
     once(box, sink)
     one = session()
     one.begin()
@@ -122,7 +122,7 @@ def test_a_turn_that_never_ends_is_closed_and_what_follows_is_booked_apart(box, 
     one.pay(2)
     one.end()
     once(box, sink)
-    assert_booked(box, sink, 1, 2)
+    assert_recorded(box, sink, 1, 2)
     assert values(sink, "unprompted") == [None, True]
 
 
@@ -134,7 +134,7 @@ def test_a_turn_with_no_request_has_one_span(box, sink, session):
     once(box, sink)
     one.turn(1)
     once(box, sink)
-    assert_booked(box, sink, None, 1)
+    assert_recorded(box, sink, None, 1)
 
 
 def test_files_that_are_half_written_replaced_moved_or_deleted_lose_nothing(box, sink, session):
@@ -174,7 +174,9 @@ def test_files_that_are_half_written_replaced_moved_or_deleted_lose_nothing(box,
     assert values(sink, "unmetered")[:2] == [False, True]
 
 
-def test_an_unreadable_file_gets_one_warning_and_is_booked_once_it_can_be_read(box, sink, session):
+def test_an_unreadable_file_gets_one_warning_and_is_recorded_once_it_can_be_read(
+    box, sink, session
+):
     once(box, sink)
     sessions = [session(name) for name in "abc"]
     for usd, one in enumerate(sessions, 1):
@@ -183,11 +185,11 @@ def test_an_unreadable_file_gets_one_warning_and_is_booked_once_it_can_be_read(b
         one.path.chmod(0)
     done = box.run([*UNPRIVILEGED, "agent-spend", "watch", "--once"], **sink.env())
     assert (done.returncode, done.stderr.count("cannot read")) == (0, 1)
-    assert_booked(box, sink, 3)
+    assert_recorded(box, sink, 3)
     for one in sessions:
         one.path.chmod(0o600)
     once(box, sink)
-    assert_booked(box, sink, 1, 2, 3)
+    assert_recorded(box, sink, 1, 2, 3)
 
 
 def test_nothing_is_exported_that_the_ledger_cannot_note(box, sink, session):
@@ -200,7 +202,7 @@ def test_nothing_is_exported_that_the_ledger_cannot_note(box, sink, session):
         assert (done.returncode, sink.sends) == (1, [])
         assert "the ledger cannot be used" in done.stderr
     once(box, sink)
-    assert_booked(box, sink, 1)
+    assert_recorded(box, sink, 1)
 
 
 def test_labels_are_filled_in_only_if_asked_for(box, sink, session):

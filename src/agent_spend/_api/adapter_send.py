@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agent_spend._api.calls import Activity
-from agent_spend._base.cancellation import is_cancellation
+from agent_spend._base.finalisers import is_cancellation
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.channel import Channel

@@ -8,7 +8,7 @@ from opentelemetry.context import get_current
 from agent_spend._api.block import Block
 from agent_spend._api.calls import Activity
 from agent_spend._base.labels import check_name
-from agent_spend._base.wire import MAX_USD, NANOS_PER_USD
+from agent_spend._base.values import MAX_USD, NANOS_PER_USD
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.allowance import Allowance, Limits
 from agent_spend._engine.scope import scope_of, with_scope

@@ -9,7 +9,7 @@ from opentelemetry.trace import TracerProvider
 
 from agent_spend._base.forks import between_forks
 from agent_spend._base.guard import guarded, warn_once
-from agent_spend._base.versions import installed_version
+from agent_spend._base.imports import installed_version
 from agent_spend._contract.runtime import Runtime, Sdk
 from agent_spend._engine import lifecycle, sigterm
 from agent_spend._export import telemetry

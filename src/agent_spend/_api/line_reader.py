@@ -13,9 +13,8 @@ from agent_spend._contract.runtime import Launch
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._sources.channels import connect
 from agent_spend._sources.interrupter import Interrupter
-from agent_spend._sources.launch import find_runtime, make_plan
 from agent_spend._sources.lines import Feed, give_hint
-from agent_spend._sources.registry import is_idle
+from agent_spend._sources.registry import find_runtime, is_idle, make_plan
 
 StrPath = str | os.PathLike[str]
 

@@ -9,10 +9,10 @@ from opentelemetry.context import get_current
 
 from agent_spend._api.block import Block
 from agent_spend._api.calls import Activity
-from agent_spend._base.cancellation import is_cancellation
+from agent_spend._base.finalisers import is_cancellation
 from agent_spend._base.guard import guarded
 from agent_spend._base.labels import check_name
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._engine.groups import PhaseSums
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._engine.worker import Lane

@@ -9,7 +9,7 @@ from opentelemetry.context import Context, create_key, get_current, set_value
 
 from agent_spend._api.block import Block
 from agent_spend._api.calls import Activity, observe_call
-from agent_spend._base.cancellation import is_cancellation
+from agent_spend._base.finalisers import is_cancellation
 from agent_spend._base.labels import check_name
 from agent_spend._engine.request_send import RequestSend
 from agent_spend._engine.scope import scope_of

@@ -1,4 +1,4 @@
-"""Tells when code is being run by the garbage collector, and what it may do to a context then.
+"""Tells when code is being cancelled, or run by the garbage collector, and what it may do then.
 
 The collector can start at any allocation: under another library's lock, or halfway through setting
 a context variable, where Python 3.11 crashes if one is set again. What it runs includes the `with`
@@ -6,6 +6,7 @@ blocks of abandoned generators, so any exit from a block of ours may be such a f
 """
 
 import gc
+import sys
 import threading
 from contextlib import suppress
 from contextvars import Token
@@ -36,3 +37,14 @@ def blank_out(leaked: dict[str, object], outside: dict[str, object]) -> None:
     dict.update(leaked, outside)
     for key in leaked.keys() - outside.keys():
         dict.__delitem__(leaked, key)
+
+
+def is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    asyncio, trio = sys.modules.get("asyncio"), sys.modules.get("trio")
+    return (
+        isinstance(error, GeneratorExit)
+        or (asyncio is not None and isinstance(error, asyncio.CancelledError))
+        or (trio is not None and isinstance(error, trio.Cancelled))
+    )

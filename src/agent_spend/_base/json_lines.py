@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from agent_spend._base.wire import Json
+from agent_spend._base.values import Json
 
 T = TypeVar("T")
 

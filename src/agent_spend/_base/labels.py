@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from agent_spend._base.wire import MAX_TEXT, text
+from agent_spend._base.values import MAX_TEXT, text
 
 SETTING = "AGENT_SPEND_LABELS"
 UNKNOWN = "unknown"

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_spend._base.wire import MAX_TEXT
+from agent_spend._base.values import MAX_TEXT
 
 _REMEMBER_SECONDS = 10
 

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from typing import get_args
 
 from agent_spend._base import labels
-from agent_spend._base.wire import NANOS_PER_USD, Json, obj, text
+from agent_spend._base.values import NANOS_PER_USD, Json, obj, text
 from agent_spend._cli.recorder import Recorder
 from agent_spend._contract.agent_settings import AgentSettings, Moment
 from agent_spend._engine import shared_budgets
@@ -19,8 +19,8 @@ from agent_spend._engine.preflight import configured_rules
 from agent_spend._ledger import open_store
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.billing import is_exempt
+from agent_spend._model.budget_matching import shares
 from agent_spend._model.budgets import Rule, Share
-from agent_spend._model.shares import shares
 from agent_spend._sources import registry
 
 _FAR = 10 * NANOS_PER_USD
@@ -105,4 +105,4 @@ def _turn_use(rule: Rule, runtime: str, session_id: str | None) -> shared_budget
 
 def _unchecked(rules: Sequence[Rule], problem: str) -> str | None:
     rule = next((rule for rule in rules if rule.fail_closed), None)
-    return rule and f"the budget {rule.spelled()} cannot be checked: {problem}"
+    return rule and f"the budget {rule.as_setting()} cannot be checked: {problem}"

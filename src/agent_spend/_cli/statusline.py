@@ -6,7 +6,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from agent_spend._base.wire import Json, text, usd
+from agent_spend._base.values import Json, text, usd
 from agent_spend._cli.hook import budget_uses, read_event
 from agent_spend._cli.recorder import Recorder
 from agent_spend._cli.tables import money
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
         if use := min(uses, key=lambda use: use.share.rule.limit - use.spent, default=None):
             left = use.share.rule.limit - use.spent
             state = f"{money(left)} left" if left > 0 else "used up"
-            parts.append(f"{use.share.rule.spelled()}: {state}")
+            parts.append(f"{use.share.rule.as_setting()}: {state}")
     except StoreError:
         parts.append("the ledger cannot be read")
     write(printable(" | ".join(parts)) + "\n", "utf-8")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from agent_spend._base.wire import NANOS_PER_USD, dollars
+from agent_spend._base.values import NANOS_PER_USD, dollars
 from agent_spend._cli.terminal import encodable, printable, screen_width
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from agent_spend._base.folders import home_folder
-from agent_spend._base.wire import Json, obj
+from agent_spend._base.values import Json, obj
 
 Moment = Literal["prompt", "step", "end"]
 """When a hook runs: before a prompt is sent, between two requests, or after the turn."""

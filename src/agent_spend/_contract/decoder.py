@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, TypeVarTuple
 if TYPE_CHECKING:
     from opentelemetry.context import Context
 
-    from agent_spend._base.wire import Json
+    from agent_spend._base.values import Json
     from agent_spend._model.events import Event, SendInfo, Started
     from agent_spend._model.record import Outcome
     from agent_spend._model.refusal import BudgetExceeded

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from agent_spend._base.wire import Json
+from agent_spend._base.values import Json
 from agent_spend._contract.decoder import Exit, Host, LineDecoder, OpenSend
 from agent_spend._contract.files import SessionFiles, SessionLog, Turn
 from agent_spend._contract.runtime import Launch

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from agent_spend._base.guard import logger
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._model.billing import is_exempt
 from agent_spend._model.budgets import money
 from agent_spend._model.record import Billing, Record

@@ -11,10 +11,10 @@ from agent_spend._engine.scope import Scope
 from agent_spend._engine.send import Send
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._model import billing
+from agent_spend._model.budget_matching import shares
 from agent_spend._model.budgets import Rule, Share
 from agent_spend._model.record import Billing, Record
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._model.shares import shares
 
 _IDLE_AT_ONCE = 50
 """Sends that have not changed take turns, so that a check costs the same however many are open."""
@@ -33,7 +33,7 @@ class Admission:
         if refusable and (rule := next(strict, None)):
             # It stands if the worker gives no answer.
             message = "a budget that fails closed could not be checked"
-            self.refusal = BudgetExceeded(message, budget=rule.spelled())
+            self.refusal = BudgetExceeded(message, budget=rule.as_setting())
 
     def shares(self) -> list[Share]:
         return list(shares(self.scope.rules, self.runtime, self.session_id, self.scope.labels))

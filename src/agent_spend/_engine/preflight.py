@@ -56,7 +56,7 @@ def _check(
     from agent_spend._engine import shared_budgets
     from agent_spend._ledger import open_store
     from agent_spend._ledger.ledger import Ledger
-    from agent_spend._model.shares import shares
+    from agent_spend._model.budget_matching import shares
 
     ledger, wanted = Ledger(open_store()), list(shares(rules, runtime, session_id, labels))
     uses = guarded(shared_budgets.read)(ledger, wanted, admitting=True)

@@ -11,13 +11,14 @@ from opentelemetry.context import Context, attach
 from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import attempt, warn_once
 from agent_spend._base.projects import checkout_of
-from agent_spend._base.wire import text
+from agent_spend._base.values import text
 from agent_spend._engine.groups import Enclosure
 from agent_spend._engine.output import NoOutput, Output, RequestSpans
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Account, is_watched
 from agent_spend._model import billing
+from agent_spend._model.budget_matching import shares
 from agent_spend._model.budgets import Share
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import (
@@ -34,7 +35,6 @@ from agent_spend._model.events import (
 from agent_spend._model.evidence import Evidence
 from agent_spend._model.record import Record
 from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._model.shares import shares
 from agent_spend._model.tally import is_about_cost
 from agent_spend._model.usage import Report, Usage, charge_of, check, events_of, id_text
 from agent_spend._pricing.charges import priced, priced_total

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from agent_spend._base.guard import logger, warn_once
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._ledger.entries import Account
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.page import Page, Unpriced, Wanted
@@ -50,7 +50,7 @@ class Use(NamedTuple):
         share, rule = self.share, self.share.rule
         return BudgetExceeded(
             f"{share} {problem or f'is used up: {money(self.spent)} spent'}",
-            budget=rule.spelled(),
+            budget=rule.as_setting(),
             spent_usd=None if problem else dollars(self.spent),
             limit_usd=dollars(rule.limit),
             resets_at=datetime.fromtimestamp(share.period()[1], UTC) if rule.per else None,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from agent_spend._base.guard import warn_once
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._export import names, sdk_state

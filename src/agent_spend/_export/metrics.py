@@ -11,7 +11,7 @@ from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
 
 from agent_spend._base.guard import warn_once
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._engine import lifecycle
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.shared_budgets import Use

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.labels import unquoted
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._model.record import Labels, Record, Tokens
 
 DETAIL, BACKEND = "AGENT_SPEND_DETAIL", "AGENT_SPEND_BACKEND"

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._engine.groups import PhaseSums
 from agent_spend._export import names, settings
 from agent_spend._model.events import Started

@@ -3,7 +3,7 @@
 import re
 
 from agent_spend._base.labels import typed_label, unquoted
-from agent_spend._base.wire import MAX_USD, NANOS_PER_USD
+from agent_spend._base.values import MAX_USD, NANOS_PER_USD
 from agent_spend._model.budgets import Period, Rule
 
 # A comma inside a number does not end a rule. That goes for 1,5 too, which must not be read as 1.

@@ -3,7 +3,7 @@
 import time
 from typing import Literal, NamedTuple
 
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 
 Period = Literal["hour", "day", "month"]
 
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     charged_only: bool = False
     """It ignores sends on a subscription."""
 
-    def spelled(self) -> str:
+    def as_setting(self) -> str:
         """Returns what it limits and to how much, as AGENT_SPEND_BUDGETS would have it."""
         value = f":{self.value}" if self.value else ""
         period = f"/{self.per}" if self.per else ""

@@ -5,7 +5,7 @@ The rule does no I/O. The ledger applies it in the transaction that closes a sen
 
 from typing import NamedTuple
 
-from agent_spend._base.wire import NANOS_PER_USD
+from agent_spend._base.values import NANOS_PER_USD
 from agent_spend._model.record import discounted
 
 MAX_SEND_COST = 100_000 * NANOS_PER_USD

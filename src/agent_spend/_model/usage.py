@@ -6,7 +6,7 @@ from uuid import UUID
 
 import msgspec
 
-from agent_spend._base.wire import count, dollars, text, usd
+from agent_spend._base.values import count, dollars, text, usd
 from agent_spend._model.events import Basis, Charge, Ended, Event, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.record import Billing, Outcome, Reason, Tokens
 

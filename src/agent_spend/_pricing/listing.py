@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.labels import unquoted
-from agent_spend._base.wire import NANOS_PER_USD
+from agent_spend._base.values import NANOS_PER_USD
 from agent_spend._model.record import Tokens
 
 if TYPE_CHECKING:

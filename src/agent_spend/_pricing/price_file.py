@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agent_spend._base.guard import warn_once
-from agent_spend._base.wire import MAX_USD, NANOS_PER_USD, count
+from agent_spend._base.values import MAX_USD, NANOS_PER_USD, count
 from agent_spend._model.record import Tokens
 
 _MAX_BYTES = 1 << 20

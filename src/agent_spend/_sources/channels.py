@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from agent_spend._base.wire import Json
+from agent_spend._base.values import Json
 from agent_spend._contract.decoder import Decoder, Exit, Host, LineDecoder
 from agent_spend._contract.runtime import Launch
 from agent_spend._engine import lifecycle

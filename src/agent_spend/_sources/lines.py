@@ -7,13 +7,13 @@ from opentelemetry.context import attach, get_current
 
 from agent_spend._base.finalisers import in_collection, restore
 from agent_spend._base.guard import guarded, warn_once
-from agent_spend._base.wire import Json
+from agent_spend._base.values import Json
 from agent_spend._contract.runtime import Plan
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._sources.channels import DecodedLines
 from agent_spend._sources.interrupter import Interrupter
-from agent_spend._sources.launch import MAX_LINE
+from agent_spend._sources.registry import MAX_LINE
 
 _PADDING = b" \t\r\n\xef\xbb\xbf"  # white space, and a byte order mark
 

@@ -1,8 +1,9 @@
-"""Lists the runtimes: ours, and those that other packages add by an entry point.
+"""Lists the runtimes, ours and those from entry points, and finds the one for a command.
 
 `agent-spend run` loads this before its child starts, so the engine loads only when it is needed.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
@@ -10,7 +11,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from agent_spend._base.forks import between_forks
-from agent_spend._contract.runtime import Runtime
+from agent_spend._contract.runtime import Launch, Plan, Runtime
 from agent_spend._contract.wrapped import own_command
 
 if TYPE_CHECKING:
@@ -79,3 +80,36 @@ def is_idle(runtime: str, args: Sequence[str]) -> bool:
         return False
     words = " ".join(takewhile(lambda arg: len(arg.split()) == 1, own[1:3]))  # no prompt
     return bool(re.match(rf"({found.idle}|{_HELP})( |$)", words))
+
+
+MAX_LINE = 16 << 20
+"""The longest line of a CLI's that is read, in bytes."""
+
+
+def find_runtime(command: Sequence[str], name: str | None, option: str) -> Runtime:
+    """Return the runtime `name`, or else the command's. `option` is how the user names one."""
+    program = os.path.basename(command[0])  # noqa: PTH119 - pathlib is slow to import
+    stem = program.lower().removesuffix(".exe").removesuffix(".cmd")
+    known = []
+    for runtime in runtimes():
+        if runtime.plan is not None:
+            if name == runtime.name or (name is None and {program, stem} & {*runtime.commands}):
+                return runtime
+            known.append(runtime.name)
+    choices = ", ".join(known)
+    if name is None:
+        raise ValueError(
+            f"{program!r} is no known agent; if it starts one, give {option}: {choices}"
+        )
+    raise ValueError(f"there is no runtime {name!r} with a CLI; choose from {choices}")
+
+
+def make_plan(runtime: Runtime, launch: Launch) -> Plan | None:
+    """Return the runtime's plan, or None if it raised an error, which is logged."""
+    try:
+        return runtime.plan(launch) if runtime.plan else None
+    except Exception:
+        from agent_spend._base.guard import logger
+
+        logger.exception("agent-spend: internal error; the agent runs, but is not metered")
+        return None

@@ -7,7 +7,7 @@ General helpers are in `agent_spend.plugin.tools`.
 from typing import TYPE_CHECKING
 
 from agent_spend._base.folders import home_folder
-from agent_spend._base.lazy_names import lazy_names
+from agent_spend._base.imports import lazy_names
 from agent_spend._contract.decoder import Channel, Decoder, Done, Exit, Host, LineDecoder, OpenSend
 from agent_spend._contract.profile import AgentProfile, SessionMeter
 from agent_spend._contract.runtime import Hook, Launch, Library, Plan, Reader, Runtime, Sdk, lazy

@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from agent_spend._base.cancellation import is_cancellation
-from agent_spend._base.finalisers import restore
+from agent_spend._base.finalisers import is_cancellation, restore
 from agent_spend._base.folders import has_changed, modified_ns
 from agent_spend._base.guard import guarded, log_fault, warn_once
+from agent_spend._base.imports import installed_version
 from agent_spend._base.json_lines import Tail, decode, offset_before, parse, read_backwards, size
 from agent_spend._base.processes import (
     ancestors,
@@ -20,8 +20,7 @@ from agent_spend._base.processes import (
 )
 from agent_spend._base.recent import Recent
 from agent_spend._base.sqlite_reader import read_sqlite
-from agent_spend._base.versions import installed_version
-from agent_spend._base.wire import Json, count, items, obj, text, usd
+from agent_spend._base.values import Json, count, items, obj, text, usd
 from agent_spend._model.events import request_key
 from agent_spend._model.usage import Usage, charge_of
 

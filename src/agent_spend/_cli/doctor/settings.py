@@ -16,7 +16,7 @@ from agent_spend._engine import webhook
 from agent_spend._export import settings
 from agent_spend._ledger import retention
 from agent_spend._model import billing
-from agent_spend._model.budget_misses import misses
+from agent_spend._model.budget_matching import misses
 from agent_spend._model.budget_setting import read_budgets
 from agent_spend._pricing import price_file
 
@@ -123,7 +123,7 @@ def _budgets(labels: dict[str, str]) -> Iterator[Finding]:
         yield problem("budgets", f"AGENT_SPEND_BUDGETS: {mistake}", remedy)
     if rules:
         # As they were read, so that an amount that was meant otherwise shows.
-        spelled = ", ".join(rule.spelled() for rule in rules)
+        spelled = ", ".join(rule.as_setting() for rule in rules)
         yield ok("budgets", f"{counted(len(rules), 'budget')}: {spelled}")
     for miss in misses(rules, labels):
         remedy = (

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
-from agent_spend._base.wire import NANOS_PER_USD
+from agent_spend._base.values import NANOS_PER_USD
 
 ANTHROPIC, OPENAI, GITHUB = "anthropic", "openai", "github.copilot"
 _MAX_USD = 10**12

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
-from agent_spend._base.wire import NANOS_PER_USD
+from agent_spend._base.values import NANOS_PER_USD
 from agent_spend._cli.reconcile.bills import ANTHROPIC, GITHUB, OPENAI, Day
 from agent_spend._cli.report.dimensions import DAY, Field, Filter, Grouping
 from agent_spend._cli.report.totals import Query, Report, Total, add_up

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from agent_spend._base.wire import Json, obj, text
+from agent_spend._base.values import Json, obj, text
 from agent_spend._cli.reconcile.bills import (
     ANTHROPIC,
     OPENAI,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._cli.reconcile.comparison import Comparison, Pair
 from agent_spend._cli.report import data, table
 from agent_spend._cli.report.totals import Total

@@ -6,7 +6,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._cli.report.totals import Report, Total, combine
 from agent_spend._cli.terminal import printable
 

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import tostring
 import pygal
 from pygal.style import Style
 
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._cli import status
 from agent_spend._cli.report import table
 from agent_spend._cli.report.dimensions import grouping

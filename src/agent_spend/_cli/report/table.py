@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time, timedelta
 from itertools import groupby, pairwise
 
-from agent_spend._base.wire import NANOS_PER_USD
+from agent_spend._base.values import NANOS_PER_USD
 from agent_spend._cli.report.totals import Key, Query, Report, Total, combine
 from agent_spend._cli.tables import NONE, Column, Table, counted, money, shown
 

@@ -13,8 +13,7 @@ from agent_spend._cli.run import child, signals
 from agent_spend._cli.run.arguments import Options, parse
 from agent_spend._cli.run.terminal import Terminal, leave_terminal_to_ui
 from agent_spend._contract.runtime import Launch, Plan, lazy
-from agent_spend._sources.launch import make_plan
-from agent_spend._sources.registry import is_idle
+from agent_spend._sources.registry import is_idle, make_plan
 
 
 def main(argv: list[str]) -> int:
@@ -63,7 +62,7 @@ def _check_limits(options: Options, plan: Plan | None) -> str | None:
     if why and options.limit is not None:
         return f"the agent was not started, because --max-cost could not stop it: {why}"
     for rule in options.stopping_budgets() if why else ():
-        problem = f"the budget {rule.spelled()} could not stop it: {why}"
+        problem = f"the budget {rule.as_setting()} could not stop it: {why}"
         if rule.fail_closed:
             return f"the agent was not started, because {problem}"
         child.say(f"the agent starts, but {problem}")

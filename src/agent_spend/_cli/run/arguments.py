@@ -11,7 +11,7 @@ from agent_spend._base.labels import check_label, check_name, parse_options, rea
 from agent_spend._cli.options import Once
 from agent_spend._contract.runtime import Plan, Runtime
 from agent_spend._engine.preflight import configured_rules, preflight
-from agent_spend._sources.launch import find_runtime
+from agent_spend._sources.registry import find_runtime
 
 if TYPE_CHECKING:
     from agent_spend._model.budgets import Rule

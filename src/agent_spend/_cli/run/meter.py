@@ -22,9 +22,9 @@ from agent_spend._cli.run.supervisor import Job
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._pricing import price_file
-from agent_spend._sources.launch import MAX_LINE
 from agent_spend._sources.lines import Feed, Splitter, give_hint
 from agent_spend._sources.orphans import recover_in_background
+from agent_spend._sources.registry import MAX_LINE
 
 _CHECKS_TO_FIND_A_TURN = 8  # session files are read once a second
 

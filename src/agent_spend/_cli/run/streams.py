@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import IO, Literal, NamedTuple
 
 from agent_spend._cli.run.child import release, say
-from agent_spend._sources.launch import MAX_LINE
+from agent_spend._sources.registry import MAX_LINE
 
 _CHUNK = 1 << 16
 _WHOLE_PIPE = 1 << 20

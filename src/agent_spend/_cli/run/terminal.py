@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from agent_spend._contract.runtime import Launch, Plan, Runtime
-from agent_spend._sources.launch import make_plan
+from agent_spend._sources.registry import make_plan
 
 # Without such an argument these open their UI on a terminal, even if they are asked for JSON.
 _HEADLESS = {

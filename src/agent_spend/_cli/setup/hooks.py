@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from agent_spend._base.ledger_location import locate
-from agent_spend._base.wire import Json
+from agent_spend._base.values import Json
 from agent_spend._cli import settings_file
 from agent_spend._cli.setup.files import SetupError, delete, replace
 from agent_spend._contract.agent_settings import AgentSettings, HookCommand, HookCommands

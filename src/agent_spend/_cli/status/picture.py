@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from agent_spend._base.wire import dollars
+from agent_spend._base.values import dollars
 from agent_spend._engine.shared_budgets import use_in, wanted_for
 from agent_spend._ledger.entries import Open, Waiting, is_watched
 from agent_spend._ledger.store import OPEN, Store
 from agent_spend._ledger.totals import label_scope
 from agent_spend._model.billing import is_exempt
+from agent_spend._model.budget_matching import shares
 from agent_spend._model.budgets import Rule, Share
-from agent_spend._model.shares import shares
 
 
 class OpenSend(NamedTuple):
@@ -116,7 +116,7 @@ def _shares(store: Store, rule: Rule, rules: Sequence[Rule], sends: list[Open]) 
 def _use(share: Share, spent: int | None) -> BudgetUse:
     rule = share.rule
     return BudgetUse(
-        budget=rule.spelled(),
+        budget=rule.as_setting(),
         subject=share.subject or None,
         limit_usd=dollars(rule.limit),
         used_usd=None if spent is None else dollars(spent),

@@ -1,4 +1,4 @@
-"""Lets a package export names whose modules load only when the names are first used."""
+"""Imports names at their first use, and finds the version of an installed package."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -20,3 +20,13 @@ def lazy_names(package: dict[str, Any], modules: Mapping[str, str]) -> Callable[
         return package[name]
 
     return load
+
+
+@between_forks()
+def installed_version(distribution: str) -> str | None:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version(distribution)
+    except PackageNotFoundError:
+        return None

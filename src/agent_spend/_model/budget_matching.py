@@ -1,4 +1,4 @@
-"""Finds the budgets that do not match a send's labels, and the likely reason.
+"""Decides which budgets a send falls under, and warns of those that nearly apply.
 
 Any word can be a label's name, so `tema=1/day` is a valid budget. Only the labels of a send show
 that it limits nothing.
@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from agent_spend._model.budgets import Rule
+from agent_spend._base.guard import warn_once
+from agent_spend._model.budgets import Rule, Share
+from agent_spend._model.record import Labels
 
 # Reports and charts group by these too, so they are easily taken for labels.
 _NOT_LABELS = ("runtime", "model", "phase", "provider", "agent")
@@ -25,7 +27,7 @@ class Miss(NamedTuple):
 
     def __str__(self) -> str:
         cause = f": {self.cause}" if self.cause else ""
-        return f"the budget {self.rule.spelled()!r} does not limit {self.sends}{cause}"
+        return f"the budget {self.rule.as_setting()!r} does not limit {self.sends}{cause}"
 
 
 def misses(rules: Sequence[Rule], labels: Mapping[str, str]) -> Iterator[Miss]:
@@ -73,3 +75,26 @@ def _alike(one: str, other: str, least: float) -> bool:
 
 def _plain(text: str) -> str:
     return re.sub(r"[\W_]", "", text).casefold() or text
+
+
+def shares(
+    rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
+) -> Iterator[Share]:
+    """Yields the budgets that a send falls under. A rule for one value replaces that for each.
+
+    A limit on each send is not among them, because it needs no ledger.
+    """
+    values = dict(labels)
+    for miss in misses(rules, values):
+        warn_once(("budget miss", miss.rule, miss.cause), "%s", str(miss))
+    particular = {(r.key, r.per) for r in rules if r.value and r.value == values.get(r.key)}
+    for rule in rules:
+        if rule.kind == "session":
+            if session_id:
+                yield Share(rule, f"{runtime}/{session_id}", (runtime, session_id))
+        elif rule.kind in ("key", "total"):
+            yield Share(rule)
+        elif rule.kind == "label" and rule.key in values:
+            general = rule.value is None and (rule.key, rule.per) not in particular
+            if general or rule.value == values[rule.key]:
+                yield Share(rule, values[rule.key])
