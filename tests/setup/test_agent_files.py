@@ -36,6 +36,12 @@ def pretty(document):
     return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
 
+def test_it_warns_of_a_budget_on_a_label_that_no_session_has(box):
+    said = setup(box, AGENT_SPEND_BUDGETS="project=20/day stop").stdout
+    assert "does not limit sends without the label 'project'" in said
+    assert "does not limit" not in setup(box, AGENT_SPEND_LABELS="project={project}").stdout
+
+
 def test_it_keeps_the_persons_settings_says_what_it_did_and_can_be_undone(box, file):
     real = box.home / "dotfiles.json"
     real.write_text(pretty(THEIRS))

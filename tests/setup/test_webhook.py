@@ -134,6 +134,7 @@ def test_watched_sessions_alert_but_their_history_does_not(slack, box):
 
 @pytest.mark.slow
 def test_doctor_posts_only_when_it_is_asked_to(slack, doctor):
+    assert "AGENT_SPEND_WEBHOOK is not set" in doctor("--test-webhook").of("problem", "webhook")
     env = {"AGENT_SPEND_WEBHOOK": slack.url}
     assert "--test-webhook" in doctor(**env).of("ok", "webhook")
     assert "accepted" in doctor("--test-webhook", **env).of("ok", "webhook")

@@ -57,7 +57,9 @@ def webhook_url() -> Iterator[Finding]:
 
 def test_webhook() -> Iterator[Finding]:
     url, text = webhook.configured_url(), f"agent-spend: this is a test ({webhook.sender()})"
-    if failure := webhook.post(url, text) if url else "it is not set":
+    if not url:
+        yield problem("webhook", f"{webhook.SETTING} is not set", "Set it to the webhook's URL.")
+    elif failure := webhook.post(url, text):
         yield problem("webhook", f"{webhook.SETTING}: {failure}", "Check the URL and any proxy.")
     else:
         yield ok("webhook", "it accepted a test message")

@@ -9,12 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from agent_spend._base.labels import read_labels
 from agent_spend._base.ledger_location import locate
 from agent_spend._base.values import Json
 from agent_spend._cli import settings_file
 from agent_spend._cli.setup.files import SetupError, delete, replace
 from agent_spend._contract.agent_settings import AgentSettings, HookCommand, HookCommands
 from agent_spend._engine.preflight import SETTING as BUDGETS
+from agent_spend._model.budget_matching import misses
+from agent_spend._model.budget_setting import read_budgets
 from agent_spend._model.budgets import Rule
 from agent_spend._sources import registry
 
@@ -96,6 +99,11 @@ def set_up(names: Sequence[str], *, remove: bool) -> Iterator[str]:
         budgets = os.environ.get(BUDGETS)
         missing = f"No budget is set. Add {BUDGETS}=total=20/day stop to {settings_file.path()}"
         yield f"From each agent's next start, the budgets are: {budgets}" if budgets else missing
+        # An agent hides a hook's warnings, so this is where a person can see them.
+        labels = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0]
+        for miss in misses(read_budgets(budgets or "")[0], labels):
+            yield f"Warning: {miss}"
+            yield "Your sessions have only the labels in AGENT_SPEND_LABELS."
     if failures:
         raise SetupError("; ".join(failures))
 
