@@ -7,6 +7,7 @@ import pytest
 
 from harness.providers.anthropic import wait_until_hung_and_written
 from tests.claude.support import JSON, STREAM, ending, exactly, go_on, run, serve, settings, values
+from tests.live import freeze
 
 pytestmark = pytest.mark.live
 
@@ -24,7 +25,7 @@ def kill_after_unseen_requests(box, sink, process):
         return held and sink.total("agent_spend.cost") == exactly(box.provider.billed_usd())
 
     sink.wait_for(caught_up)
-    process.send_signal(signal.SIGSTOP)
+    freeze(process, sink)
     (box.cwd / "released").touch()
     wait_until_hung_and_written(box.provider, box.home)
     os.killpg(process.pid, signal.SIGKILL)

@@ -194,7 +194,7 @@ def test_steps_before_an_automatic_compaction_count(exported, monkeypatch, skew)
     assert (exported.costs, exported.reasons) == ([9.180036], [None])
 
 
-def test_work_after_a_timeout_is_booked_once_and_not_on_the_next_send(exported, monkeypatch):
+def test_work_after_a_timeout_is_recorded_once_and_not_on_the_next_send(exported, monkeypatch):
     replay = Replay(monkeypatch, "serve-client-timeout")
     plain(replay, 0)
     with agent_spend.labels(team="a"), pytest.raises(opencode_ai.APITimeoutError):
@@ -211,7 +211,7 @@ def test_work_after_a_timeout_is_booked_once_and_not_on_the_next_send(exported, 
     assert exported.total("agent_spend.cost") == pytest.approx(0.05453)
 
 
-def test_late_work_is_booked_once_if_sigterm_cuts_short_the_next_send(exported, monkeypatch):
+def test_late_work_is_recorded_once_if_sigterm_cuts_short_the_next_send(exported, monkeypatch):
     def cut_short(request):
         if request.method == "POST":
             run_out_of_time()
@@ -455,7 +455,7 @@ def test_readings_take_the_clients_route_and_login(exported, chat, kind, route):
 
 
 def test_a_saved_state_without_keys_keeps_recorded_steps_out(exported, monkeypatch):
-    """A ledger of format 1 has only that: a send began, and its first step was booked."""
+    """A ledger of format 1 has only that: a send began, and its first step was recorded."""
     replay = Replay(monkeypatch, "serve-chat")
     session_id = replay.calls[0]["session_after"]["id"]
     replay.server.now = replay.ends[1]

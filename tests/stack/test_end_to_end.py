@@ -102,7 +102,7 @@ class Day:
         for process in doomed:
             process.kill()
             process.wait()
-        flush = self.box.run(["agent-spend", "flush"], **self.stack.otlp_env(), **name)
+        flush = self.box.run(["agent-spend", "flush"], **self.stack.otlp_env("grpc"))
         assert flush.returncode == 0, flush
 
     def open_in_ledger(self):

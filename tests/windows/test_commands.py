@@ -69,7 +69,7 @@ def test_watch_catches_up_and_follows(windows, sink):
     session.turn(4, typed=True)
     sink.wait_for(lambda: sink.total("agent_spend.cost") == 7)
     session.turn(16, typed=True)
-    sink.wait_for(lambda: sink.total("agent_spend.cost") == 23, 120)
+    sink.wait_for(lambda: sink.total("agent_spend.cost") == 23)
     watcher.kill()
 
 

@@ -25,7 +25,8 @@ from harness.toolchain import Missing, cached
 PYTHON = "3.12.14"
 _ROOT = Path(__file__).parents[2]
 # No messages of Wine's own, no offer to download Mono or Gecko, and no entries in the user's menu.
-_QUIET = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe="}
+# No WMI either: Wine 8 crashes on the query with which Python's `platform` module begins.
+_QUIET = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,wbemprox,winemenubuilder.exe="}
 # Wheels that are built with Rust need this function, which Wine 8 lacks.
 _RANDOM_BYTES = "LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
 

@@ -50,7 +50,8 @@ class WatchedFolder:
         """Record what is new, the oldest files first. Yield the size of each group that is read."""
         due = self.files.changed | {name for name, it in self._groups.items() if it.waiting}
         ended: list[FoundTurn] = []
-        for name in sorted(due, key=self.files.modified_ns):
+        # An original must come before its copy, which is newer, or else at least longer.
+        for name in sorted(due, key=lambda it: (self.files.modified_ns(it), self.files.size(it))):
             for turns in self._read(name):
                 ended += turns
                 if len(ended) >= TURNS_AT_ONCE:
