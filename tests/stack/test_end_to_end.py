@@ -146,7 +146,7 @@ class Day:
             do("spend steady 0.5")
             self.run(15)
             self.wait_for_spend(RUNAWAY + 0.5, service="shop/bot", runtime="acme")
-            do("spend steady 0.125")  # on a total that is already on the books
+            do("spend steady 0.125")  # on a total that the rules have already recorded
 
         with self.service() as do:
             do(f"claude {self.session}")
@@ -169,9 +169,7 @@ class Day:
             stack.collector.start()
             self.run(RUNS - 34)
             # On a busy machine the last runs may be out of time before they have delivered.
-            while list(self.box.home.rglob("*.otlp")):
-                assert self.runs < 2 * RUNS
-                self.run(1)
+            self.box.run(["agent-spend", "flush"], **stack.otlp_env())
             self.wait_for_spend(ACME_BILL, runtime="acme")
             wait_for("the budget's alert", lambda: len(self.alerts()) > 1)
         stack.settle()

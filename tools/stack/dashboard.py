@@ -139,7 +139,9 @@ def spend_over_time() -> timeseries.Panel:
 
 def open_now() -> stat.Panel:
     about = f"At the end of the range. A killed process's sends leave after 90 s. {NO_LABEL}"
-    return figure("Sends under way", f"sum({OPEN}) or vector(0)", "short", about).height(8)
+    # After Prometheus restarts, a rule's last result would stand for five minutes.
+    recent = f"{OPEN} and time() - timestamp({OPEN}) < 90"
+    return figure("Sends under way", f"sum({recent}) or vector(0)", "short", about).height(8)
 
 
 def open_over_time() -> timeseries.Panel:
