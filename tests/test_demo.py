@@ -36,6 +36,7 @@ def test_the_demo_exports_the_bill_and_prints_what_the_readme_shows():
     assert table in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("app", ["app", pytest.param("framework_app", marks=pytest.mark.live)])
 def test_the_demos_programs_refuse_to_run_against_a_real_provider(app):
     python = sys.executable if app == "app" else libraries.environment(*FRAMEWORK) / "bin/python"

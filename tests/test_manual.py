@@ -77,6 +77,7 @@ def test_the_example_of_a_line_reader_records_the_bill(sink):
         assert sink.total("agent_spend.cost") == pytest.approx(box.provider.billed_usd(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_example_of_a_price_file_prices_a_private_model():
     usage = "agent_spend.Usage(model='acme-coder', input_tokens=10**6, output_tokens=10**6)"
     source = f"import agent_spend\nwith agent_spend.send('acme') as send: send.report({usage})"

@@ -138,6 +138,7 @@ def test_a_burst_cannot_push_sends_out_of_the_sdks_queue(exported, warnings, mon
     assert "over 1,000 requests" in warning
 
 
+@pytest.mark.slow
 def test_a_watcher_exports_each_new_request_once_and_none_of_history(box, sink, session):
     file = session()
     file.turn(100, ago=3600)
@@ -155,6 +156,7 @@ def test_a_watcher_exports_each_new_request_once_and_none_of_history(box, sink, 
     assert {span.parent_id for span in named(sink.spans, "chat")} == {send.span_id}
 
 
+@pytest.mark.slow
 def test_an_adopter_completes_the_tree_of_a_killed_send(box, sink):
     env = sink.env() | DETAIL | {"AGENT_SPEND_BACKEND": "langfuse"}
     env["OTEL_METRICS_EXPORTER"] = "none"  # it takes only traces

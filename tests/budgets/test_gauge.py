@@ -71,6 +71,7 @@ def test_each_label_value_has_a_series_and_all_sessions_share_one(exported, monk
     }
 
 
+@pytest.mark.slow
 def test_with_too_many_budgets_it_shows_the_fullest(exported, warnings):
     for number in range(1000):
         with budget(max_cost_usd=1000, key=f"user-{number}"):

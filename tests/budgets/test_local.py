@@ -78,6 +78,7 @@ def test_nested_budgets_all_apply_and_a_refusal_counts_in_none():
             assert admitted(cost_usd=1) == 3
 
 
+@pytest.mark.slow
 def test_random_nestings_admit_what_a_model_does():
     chance = random.Random(2)
 

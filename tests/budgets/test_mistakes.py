@@ -43,6 +43,7 @@ def doctor(cli, env):
     return [(it["level"], it["text"]) for it in ours if it["level"] != "ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budgets", "labels"),
     [
@@ -59,6 +60,7 @@ def test_it_limits_what_was_meant(cli, budgets, labels):
     assert doctor(cli, env) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budgets", "labels", "cause", "sends", "status"),
     [

@@ -66,6 +66,7 @@ def test_a_request_counts_in_the_period_in_which_it_was_paid(monkeypatch):
         assert admitted(cost_usd=0.5) == 3
 
 
+@pytest.mark.slow
 def test_six_workers_overshoot_by_no_more_than_their_sends_in_flight(service, shared_ledger):
     source = """
         agent_spend.configure()
@@ -145,6 +146,7 @@ def test_sends_that_wait_for_a_locked_file_count_already():
             assert asyncio.run(main()) == 3
 
 
+@pytest.mark.slow
 def test_fail_closed_refuses_while_a_lock_stays():
     """Other processes could not see what this one spent meanwhile."""
     with budget(max_cost_usd=4, key="k", fail_closed=True):

@@ -72,6 +72,7 @@ def test_plain_commands_at_once_are_told_apart_or_flagged(launch, exported, tmp_
     assert "add --output-format json" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_id_that_continue_drops_gives_way_while_the_send_runs(launch, lists, exported, tmp_path):
     reader, session = launch("-pc", "Hi"), Session(tmp_path)
     lists(reader, Session(tmp_path))

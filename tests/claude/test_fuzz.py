@@ -23,6 +23,7 @@ def transcript_of(output):
             yield {"type": "cost-state", **totals}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_damage_raises_nothing_and_books_nothing_absurd(seed, exported, tmp_path):
     rng = random.Random(seed)
@@ -40,6 +41,7 @@ def test_damage_raises_nothing_and_books_nothing_absurd(seed, exported, tmp_path
     assert all(0 <= cost < 1 for cost in exported.costs if cost is not None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requests", [3, 15_500])
 def test_a_killed_send_carries_all_its_requests(exported, tmp_path, requests):
     def turn():

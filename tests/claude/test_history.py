@@ -42,6 +42,7 @@ def turn(session, tokens_in):
     session.reply(tokens_in)
 
 
+@pytest.mark.slow
 def test_replies_that_are_copied_without_a_mark_stay_in_the_session_that_paid(typed, costs):
     original, copy = typed(), typed()
     turn(original, 1000)
@@ -92,6 +93,7 @@ def test_a_copy_in_another_project_counts_once_and_its_own_turns_count(typed, co
     assert costs() == {original.id: usd(1000), copy.id: usd(2000)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read_before", [False, True])
 def test_a_session_that_goes_on_in_two_folders_has_the_turns_of_both(typed, costs, read_before):
     session = typed()
@@ -108,6 +110,7 @@ def test_a_session_that_goes_on_in_two_folders_has_the_turns_of_both(typed, cost
     assert costs() == {session.id: exactly(usd(1000) + usd(2000) + usd(4000))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read_before", [False, True])
 @pytest.mark.parametrize("reply_id", [ANTHROPIC_ID, "from-a-gateway"])
 def test_a_subagent_that_repeats_its_parent_adds_only_its_own_reply(
@@ -123,6 +126,7 @@ def test_a_subagent_that_repeats_its_parent_adds_only_its_own_reply(
     assert costs() == {session.id: exactly(usd(1000) + usd(2000))}
 
 
+@pytest.mark.slow
 def test_paid_requests_with_one_id_and_the_same_counts_are_each_counted(typed, costs):
     one, other = typed(), typed()
     for session in one, one, other:
@@ -134,6 +138,7 @@ def test_paid_requests_with_one_id_and_the_same_counts_are_each_counted(typed, c
     assert costs() == {one.id: exactly(2 * each), other.id: exactly(each)}
 
 
+@pytest.mark.slow
 def test_a_reply_without_a_stop_reason_has_its_input_and_is_flagged(typed, costs):
     last, middle = typed(), typed()
     last.type()
@@ -151,6 +156,7 @@ def test_a_reply_without_a_stop_reason_has_its_input_and_is_flagged(typed, costs
     }
 
 
+@pytest.mark.slow
 def test_nothing_is_left_out_without_a_flag(typed, costs):
     no_prompt, damaged, no_subagent = typed(), typed(), typed()
     no_prompt.reply(1000)
@@ -168,6 +174,7 @@ def test_nothing_is_left_out_without_a_flag(typed, costs):
     }
 
 
+@pytest.mark.slow
 def test_the_folders_of_xcode_and_claude_desktop_are_read(box, costs):
     desktop = "Claude/local-agent-mode-sessions/account/org/local_1/.claude"
     configs = [
@@ -184,6 +191,7 @@ def test_the_folders_of_xcode_and_claude_desktop_are_read(box, costs):
     assert costs() == {session.id: usd(1000) for session in sessions}
 
 
+@pytest.mark.slow
 def test_a_new_ledger_reads_the_history_again_and_exports_none_of_it(box, sink, typed, costs):
     """This is the way that the changelog gives to correct an old ledger."""
     once(box, sink)

@@ -67,6 +67,7 @@ def was_cut_short(run):
     return bool(run["in_flight"]) or run["signal"] is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_uuids", [True, False], ids=["named", "anonymous"])
 @pytest.mark.parametrize("recorded", cases("claude"), ids=str)
 def test_every_whole_send_equals_its_bill(recorded, keep_uuids, exported, tmp_path):

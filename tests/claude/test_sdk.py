@@ -237,6 +237,7 @@ async def test_a_refused_prompt_never_reaches_the_cli(exported, machine):
     assert exported.costs == exactly(machine.bill)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("input_closed", [True, False])
 async def test_a_custom_transport_that_cannot_be_interrupted_is_closed(
     exported, machine, input_closed
@@ -262,6 +263,7 @@ async def test_a_custom_transport_that_cannot_be_interrupted_is_closed(
     assert input_closed or {"subtype": "interrupt", "cancel_queued": True} in requests
 
 
+@pytest.mark.slow
 async def test_a_budget_that_cannot_see_the_transcript_says_so(exported, tmp_path, caplog):
     started = Machine(tmp_path, files=False).start()
     with agent_spend.budget(max_cost_usd=1, stop=True), anyio.fail_after(60):
@@ -326,6 +328,7 @@ async def run_at_random(rng, machine):
             restart()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [True, False], ids=["files", "no-files"])
 @pytest.mark.parametrize("version", GENERATIONS)
 @pytest.mark.parametrize("seed", range(4))

@@ -94,6 +94,7 @@ def test_a_request_that_never_connects_or_gets_an_error_is_free(exported, client
     assert exported.values("error.type") == ["ConnectError", "ConnectionError", "429"]
 
 
+@pytest.mark.slow
 def test_a_cancelled_request_and_a_dropped_stream_are_flagged(exported, client, provider):
     async def main():
         async with httpx.AsyncClient(base_url=provider.url, trust_env=False, timeout=60) as client:

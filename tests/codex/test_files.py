@@ -149,6 +149,7 @@ def test_what_no_prompt_caused_is_unprompted(tmp_path):
         assert cost(turns) == pytest.approx(recorded.meta["billed_usd"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "folder", [".codex", "work", "Library/Developer/Xcode/CodingAssistant/codex"]
 )
@@ -164,6 +165,7 @@ def test_an_older_releases_counts_for_rate_limits_flag_nothing_in_any_home(folde
     assert (total["cost_usd"], total["sends"], total["unmetered_sends"]) == (0.4, 2, 0)
 
 
+@pytest.mark.slow
 def test_a_turn_has_the_price_of_its_day(sink):
     """The model's price rose on 2026-12-01, after which these requests would cost 0.200."""
     with Sandbox() as box:
@@ -242,6 +244,7 @@ def test_damage_drops_no_turn_and_flags_the_one_that_it_is_in(tmp_path):
     assert [events(turn, Unmetered) for turn in turns] == [[], [Unmetered("invalid")]]
 
 
+@pytest.mark.slow
 def test_only_the_end_of_a_large_file_is_read_and_a_turn_that_was_running_is_whole(tmp_path):
     thread = Thread(tmp_path)
     for _ in range(400):

@@ -28,12 +28,14 @@ def check_all(exported, folder, **damage):
         assert cost is not None or reason is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_damaged_rollouts(seed, exported, tmp_path):
     rng = random.Random(seed)
     check_all(exported, tmp_path, save=lambda lines: damaged_file(lines, rng))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [as_file, None], ids=["rollouts", "no rollouts"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_damaged_output(seed, save, exported, tmp_path):

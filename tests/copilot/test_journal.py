@@ -201,6 +201,7 @@ def test_recorded_sessions_come_to_what_their_journals_hold(sink):
     assert (total, sink.sends) == (pytest.approx(sum(it.meta["billed_usd"] for it in cases)), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "usd"), [("copilot_no_shutdown", 0.2), ("copilot_compaction", 0.3)]
 )

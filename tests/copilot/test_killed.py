@@ -1,5 +1,6 @@
 """The metering process is killed in mid-send, together with the agent."""
 
+import json
 import os
 import signal
 import sqlite3
@@ -84,6 +85,12 @@ def test_flush_finishes_a_killed_sdk_send(box, sink, release):
 def test_sigterm_to_a_service_and_its_cli_leaves_one_span_with_the_bill(box, sink):
     service = box.popen([*SERVICE, "play" + " tool" * 30 + " hang"])
     box.provider.wait_for_stall()
+
+    def recorded():  # SIGTERM leaves too little time to read a backlog on a busy machine
+        status = json.loads(box.run(["agent-spend", "status", "--json"]).stdout)
+        return [send["cost_usd"] for send in status["open_sends"]]
+
+    wait_until(lambda: recorded() == pytest.approx([box.provider.billed_usd()]))
     os.killpg(service.pid, signal.SIGTERM)
     assert service.wait(120) == -signal.SIGTERM
     assert len(paid(box)) == 30

@@ -44,6 +44,7 @@ def test_twins_are_flagged_unless_the_command_names_its_session(exported, machin
     assert (exported.costs, exported.reasons) == ([None, 4], ["no_usage", None])
 
 
+@pytest.mark.slow
 def test_a_twin_that_another_child_of_ours_runs_is_not_taken(exported, machine):
     children = [
         subprocess.Popen(["sh", "-c", "read x", name, "hello"], stdin=subprocess.PIPE)

@@ -72,6 +72,7 @@ def test_a_bad_setting_is_named_and_sends_go_on(exported, monkeypatch, warnings)
     assert "'team:search' is not a label" in warning
 
 
+@pytest.mark.slow
 def test_too_many_combinations_keep_the_sums_right(exported, warnings):
     for number in range(2500):
         with labels(a=number % 50, b=number // 50):

@@ -139,6 +139,7 @@ def test_each_buckets_exemplar_is_its_last_sampled_send(exported):
     assert {exemplar.value: exemplar.span_id for exemplar in point.exemplars} == wanted
 
 
+@pytest.mark.slow
 def test_a_send_that_awaits_a_collection_does_not_keep_its_span(exported):
     with agent_spend.send("acme") as send:
         send.report(Usage(cost_usd=1))
@@ -181,6 +182,7 @@ def test_a_view_that_drops_a_label_keeps_the_sum():
     assert [point.value for point in collect(reader)["agent_spend.cost"]] == [2]
 
 
+@pytest.mark.slow
 def test_small_amounts_add_up_exactly():
     reader = InMemoryMetricReader()
     export_to(reader)

@@ -229,6 +229,7 @@ def test_a_cost_is_split_by_kind_of_use():
     assert prices.split(long._replace(model="acme"), None) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("served", "cost"), [(True, 7), (False, 1)])
 def test_the_list_is_updated_if_the_setting_asks(tmp_path, served, cost):
     model = {"id": HAIKU, "match": {"equals": HAIKU}, "prices": {"input_mtok": 7}}

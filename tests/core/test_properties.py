@@ -57,6 +57,7 @@ def one_send(session, rng, *, ending, through_facade):
             raise OSError if ending == "crash" else KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_the_books_balance(exported, seed):
     rng = random.Random(seed)

@@ -142,6 +142,7 @@ def test_tls_that_a_variable_forces(doctor, sink):
     assert "-> Unset OTEL_EXPORTER_OTLP_INSECURE." in said.of("problem", "traces")
 
 
+@pytest.mark.slow
 def test_the_command_fails_and_no_library_talks_over_it(sink):
     with Sandbox() as box:
         settings = otlp(endpoint=sink.endpoint(HTTP), headers=f"x-key: {SECRET}")
@@ -157,6 +158,7 @@ def test_a_key_for_tls_is_never_tried_in_the_clear(doctor, web):
     assert set(seen) == {""}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [HTTP, GRPC])
 def test_tls_with_a_private_authority(doctor, web, traces_only, certificate, protocol):
     address = traces_only(certificate) if protocol == GRPC else web(certificate=certificate)
@@ -168,6 +170,7 @@ def test_tls_with_a_private_authority(doctor, web, traces_only, certificate, pro
     assert "with https://" in doctor(**settings).of("problem", "traces")
 
 
+@pytest.mark.slow
 def test_a_signals_path_on_the_shared_endpoint(doctor, sink):
     said = doctor(**otlp(endpoint=f"{sink.endpoint()}/v1/traces"))
     assert "/v1/metrics is added to OTEL_EXPORTER_OTLP_ENDPOINT" in said.of("problem", "metrics")

@@ -141,6 +141,7 @@ def recover(session):
     restart()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_the_bill_is_recorded_once(exported, any_ledger, monkeypatch, seed):
     store = open_store()

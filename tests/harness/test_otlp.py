@@ -31,6 +31,7 @@ def export(sink, protocol, **env):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_the_sink_keeps_what_the_real_exporters_send_across_an_outage(protocol):
     with OtlpSink() as sink:

@@ -71,6 +71,7 @@ def test_nothing_of_the_callers_environment_gets_through(runtime, monkeypatch):
     assert not box.home.exists()
 
 
+@pytest.mark.slow
 def test_an_older_claude_comes_with_its_own_sdk():
     program = "import claude_agent_sdk as sdk; print(sdk.__version__)"
     with Sandbox("claude", "2.1.222") as box:

@@ -58,6 +58,7 @@ def catch_up(ledger):
     return recovered + ledger.upkeep()
 
 
+@pytest.mark.slow
 def test_what_waits_is_counted_answered_and_written_once(fault, ledger):
     ledger.post([charged("a", "early"), opened("a", 5, TEAM)])
     end = entry(send_id="a", own=9, accounts=(TEAM,))
@@ -82,6 +83,7 @@ def test_what_waits_is_counted_answered_and_written_once(fault, ledger):
     assert (left.row.cost, left.mark, [it.event.key for it in left.charges]) == (20, "m", ["own"])
 
 
+@pytest.mark.slow
 def test_a_long_backlog_is_no_reason_to_doubt_a_store_that_takes_writes(ledger):
     costs(ledger, entry(own=1))
     with locked():
@@ -153,6 +155,7 @@ def test_a_write_whose_answer_was_lost_is_not_repeated(server, ledger, monkeypat
     assert (held("team"), len(rows())) == ([5], 1)
 
 
+@pytest.mark.slow
 def test_a_lock_is_waited_for_once(ledger, monkeypatch):
     costs(ledger, entry(own=1))
     with locked():
@@ -179,6 +182,7 @@ def test_the_backlog_is_bounded_and_what_it_drops_stays_owed(ledger, monkeypatch
     assert "15 sends costing $120.00 could not be written" in warnings()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0, float("inf")])
 def test_an_exit_that_must_give_up_says_what_it_dropped(ledger, warnings, seconds):
     costs(ledger, entry(own=1))
@@ -238,6 +242,7 @@ def test_running_processes_all_move_to_a_new_file(service, path, ledger):
     finish(others)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ledger")
 def test_many_processes_on_one_session_all_get_through(service):
     source = """

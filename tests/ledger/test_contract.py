@@ -78,6 +78,7 @@ def test_a_row_comes_back_as_it_went_in(store, ledger):
     assert [it._replace(send_id=None) for it in store.history()] == wanted
 
 
+@pytest.mark.slow
 def test_history_includes_its_start_and_not_its_end(store, ledger):
     start = row().ended_ns
     ledger.post([entry(sent=row(ended_ns=start + offset), own=offset) for offset in range(2500)])
@@ -124,6 +125,7 @@ def random_claim(chance, scale):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, USD // 3, MAX_SEND_COST // 5])
 def test_every_store_settles_as_the_rule_does(store, ledger, scale):
     chance, sessions, charged = random.Random(scale), {}, 0
@@ -143,6 +145,7 @@ def test_every_store_settles_as_the_rule_does(store, ledger, scale):
     assert spent(ledger, "all")[0] == pytest.approx(charged, rel=1e-13, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("any_ledger")
 def test_threads_do_not_mix_their_sessions(exported):
     def converse(number):

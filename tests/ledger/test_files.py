@@ -84,6 +84,7 @@ def test_a_path_with_such_marks_is_still_a_file(tmp_path, monkeypatch, name):
     assert (tmp_path / name).is_file()
 
 
+@pytest.mark.slow
 def test_the_newest_are_kept_and_the_file_stops_growing(path, monkeypatch):
     monkeypatch.setattr(retention, "MAX_SENDS", 500)
     sizes = []

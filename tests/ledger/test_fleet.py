@@ -89,6 +89,7 @@ def test_sixteen_processes_with_a_hundred_agents_each_lose_nothing(service, shar
     assert service.sink.total("agent_spend.cost") == pytest.approx(80)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["work()", "asyncio.run(on_a_loop())"])
 def test_tight_loops_pass_a_fail_closed_budget_by_one_send_each(service, shared_ledger, start):
     source = f"""
@@ -119,6 +120,7 @@ def test_tight_loops_pass_a_fail_closed_budget_by_one_send_each(service, shared_
     assert 1000 <= len(service.sink.sends) == len(rows()) <= 999 + len(workers)
 
 
+@pytest.mark.slow
 def test_an_exit_that_must_give_up_says_what_it_dropped(service, path):
     [worker] = start_workers(service, SERVICE, str(path), 1)
     do(worker, "spend(1)")
@@ -129,6 +131,7 @@ def test_an_exit_that_must_give_up_says_what_it_dropped(service, path):
     assert (worker.returncode, service.costs, recorded()) == (0, [1, 2, 0.5], [1])
 
 
+@pytest.mark.slow
 def test_totals_that_end_out_of_order_are_counted_once(service, shared_ledger):
     slow, quick = workers = start_workers(service, SERVICE, shared_ledger, 2)
     do(slow, BEGIN, reports(5.0), END, BEGIN, reports(5.1))
@@ -149,6 +152,7 @@ def test_a_server_that_restarts_empty_does_not_count_a_total_again(service, serv
     assert service.values("agent_spend.cost.source") == ["reported", "estimated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before it starts", "while it runs"])
 def test_a_service_opens_a_new_ledger_once_a_damaged_one_is_moved_aside(service, path, when):
     [worker] = start_workers(service, SERVICE, str(path), 1)
@@ -210,6 +214,7 @@ def test_fail_closed_refuses_a_run_that_the_ledger_could_not_record(service, pat
     assert (run().returncode, recorded()) == (0, [0.25, 0.25])
 
 
+@pytest.mark.slow
 def test_a_budget_that_is_first_set_at_noon_starts_from_the_morning(service, shared_ledger):
     def run(team, budgets=""):
         argv = metered(SPEND, "--label", f"team={team}")
@@ -220,6 +225,7 @@ def test_a_budget_that_is_first_set_at_noon_starts_from_the_morning(service, sha
     assert [run("ads", "team=0.50/month") for _ in range(2)] == [0, REFUSED]
 
 
+@pytest.mark.slow
 def test_an_address_without_its_scheme_makes_no_file_and_is_never_printed(service):
     for argv in metered(SPEND), *(["agent-spend", it] for it in ("report", "status", "flush")):
         done = command(service, ":hunter2@127.0.0.1:1", *argv)
@@ -235,6 +241,7 @@ def test_the_default_ledger_is_private(service):
     assert [it.stat().st_mode & 0o077 for it in (folder, folder / "ledger.sqlite3")] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_report_includes_what_an_open_send_has_spent(service, shared_ledger):
     [worker] = start_workers(service, SERVICE, shared_ledger, 1)
     do(worker, "spend(1)", BEGIN, reports(2))
@@ -265,6 +272,7 @@ def test_a_dead_machines_send_is_found_when_its_lease_runs_out(service, server):
     assert (service.sink.total("agent_spend.cost"), recorded()) == (2, [2])
 
 
+@pytest.mark.slow
 def test_a_budget_counts_a_process_that_lacks_the_setting(service, shared_ledger):
     def run(budgets):
         argv = metered(SPEND, "--label", "team=a")

@@ -106,6 +106,7 @@ def test_what_was_watched_is_not_counted_again_even_in_a_copy(service, load, cos
     assert costs("runtime")["claude"] == 0.06
 
 
+@pytest.mark.slow
 def test_only_the_turns_that_an_old_watcher_lacked_are_added(service, load, costs):
     """A request's key may not be convertible, as for Copilot's credits. Here none of them is."""
 

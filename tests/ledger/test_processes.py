@@ -12,6 +12,7 @@ from tests.ledger.support import USD, WORKERS, finish, held, rows, start_workers
 COST = "agent_spend.cost.usd"
 
 
+@pytest.mark.slow
 def test_a_session_that_moves_between_six_workers_sums_to_its_total(service, shared_ledger):
     source = """
         agent_spend.configure()
@@ -33,6 +34,7 @@ def test_a_session_that_moves_between_six_workers_sums_to_its_total(service, sha
     assert round(service.sink.total("agent_spend.cost") * 100) == sum(cents)
 
 
+@pytest.mark.slow
 def test_six_processes_at_once_on_a_new_ledger_lose_nothing(service, shared_ledger):
     """Half are on an event loop, where a send does not wait for a lock."""
     source = """
@@ -66,6 +68,7 @@ def test_six_processes_at_once_on_a_new_ledger_lose_nothing(service, shared_ledg
     assert exported == bill
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["all", None], ids=["shared budget", "no budget"])
 def test_after_sigkill_the_ledger_is_whole_with_every_finished_send(service, path, key):
     source = f"""

@@ -112,6 +112,7 @@ def test_sends_work_off_a_backlog_that_upkeep_gets_no_time_for(exported, monkeyp
     assert exported.costs == recorded() == [1] * 40
 
 
+@pytest.mark.slow
 def test_a_long_backlog_is_written_at_exit(monkeypatch, warnings):
     monkeypatch.setattr(Ledger, "upkeep", lambda _: [])
     spend(cost_usd=1)
@@ -123,6 +124,7 @@ def test_a_long_backlog_is_written_at_exit(monkeypatch, warnings):
     assert not [said for said in warnings() if "missing" in said]
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_if_room_is_made(service, path):
     source = """
         import resource
@@ -200,6 +202,7 @@ def test_a_damaged_file_is_kept_and_may_be_moved_aside(exported, path, warnings,
     assert recorded() == [4]
 
 
+@pytest.mark.slow
 def test_no_damage_reaches_the_program_or_records_an_absurd_cost(exported, path):
     for number in range(30):
         spend(f"s{number}", session_cost_usd=1000)

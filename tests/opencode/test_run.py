@@ -166,6 +166,7 @@ def test_plain_output_gives_a_hint(exported, tmp_path, caplog):
     assert "--format json" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", RUNS, ids=str)
 def test_damaged_output_and_databases(exported, tmp_path, recorded):
     rng, rounds = random.Random(recorded.name), 15

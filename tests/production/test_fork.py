@@ -41,6 +41,7 @@ def test_a_forked_child_exports_only_its_own(service, protocol):
     assert sorted(point.value for point in gauge) == [1.25, 1.75, 2, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_multiprocessing(service, method):
     source = f"""
@@ -82,6 +83,7 @@ def test_a_child_that_is_terminated_at_birth_dies_and_exports_nothing(service):
     assert_counted_once(service, [1])
 
 
+@pytest.mark.slow
 def test_forking_while_other_threads_send(service):
     source = """
         import contextvars
@@ -115,6 +117,7 @@ FIRST_USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", FIRST_USES)
 def test_forking_while_another_thread_loads_a_part_of_ours(service, module):
     source = f"""
@@ -148,6 +151,7 @@ def test_forking_while_another_thread_loads_a_part_of_ours(service, module):
     assert service.sink.total("agent_spend.cost") == 1
 
 
+@pytest.mark.slow
 def test_forking_while_another_thread_declares_the_metrics(service):
     source = """
         from opentelemetry.sdk.metrics import Meter
@@ -171,6 +175,7 @@ def test_forking_while_another_thread_declares_the_metrics(service):
     assert_counted_once(service, [1, 2])
 
 
+@pytest.mark.slow
 def test_a_child_of_a_busy_process_still_collects_garbage(service):
     source = """
         import gc
@@ -221,6 +226,7 @@ def test_forking_while_metrics_are_being_collected(service):
     assert_counted_once(service, [1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_gunicorn_with_a_preloaded_application(service, protocol):
     service.write("""

@@ -12,6 +12,7 @@ PATCH = "from gevent import monkey; monkey.patch_all()"
 INSTRUMENT = ["opentelemetry-instrument"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "options", "set_up", "protocol"),
     [

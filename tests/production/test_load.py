@@ -21,6 +21,7 @@ def assert_no_cross_talk(service, *, workers, sends):
     assert service.sink.total("agent_spend.sends", unmetered=False) == workers * sends
 
 
+@pytest.mark.slow
 def test_64_threads(service):
     service.run_quietly("""
         def work(n):
@@ -39,6 +40,7 @@ def test_64_threads(service):
     assert_no_cross_talk(service, workers=64, sends=25)
 
 
+@pytest.mark.slow
 def test_1000_concurrent_asyncio_sends(service):
     service.run("""
         import asyncio
@@ -63,6 +65,7 @@ def test_1000_concurrent_asyncio_sends(service):
     assert_no_cross_talk(service, workers=1000, sends=1)
 
 
+@pytest.mark.slow
 def test_a_label_with_unbounded_values(service):
     source = """
         agent_spend.configure()
@@ -79,6 +82,7 @@ def test_a_label_with_unbounded_values(service):
     assert len(set(service.values("request"))) == 5000
 
 
+@pytest.mark.slow
 def test_streams_that_are_left(service):
     service.run_quietly("""
         import asyncio, contextlib, gc

@@ -98,6 +98,7 @@ def test_configure_takes_the_standard_compressions(service, protocol, compressio
     assert service.costs == [service.sink.total("agent_spend.cost")] == [1]
 
 
+@pytest.mark.slow
 def test_configure_exports_metrics_sooner_than_the_sdk_would(service):
     service.start("agent_spend.configure(); spend(1); wait_for_signal()")
     service.sink.wait_for(lambda: len(service.sink.requests["metrics"]) >= 2)  # the SDK's: 2 min

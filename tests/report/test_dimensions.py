@@ -184,6 +184,7 @@ def test_markdown_keeps_a_label_as_text(report):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ledger")
 def test_chargeback_works_for_customers_who_are_kept_off_the_metrics(
     exported, rows, monkeypatch, warnings

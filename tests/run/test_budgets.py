@@ -15,6 +15,7 @@ with open("received", "wb", buffering=0) as received:
 """
 
 
+@pytest.mark.slow
 def test_a_used_up_budget_keeps_the_command_from_starting(run, sink):
     env = sink.env() | {"AGENT_SPEND_BUDGETS": "team=0.25/month"}
     assert run.finish(metered(SPEND, "--label", "team=search"), **env)[0] == 0
@@ -62,6 +63,7 @@ def test_a_setting_that_cannot_be_read_keeps_the_command_from_starting(run):
     assert all(word in stderr for word in ("AGENT_SPEND_BUDGETS", "team=5/week"))
 
 
+@pytest.mark.slow
 def test_the_gauge_includes_the_run_itself(run, sink):
     env = sink.env() | {"AGENT_SPEND_BUDGETS": "team=1/month, session=2"}
     for _ in range(2):

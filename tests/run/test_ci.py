@@ -114,12 +114,14 @@ def test_nothing_is_added_without_the_switch_or_outside_ci(run, sink):
     check_export(sink, {}, {})
 
 
+@pytest.mark.slow
 def test_a_budget_on_the_repository_refuses_its_next_job(run):
     env = GITHUB | {"AGENT_SPEND_BUDGETS": "vcs.repository.name=0.25/month"}
     jobs = [env, env, env | {"GITHUB_REPOSITORY": "acme/blog"}]
     assert [run.finish(metered(SPEND, "--ci"), **job)[0] for job in jobs] == [0, 77, 0]
 
 
+@pytest.mark.slow
 def test_a_recovered_send_is_in_neither_the_run_nor_the_summary_of_its_finder(run, sink):
     def open_costs():
         status = json.loads(run.finish(["agent-spend", "status", "--json"])[1])
@@ -136,7 +138,7 @@ def test_a_recovered_send_is_in_neither_the_run_nor_the_summary_of_its_finder(ru
     sink.wait_for(lambda: sink.sends)
     assert finder.communicate()[1] == b"agent-spend: acme cost $1.00 in 1 send.\n"
     runs = {s.attributes[COST]: s.attributes.get("cicd.pipeline.run.id") for s in sink.sends}
-    assert runs == {0.25: None, 1: "2"}
+    assert runs == {0.25: GITHUB["GITHUB_RUN_ID"], 1: "2"}
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def test_a_malformed_traceparent_starts_a_new_trace(run, sink):
     assert sink.sends[0].parent_id is None
 
 
+@pytest.mark.slow
 def test_each_run_is_its_own_instance(run, sink):
     inherited = {"OTEL_RESOURCE_ATTRIBUTES": "service.instance.id=pod-1,service.name=builder"}
     for env in ({}, inherited, inherited):
@@ -178,6 +179,7 @@ def tls(tmp_path):
     return key, certificate, env
 
 
+@pytest.mark.slow
 def test_mutual_tls_over_http(run, tls):
     key, certificate, env = tls
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)

@@ -71,6 +71,7 @@ def test_a_line_that_cannot_be_read_makes_the_cost_a_lower_bound(exported, line)
     assert (exported.costs, exported.reasons) == ([1], ["no_usage"])
 
 
+@pytest.mark.slow
 def test_damaged_output_raises_nothing(exported):
     for seed in range(50):
         with LineReader(ACME) as reader:

@@ -68,11 +68,12 @@ def test_sigterm_ends_the_child_and_its_spend_is_exported(run, sink, send):
     assert phase.attributes["agent_spend.phase.outcome"] == "died"
 
 
+@pytest.mark.slow
 def test_a_child_may_outlive_sigterm_and_go_on_spending(run, sink):
     code = f"{SPEND}\n{LISTENER}\n{SPEND}"
-    process = run.start(metered(code), **sink.env())
+    process = run.start(metered(code), **sink.env(), OTEL_METRIC_EXPORT_INTERVAL="100")
     process.stdout.readline(), process.stdout.readline()
-    until(lambda: len(os.listdir(f"/proc/{process.pid}/task")) >= 7)  # noqa: PTH208 - it exports
+    sink.wait_for(lambda: sink.total("agent_spend.cost") == 0.25)
     process.terminate()
     assert process.stdout.readline() == b"got 15\n"
     os.kill(process.pid, LAST)

@@ -36,6 +36,7 @@ def test_stderr_passes_and_is_not_read(run, sink):
     assert sink.sends[0].attributes[COST] == 0.25
 
 
+@pytest.mark.slow
 def test_stdout_and_stderr_in_one_pipe_keep_their_order_and_warnings_follow(run):
     code = "for n in range(2000): os.write(1 + n % 2, b'%d ' % n); time.sleep(0.0005)"
     process = run.start(metered(code), stderr=STDOUT, AGENT_SPEND_PRICES="missing.toml")
@@ -59,6 +60,7 @@ def test_what_is_read_of_untidy_output(run, sink, output, cost, unmetered):
     assert (send.attributes[COST], send.attributes["agent_spend.unmetered"]) == (cost, unmetered)
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(("runtime", "env"), [("acme", {}), ("toy", FAR_BUDGET)])
 def test_a_100_mb_line_passes_within_the_memory_limit(run, sink, runtime, env):

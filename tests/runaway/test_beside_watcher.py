@@ -57,6 +57,7 @@ def teams(sink):
     return [span.attributes["team"] for span in sink.sends]
 
 
+@pytest.mark.slow
 def test_a_slow_run_keeps_its_turn_and_is_stopped(_any_ledger, box, sink, notes):  # noqa: PT019
     process, own = start_slowly(box, sink, "--max-cost", "3"), notes()
     own.begin()
@@ -72,6 +73,7 @@ def test_a_slow_run_keeps_its_turn_and_is_stopped(_any_ledger, box, sink, notes)
     assert teams(sink) == ["own", "watched"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["--max-cost", "3"], []], ids=["stopped", "ends"])
 def test_limit_and_summary_count_requests_that_a_watcher_took(box, sink, notes, options):
     process, own = start_slowly(box, sink, "--summary", *options), notes()
@@ -99,6 +101,7 @@ def test_the_watcher_takes_the_turn_of_a_run_that_was_killed(box, sink, notes):
     assert_recorded(box, sink, 3)
 
 
+@pytest.mark.slow
 def test_a_paused_program_that_met_a_locked_ledger_keeps_its_turn(box, sink, notes):
     with closing(sqlite3.connect(next(box.home.rglob("ledger.sqlite3")))) as ledger:
         ledger.execute("BEGIN IMMEDIATE")
@@ -115,6 +118,7 @@ def test_a_paused_program_that_met_a_locked_ledger_keeps_its_turn(box, sink, not
     assert teams(sink) == ["own"]
 
 
+@pytest.mark.slow
 def test_a_ui_keeps_what_is_typed_into_it_and_holds_up_no_other(box, sink, notes):
     command = metered(WAITS, "--label", "team=own", runtime="notes", flags=["--ui"])
     with watching(box, sink, *WATCHED), Terminal(box, command, **sink.env()) as screen:

@@ -80,6 +80,7 @@ def scene(service, shared_ledger):
     return Scene(service, shared_ledger)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early", ["pass", "metrics.get_meter_provider().force_flush()"])
 def test_flush_exports_what_a_dead_process_had_not(scene, early):
     ids = scene.start(early)
@@ -128,6 +129,7 @@ def test_a_paused_process_that_lost_its_lease_counts_nothing_twice(service, serv
     assert scene.sink.total("agent_spend.sends") == 2
 
 
+@pytest.mark.slow
 def test_the_next_instrumented_process_recovers_them(scene):
     scene.start()
     scene.kill()
@@ -138,6 +140,7 @@ def test_the_next_instrumented_process_recovers_them(scene):
     scene.assert_exported_once()
 
 
+@pytest.mark.slow
 def test_the_next_run_recovers_them_too(scene, run):
     scene.start()
     scene.kill()
@@ -145,6 +148,7 @@ def test_the_next_run_recovers_them_too(scene, run):
     assert (scene.service.costs, scene.sink.total("agent_spend.cost")) == ([1, 6, 0.25], 7.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", [{"OTEL_SDK_DISABLED": "true"}, {"OTEL_METRICS_EXPORTER": "none"}]
 )
@@ -159,6 +163,7 @@ def test_a_process_that_exports_nothing_leaves_the_dead_to_one_that_does(
     assert len(read("orphans")) == 2
 
 
+@pytest.mark.slow
 def test_what_flush_cannot_deliver_waits_in_the_ledger(service, path):
     scene = Scene(service, str(path))
     scene.start()
@@ -199,6 +204,7 @@ BUSY = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_kills_at_random_moments(service, path, seed):
     """The counter is never low, and is too high only by the export that was on its way."""

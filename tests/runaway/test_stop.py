@@ -62,6 +62,7 @@ def test_a_block_stops_with_its_earlier_sends_counted(exported, shared):
     assert [by is not None for by in exported.values(STOPPED_BY)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_block_stops_when_its_time_is_up(exported):
     def forever():
         with agent_spend.send("acme") as send:
@@ -142,6 +143,7 @@ def test_a_limit_that_cannot_be_enforced_says_so_at_the_first_request(exported, 
     assert "'our-own' has no price" in warning
 
 
+@pytest.mark.slow
 def test_eight_workers_on_one_budget_all_stop(service, shared_ledger):
     source = """
         print("ready", flush=True)
@@ -179,6 +181,7 @@ def test_run_interrupts_its_command(run, sink, options, env, named):
     assert sink.total("agent_spend.phases", **{"agent_spend.phase.outcome": "ceiling"}) == 1
 
 
+@pytest.mark.slow
 def test_run_uses_force_on_a_command_that_will_not_stop(run, sink):
     deaf = """
 for number in signal.SIGINT, signal.SIGTERM:
@@ -197,6 +200,7 @@ def test_run_stops_the_agent_behind_a_wrapper_script(run):
     until(lambda: state(int((run.box.cwd / "pid").read_text())) == "Z")
 
 
+@pytest.mark.slow
 def test_run_goes_on_until_a_descendant_in_a_new_session_has_gone(run):
     deaf = "os.setsid(); signal.signal(signal.SIGINT, signal.SIG_IGN)"
     inner = agent(f"{deaf}; open('pid', 'w').write(str(os.getpid())){LOOP}")
@@ -206,6 +210,7 @@ def test_run_goes_on_until_a_descendant_in_a_new_session_has_gone(run):
     assert state(int((run.box.cwd / "pid").read_text())) == "Z"
 
 
+@pytest.mark.slow
 def test_a_ui_is_stopped_and_the_terminal_is_usable_again(run, notes):
     ui = """
 import tty

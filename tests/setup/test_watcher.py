@@ -80,6 +80,7 @@ def test_the_service_has_the_settings_of_the_shell_that_set_it_up(box, sink, man
     assert service.wait() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manager", "file", "starts", "stops"),
     [

@@ -94,6 +94,7 @@ def test_a_short_run_posts_before_it_exits_and_the_next_makes_up_for_a_failure(s
     assert not any(SECRET.encode() in it.read_bytes() for it in box.home.rglob("*") if it.is_file())
 
 
+@pytest.mark.slow
 def test_a_post_is_retried_holds_up_no_send_and_logs_no_url(slack, with_budgets, caplog):
     caplog.set_level(logging.DEBUG)
     with_budgets("total=1/day warn-only")

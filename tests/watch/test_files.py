@@ -2,9 +2,12 @@
 
 import time
 
+import pytest
+
 from tests.watch.support import assert_recorded, once, start
 
 
+@pytest.mark.slow
 def test_a_linked_folder_is_read_once_and_a_loop_ends(box, sink, session):
     once(box, sink)
     elsewhere, root = box.home.parent / "disk", box.home / "toy"
@@ -25,6 +28,7 @@ def test_a_linked_folder_is_read_once_and_a_loop_ends(box, sink, session):
     assert_recorded(box, sink, 0.144)
 
 
+@pytest.mark.slow
 def test_a_parser_that_crashes_fails_the_command_and_spares_the_other_sessions(box, sink, session):
     once(box, sink)
     broken = session("broken")
@@ -42,6 +46,7 @@ def test_a_parser_that_crashes_fails_the_command_and_spares_the_other_sessions(b
     assert_recorded(box, sink, 1, 2)
 
 
+@pytest.mark.slow
 def test_a_file_that_grows_with_no_change_event_is_followed(box, sink, session):
     """A write through a hard link in another folder makes no event, as on macOS."""
     once(box, sink)

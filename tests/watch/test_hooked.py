@@ -27,7 +27,7 @@ channel = connect(lambda host: Decoder())
 with agent_spend.labels(team="hooked"):
     send = channel.begin("toy", None)
 channel.wait()
-channel.engine.collect()
+channel.engine.call(channel.engine.recorder.write_all)
 print(flush=True)
 usd, *lines = json.loads(input())
 channel.post(send.report, SendInfo("s"), *(usage("s", it) for it in lines))
@@ -55,6 +55,7 @@ def teams(sink):
     return [span.attributes["team"] for span in sink.sends]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["toy", "a-protocol"])
 def test_sends_without_keys_are_known_by_their_times(box, sink, session, runtime):
     one = session()
@@ -70,6 +71,7 @@ def test_sends_without_keys_are_known_by_their_times(box, sink, session, runtime
     assert_recorded(box, sink, 14, history=113)
 
 
+@pytest.mark.slow
 def test_a_turn_waits_for_the_hook_that_has_yet_to_name_its_session(box, sink, session):
     once(box, sink)
     late, one = late_hook(box, sink), session()
@@ -87,6 +89,7 @@ def test_a_turn_waits_for_the_hook_that_has_yet_to_name_its_session(box, sink, s
     assert teams(sink) == ["hooked", "watched", "watched"]
 
 
+@pytest.mark.slow
 def test_a_hooks_total_leaves_out_what_a_watcher_saw_first(box, sink, session):
     once(box, sink)
     late, one = late_hook(box, sink), session()

@@ -19,6 +19,7 @@ def counted(sink, usd):
     sink.wait_for(lambda: sink.total("agent_spend.cost") == pytest.approx(usd))
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_a_turn_is_counted_while_it_runs_and_has_one_span_with_its_own_times(box, sink, session):
     box.env["AGENT_SPEND_BUDGETS"] = "total=1/month stop, send=0.1"
@@ -45,6 +46,7 @@ def test_a_turn_is_counted_while_it_runs_and_has_one_span_with_its_own_times(box
     assert sink.total("agent_spend.sends") == 2
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_a_turn_that_outlasts_a_run_from_cron_is_still_one_send(box, sink, session):
     once(box, sink)
@@ -62,6 +64,7 @@ def test_a_turn_that_outlasts_a_run_from_cron_is_still_one_send(box, sink, sessi
     assert values(sink, "unmetered") == [False]
 
 
+@pytest.mark.slow
 def test_after_sigkill_the_next_watcher_exports_what_was_missed(box, sink, session):
     once(box, sink)
     one, watcher = session(), start(box, sink, OTEL_METRIC_EXPORT_INTERVAL="600000")
@@ -80,6 +83,7 @@ def test_after_sigkill_the_next_watcher_exports_what_was_missed(box, sink, sessi
     assert sink.total("agent_spend.cost") == report(box)["total"]["cost_usd"] == 15
 
 
+@pytest.mark.slow
 def test_what_a_collector_missed_arrives_when_it_is_back(box, session):
     with OtlpSink() as sink:
         once(box, sink)
@@ -92,6 +96,7 @@ def test_what_a_collector_missed_arrives_when_it_is_back(box, session):
         assert_recorded(box, sink, 1)
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_two_watchers_book_each_turn_once(box, sink, session):
     sessions = [session(f"s{number}") for number in range(5)]
@@ -111,6 +116,7 @@ def test_two_watchers_book_each_turn_once(box, sink, session):
     assert_recorded(box, sink, *[3] * 15)
 
 
+@pytest.mark.slow
 def test_a_turn_that_never_ends_is_closed_and_what_follows_is_recorded_apart(box, sink, session):
     once(box, sink)
     one = session()
@@ -126,6 +132,7 @@ def test_a_turn_that_never_ends_is_closed_and_what_follows_is_recorded_apart(box
     assert values(sink, "unprompted") == [None, True]
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_a_turn_with_no_request_has_one_span(box, sink, session):
     once(box, sink)
@@ -137,6 +144,7 @@ def test_a_turn_with_no_request_has_one_span(box, sink, session):
     assert_recorded(box, sink, None, 1)
 
 
+@pytest.mark.slow
 def test_files_that_are_half_written_replaced_moved_or_deleted_lose_nothing(box, sink, session):
     one, two = session(), session("two")
     with watching(box, sink):
@@ -174,6 +182,7 @@ def test_files_that_are_half_written_replaced_moved_or_deleted_lose_nothing(box,
     assert values(sink, "unmetered")[:2] == [False, True]
 
 
+@pytest.mark.slow
 def test_an_unreadable_file_gets_one_warning_and_is_recorded_once_it_can_be_read(
     box, sink, session
 ):
@@ -192,6 +201,7 @@ def test_an_unreadable_file_gets_one_warning_and_is_recorded_once_it_can_be_read
     assert_recorded(box, sink, 1, 2, 3)
 
 
+@pytest.mark.slow
 def test_nothing_is_exported_that_the_ledger_cannot_note(box, sink, session):
     box.env["AGENT_SPEND_LEDGER"] = ledger = str(box.home / "ledger.sqlite3")
     once(box, sink)
@@ -205,6 +215,7 @@ def test_nothing_is_exported_that_the_ledger_cannot_note(box, sink, session):
     assert_recorded(box, sink, 1)
 
 
+@pytest.mark.slow
 def test_labels_are_filled_in_only_if_asked_for(box, sink, session):
     once(box, sink)
     one = session()

@@ -11,7 +11,7 @@ from tests.claude.written import Session
 from tests.run.file_plugin.notes_runtime import Notes
 from tests.run.runner import until
 
-pytestmark = pytest.mark.xdist_group("wine")
+pytestmark = [pytest.mark.stack, pytest.mark.xdist_group("wine")]
 
 COMMAND = ["python", "-m", "agent_spend"]
 QUICKLY = {"OTEL_METRIC_EXPORT_INTERVAL": "200", "OTEL_BSP_SCHEDULE_DELAY": "200"}

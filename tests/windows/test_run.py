@@ -8,7 +8,7 @@ import pytest
 from harness.wine import windows_path
 from tests.run.runner import COST, NO_EXPORT, SPEND
 
-pytestmark = pytest.mark.xdist_group("wine")
+pytestmark = [pytest.mark.stack, pytest.mark.xdist_group("wine")]
 
 RUN = ["python", "-m", "agent_spend", "run"]
 TEXT = [

@@ -20,6 +20,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from agent_spend._base import ledger_location, processes
+from agent_spend._base.forks import between_forks
 
 _OTHER_CONTAINER_NS = 600 * 10**9
 """How long a notice counts if we cannot see whether its process is alive."""
@@ -106,6 +107,7 @@ def _read(path: str) -> Posted | None:
 
 
 @lru_cache(maxsize=1)
+@between_forks()  # finding the default ledger imports a library
 def _folder(setting: str) -> str | None:
     kind, path = ledger_location.locate(setting)
     if kind == "server":

@@ -18,7 +18,7 @@ from agent_spend._ledger.posting import Posting, is_urgent, wanted_by
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
 from agent_spend._ledger.totals import Figures
 from agent_spend._model.budgets import money
-from agent_spend._model.totals import Session
+from agent_spend._model.totals import Session, SessionKey
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ class Ledger:
         self._recovered: list[Recovered] = []
         self._adopting: dict[str, str] = {}  # perhaps ours already, but not yet handed over
         self._written_at: float | None = None
+        self._restored: set[SessionKey] = set()
         self._until_pruning = 1  # a process that lives for one send prunes too
 
     @property
@@ -241,15 +242,16 @@ class Ledger:
         entries, cache = [*waited, *fresh], self._cache
         needed = wanted or wanted_by(entries)
 
-        def rule(page: Page) -> tuple[list[Receipt], bool]:
+        def rule(page: Page) -> tuple[list[Receipt], bool, set[SessionKey]]:
             sessions, totals = cache.lost_sessions(page, needed), cache.lost_totals(page, needed)
             page.sessions |= sessions
             page.changes.sessions |= sessions
             page.changes.totals.added |= {cell: [figures] for cell, figures in totals.items()}
-            posting = Posting(page, self._owner, sessions)
-            return [posting.post(entry) for entry in entries], bool(sessions or totals)
+            posting = Posting(page, self._owner, {*self._restored, *sessions})
+            receipts = [posting.post(entry) for entry in entries]
+            return receipts, bool(sessions or totals), posting.restored
 
-        receipts, restored = self._update(needed, rule, timeout, deadline)
+        receipts, restored, self._restored = self._update(needed, rule, timeout, deadline)
         if restored and self._store.remote:
             warn_once("restored", _RESTORED)
         for entry, receipt in zip(waited, receipts, strict=False):

@@ -17,12 +17,13 @@ _MAX_UNPRICED = 20
 class Posting:
     """Applies one owner's entries to a page.
 
-    The `restored` sessions are those that the store had lost, and that came from memory.
+    The `restored` sessions are those that the store had lost, and that came from memory. Each
+    stays in that set until its next send is closed.
     """
 
     def __init__(self, page: Page, owner: str, restored: Collection[SessionKey] = ()) -> None:
         self._page, self._owner = page, owner
-        self._restored = set(restored)
+        self.restored = set(restored)
         self._refused: set[object] = set()  # sends and sessions whose entries must stay in order
 
     def post(self, entry: Entry) -> Receipt:
@@ -91,12 +92,12 @@ class Posting:
     def _close(self, entry: Closing, send: StoredSend) -> Settlement:
         page, key = self._page, entry.row.session
         settlement = settle(self._session(key), entry.claim, entry.at_us, entry.late)
-        if key in self._restored and entry.claim.first is not None:
+        if key in self.restored and entry.claim.first is not None:
             # Another process may have moved the baseline before the store lost it.
             settlement = settlement._replace(estimated=True)
         row = entry.row.settled(settlement)
         if key is not None:
-            self._restored.discard(key)
+            self.restored.discard(key)
             session = settlement.session
             if row.billing == "subscription":
                 session = session._replace(subscription=session.subscription + (row.cost or 0))

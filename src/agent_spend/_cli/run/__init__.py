@@ -11,7 +11,7 @@ import time
 from agent_spend._base.notices import Notice
 from agent_spend._cli.run import child, signals
 from agent_spend._cli.run.arguments import Options, parse
-from agent_spend._cli.run.terminal import Terminal, leave_terminal_to_ui
+from agent_spend._cli.run.terminal import Terminal
 from agent_spend._contract.runtime import Launch, Plan, lazy
 from agent_spend._sources.registry import is_idle, make_plan
 
@@ -25,7 +25,9 @@ def main(argv: list[str]) -> int:
         launch = Launch(options.command, child.environment(), _cwd(), time.time_ns(), os.isatty(1))
         plan = None
         if not is_idle(options.runtime.name, launch.args):
-            plan = leave_terminal_to_ui(options.runtime, launch, make_plan(options.runtime, launch))
+            plan = make_plan(options.runtime, launch)
+            if plan and plan.interactive and launch.at_terminal:  # with a pipe, a UI would fail
+                plan = plan._replace(reads_output=False)
             if refusal := options.refusal(plan) or _check_limits(options, plan):
                 return child.say(refusal, child.REFUSED)
         if plan and plan.stop_args and (options.limit is not None or options.stopping_budgets()):
