@@ -1,17 +1,24 @@
 """Keeps our faults away from the program: they are logged once, never raised."""
 
-import logging
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    from logging import Logger
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-logger = logging.getLogger("agent_spend")
-
 _MAX_OF_A_KIND = 20
 _said: dict[Hashable, set[Hashable]] = {}
+
+
+def logger() -> "Logger":
+    """Return our logger. `logging` is slow to load, and a hook seldom needs it."""
+    import logging
+
+    return logging.getLogger("agent_spend")
 
 
 def _is_new(topic: Hashable) -> bool:
@@ -29,7 +36,7 @@ def _is_new(topic: Hashable) -> bool:
 def warn_once(topic: Hashable, message: str, *args: object) -> None:
     """Log a warning, unless one on this topic has been logged."""
     if _is_new(topic):
-        logger.warning("agent-spend: " + message, *args)
+        logger().warning("agent-spend: " + message, *args)
 
 
 def forget_warnings() -> None:
@@ -38,7 +45,7 @@ def forget_warnings() -> None:
 
 def log_fault(function: object, error: BaseException) -> None:
     if _is_new((getattr(function, "__qualname__", None), type(error).__name__)):
-        logger.error("agent-spend: internal error; the agent is not affected", exc_info=error)
+        logger().error("agent-spend: internal error; the agent is not affected", exc_info=error)
 
 
 def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:

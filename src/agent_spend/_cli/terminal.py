@@ -1,7 +1,6 @@
 """Prints text from outside so that it stays text."""
 
 import os
-import shutil
 import sys
 import unicodedata
 
@@ -24,6 +23,8 @@ def encodable(text: str) -> str:
 
 def screen_width() -> int | None:
     """Returns the terminal's width, or None for a pipe or a file."""
+    import shutil  # it is slow to load, and the status line does not need it
+
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 

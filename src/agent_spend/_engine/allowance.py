@@ -10,6 +10,9 @@ from agent_spend._model.budgets import money
 from agent_spend._model.record import Billing, Record
 from agent_spend._model.refusal import BudgetExceeded
 
+_logger = logger()
+"""Made now, so that no thread of a program imports `logging` during a fork."""
+
 
 class Limits(NamedTuple):
     sends: float
@@ -68,5 +71,5 @@ class Allowance:
             return refusal
         if not self._warned:
             self._warned = True
-            logger.warning("agent-spend: %s; it only warns", str(refusal))
+            _logger.warning("agent-spend: %s; it only warns", str(refusal))
         return None

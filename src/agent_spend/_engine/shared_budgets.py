@@ -179,4 +179,4 @@ def _warn(use: Use, warned: Warned) -> None:
         if len(warned) >= _MAX_WARNED:
             warned.clear()
         warned.add(topic)
-        logger.warning("agent-spend: %s; it only warns", str(use.exceeded()))
+        logger().warning("agent-spend: %s; it only warns", str(use.exceeded()))

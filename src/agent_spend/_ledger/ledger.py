@@ -163,7 +163,7 @@ class Ledger:
         """Drains the backlog, gives up the rest of it, and leaves what is pending to others."""
         problem, (count, cost) = self._drain(deadline), self._backlog.drop_all()
         if count:
-            logger.warning(
+            logger().warning(
                 "agent-spend: %s costing %s could not be written to the ledger (%s), and may be"
                 " missing from reports and shared budgets",
                 *("1 send" if count == 1 else f"{count:,} sends", money(cost), problem),

@@ -160,7 +160,7 @@ def _give_up(store: Store, stale_us: int) -> int:
 
     for (endpoint, name), costs in store.update("", Wanted(tuple(due)), finish)[1].items():
         if endpoint:
-            logger.warning(_GAVE_UP, name, len(costs), money(sum(costs)))
+            logger().warning(_GAVE_UP, name, len(costs), money(sum(costs)))
             given_up = Waiting(endpoint, name, 0, 0, len(costs), sum(costs))
             store.put(layout.GIVEN_UP, os.urandom(6).hex(), given_up)
     return len(due)

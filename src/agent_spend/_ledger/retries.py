@@ -1,7 +1,7 @@
 """Decides how long to wait for a store, and when to try a failed one again."""
 
 import math
-import random
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,7 +46,6 @@ class Retries:
         self._recovered_at = -math.inf
         self._probe: Thread | None = None
         self._answers = Event()
-        self._jitter = random.Random()
 
     @property
     def is_down(self) -> bool:
@@ -127,7 +126,7 @@ class Retries:
                 stalled = min(now - began, self._stalled_for()) >= timeout.stalled
                 if stalled or now >= min(deadline, began + timeout.in_all):
                     raise
-            time.sleep(pause * self._jitter.random())
+            time.sleep(pause * os.urandom(1)[0] / 256)  # at random, so that rivals fall out of step
             pause = min(2 * pause, 0.01)
 
     def _others_write(self) -> bool:

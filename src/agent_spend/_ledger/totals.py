@@ -10,7 +10,6 @@ many other labels there are, and a budget finds its rows in them without a searc
 """
 
 import time
-from calendar import timegm
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -18,7 +17,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from agent_spend._ledger.entries import Account, Row
-from agent_spend._model.budgets import Period
+from agent_spend._model.budgets import Period, month_start
 from agent_spend._model.encoding import digest, storable
 from agent_spend._model.parts import whole
 from agent_spend._model.record import Billing, Labels
@@ -247,7 +246,7 @@ def _index(level: Level, at: int) -> int:
 
 def _start(level: Level, index: int) -> int:
     if level == "month":
-        return timegm((index // 12, index % 12 + 1, 1, 0, 0, 0))
+        return month_start(index // 12, index % 12 + 1)
     return index * _SECONDS[level]
 
 

@@ -1,6 +1,7 @@
 """Describes what a shared budget limits, and for which period."""
 
 import time
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from agent_spend._base.values import dollars
@@ -52,11 +53,8 @@ class Share(NamedTuple):
             length = 3600 if self.rule.per == "hour" else 86_400
             start = int(now // length) * length
             return start, start + length
-        from calendar import monthrange, timegm
-
         year, month, *_ = time.gmtime(now)
-        start = timegm((year, month, 1, 0, 0, 0))
-        return start, start + monthrange(year, month)[1] * 86_400
+        return month_start(year, month), month_start(year + month // 12, month % 12 + 1)
 
     def account(self) -> str:
         """Returns a name for this budget in its current period, in UTC."""
@@ -92,3 +90,8 @@ def money(nanos: float) -> str:
     """Formats dollars and cents, with more places only where the amount has them."""
     whole, _, fraction = f"{dollars(round(nanos)):.6f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def month_start(year: int, month: int) -> int:
+    """Returns when a month begins in UTC, in Unix seconds."""
+    return int(datetime(year, month, 1, tzinfo=UTC).timestamp())

@@ -6,7 +6,6 @@ say how it is divided: the parts always add up to the send's own cost and tokens
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from operator import add
 from typing import NamedTuple
 
@@ -82,7 +81,11 @@ def _gathered(found: Tally, started_ns: int, ended_ns: int) -> Iterable[Part]:
 
 def _nearest(model: str, known: Mapping[str, int]) -> str:
     """Finds a model among those known. A request and a total can spell it in two ways."""
-    return model if model in known else get_close_matches(model, known, n=1, cutoff=0)[0]
+    if model in known:
+        return model
+    from difflib import get_close_matches  # on the worker; few sends need it, and no hook does
+
+    return get_close_matches(model, known, n=1, cutoff=0)[0]
 
 
 def _counts(tokens: Tokens | None) -> tuple[int, ...]:

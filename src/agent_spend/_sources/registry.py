@@ -111,5 +111,5 @@ def make_plan(runtime: Runtime, launch: Launch) -> Plan | None:
     except Exception:
         from agent_spend._base.guard import logger
 
-        logger.exception("agent-spend: internal error; the agent runs, but is not metered")
+        logger().exception("agent-spend: internal error; the agent runs, but is not metered")
         return None
