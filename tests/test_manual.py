@@ -87,6 +87,7 @@ def test_the_example_of_a_price_file_prices_a_private_model():
         assert (done.stderr, spent(box)) == ("", 2.5)
 
 
+@pytest.mark.slow
 def test_the_example_of_session_files_is_watched():
     source = blocks("docs/adding-a-runtime.md", "python")[1]
     source += "from agent_spend.plugin import Runtime\nRUNTIME = Runtime('acme', files=files)"

@@ -248,6 +248,7 @@ async def test_uninstrumenting_mid_send(exported):
     assert books(exported) == [(None, "no_usage")]
 
 
+@pytest.mark.slow
 def test_a_session_outlives_our_memory_of_it_and_a_connection_is_not_kept(exported):
     async def main():
         async with linked() as link:

@@ -42,6 +42,7 @@ def test_the_runtime_beats_the_setting_and_no_cost_changes(exported, monkeypatch
     assert "must be api or subscription, not 'max'" in warnings()[0]
 
 
+@pytest.mark.slow
 def test_an_adopted_send_keeps_the_setting_of_its_process(service, sink):
     source = """
         import agent_spend

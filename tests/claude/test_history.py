@@ -52,6 +52,7 @@ def test_replies_that_are_copied_without_a_mark_stay_in_the_session_that_paid(ty
     assert costs() == {original.id: usd(1000), copy.id: usd(2000)}
 
 
+@pytest.mark.slow
 def test_they_count_once_even_if_nothing_shows_which_session_is_the_copy(typed, costs):
     original, copy = typed(), typed()
     turn(original, 1000)
@@ -72,6 +73,7 @@ def test_a_watcher_waits_to_see_whether_a_total_comes_from_a_move_to_the_backgro
     assert watch.read() == [(1000, "passed")]
 
 
+@pytest.mark.slow
 def test_a_turn_that_goes_on_in_the_background_is_exact_in_both_sessions(typed, costs):
     original, copy = typed(), typed()
     turn(original, 1000)
@@ -85,6 +87,7 @@ def test_a_turn_that_goes_on_in_the_background_is_exact_in_both_sessions(typed, 
     assert costs() == {original.id: exactly(usd(1000) + usd(2000)), copy.id: usd(4000)}
 
 
+@pytest.mark.slow
 def test_a_copy_in_another_project_counts_once_and_its_own_turns_count(typed, costs):
     original, copy = typed(), typed("-other")
     turn(original, 1000)

@@ -17,6 +17,7 @@ def counter_reaches(exported, usd):
     wait_until(lambda: exported.total("agent_spend.cost") >= usd - 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exit_code", [0, -9])
 def test_turns_just_before_and_just_after_are_left_out(exit_code, thread, exported):
     for _ in range(300):  # more than the first step from the end of the file

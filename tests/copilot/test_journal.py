@@ -187,6 +187,7 @@ def test_only_a_sessions_own_journal_is_watched_in_either_home(machine, tmp_path
     assert found == [True, False, False]
 
 
+@pytest.mark.slow
 def test_recorded_sessions_come_to_what_their_journals_hold(sink):
     """They have only their accounting lines. On CLI 1.0.80 those are sums."""
     wanted = ("cli-resume", "cli-subagent", "cli-anthropic-cache", "cli-1-0-80-sigterm-then-resume")

@@ -74,6 +74,7 @@ def test_the_metrics_of_a_send(exported):
     ]
 
 
+@pytest.mark.slow
 def test_sends_of_many_kinds_each_reach_their_own_series(exported):
     chance = random.Random(0)
     for number in range(200):

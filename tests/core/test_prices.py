@@ -108,6 +108,7 @@ def test_a_tier_that_the_list_has_only_from_a_later_day(exported):
     assert (exported.costs, exported.reasons) == ([0.5, 0.25], [None, "guessed_price"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seller", data.providers, ids=lambda seller: seller.id)
 def test_every_listed_model_costs_what_the_list_itself_works_out(seller):
     rng = random.Random(seller.id)

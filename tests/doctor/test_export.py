@@ -197,6 +197,7 @@ def test_a_server_that_takes_only_traces(doctor, traces_only):
     assert "swordfish" not in said.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "kind", "message"),
     [
@@ -212,6 +213,7 @@ def test_an_http_answer_is_named_but_not_quoted(doctor, web, status, kind, messa
     assert SECRET not in said.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [HTTP, GRPC])
 def test_a_collector_that_is_down_or_stuck(doctor, held, protocol):
     holder, address = held

@@ -58,6 +58,7 @@ def test_a_hanging_request_can_be_awaited_and_is_not_charged(runtime, args):
     assert process.returncode == -9
 
 
+@pytest.mark.live
 @pytest.mark.parametrize("runtime", [None, *RUNTIMES])
 def test_nothing_of_the_callers_environment_gets_through(runtime, monkeypatch):
     for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GH_TOKEN", "HTTPS_PROXY", "PYTHONPATH"):

@@ -222,6 +222,7 @@ def test_a_server_that_forgot_a_session_is_told_what_this_process_knew(server, l
     assert [found.estimated for found in rows()[-2:]] == [True, False]
 
 
+@pytest.mark.slow
 def test_running_processes_all_move_to_a_new_file(service, path, ledger):
     """Only the file itself is moved, so its log and the log's index stay, and are in use."""
     source = """

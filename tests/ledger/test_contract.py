@@ -159,6 +159,7 @@ def test_threads_do_not_mix_their_sessions(exported):
     assert len(sessions) == 160
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ledger")
 def test_a_resume_in_a_new_process_has_its_baseline(exported):
     spend("s", session_cost_usd=0.0405199)

@@ -234,6 +234,7 @@ def test_an_address_without_its_scheme_makes_no_file_and_is_never_printed(servic
     assert (service.costs, list(service.box.cwd.iterdir())) == ([0.25], [])
 
 
+@pytest.mark.slow
 def test_the_default_ledger_is_private(service):
     launcher = ["sh", "-c", 'umask 022; exec "$@"', "sh"]
     assert command(service, "", *launcher, *metered(SPEND)).returncode == 0

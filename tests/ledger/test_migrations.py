@@ -83,6 +83,7 @@ def test_reports_baselines_and_budgets_carry_on(exported, load, costs, warnings,
     assert (exported.costs[-1], warnings()) == (1.5, [])
 
 
+@pytest.mark.slow
 def test_what_a_killed_process_left_is_delivered(service, load, costs):
     load(2)
     command(service, "flush")
@@ -100,6 +101,7 @@ def watch(service, *sessions):
     command(service, "watch", "--once")
 
 
+@pytest.mark.slow
 def test_what_was_watched_is_not_counted_again_even_in_a_copy(service, load, costs):
     load(2)
     watch(service, (SESSION, str), (SESSION.replace("5f", "6a"), str))
@@ -138,6 +140,7 @@ KILLED = """
 """
 
 
+@pytest.mark.slow
 def test_a_migration_that_is_killed_again_and_again_loses_nothing(service, load, costs):
     load(2)
     ends = []
@@ -150,6 +153,7 @@ def test_a_migration_that_is_killed_again_and_again_loses_nothing(service, load,
     assert stored("plan", "other").subscription == USD // 4
 
 
+@pytest.mark.slow
 def test_processes_may_start_at_once(service, load, costs):
     load(2)
     source = "input(); ledger.post([closed(str(os.getpid()))]); ledger.close()"

@@ -63,6 +63,7 @@ def test_a_locked_file_does_not_hold_up_an_event_loop(exported, run, monkeypatch
     until(lambda: recorded() == [1] * 49)
 
 
+@pytest.mark.slow
 def test_a_long_lock_gets_one_warning_and_the_baseline_moves_on(exported, warnings):
     spend("s", session_cost_usd=1)
     with locked():
@@ -142,6 +143,7 @@ def test_a_full_disk_loses_nothing_if_room_is_made(service, path):
     assert service.costs == recorded() == [1] * 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", ["file", "folder", "both"])
 def test_a_read_only_file_still_gives_its_baselines(exported, service, path, closed):
     spend("s", session_cost_usd=1)

@@ -354,6 +354,7 @@ def test_a_client_with_other_request_options_is_left_alone(exported, chat, caplo
     assert "opencode-ai 0.1.0a36 has no request option 'method'" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REASONS)
 def test_damaged_answers(exported, monkeypatch, name):
     rng, made = random.Random(name), 0

@@ -68,6 +68,7 @@ def test_multiprocessing(service, method):
     assert_counted_once(service, [1, 2, *[4] * 6, 8])
 
 
+@pytest.mark.slow
 def test_a_child_that_is_terminated_at_birth_dies_and_exports_nothing(service):
     source = """
         agent_spend.configure()

@@ -127,6 +127,7 @@ def test_streams_that_are_left(service):
     assert [span.parent_id for span in service.sink.spans] == [None] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("filler", "megabytes"),
     [(b'{"text":"' + b"x" * 116 + b'"}\n', 500), (b"\n", 500), (b'{"cost":"x', 100)],

@@ -48,6 +48,7 @@ def test_configure_keeps_a_provider_of_the_programs(service):
     assert (service.costs, service.sink.total("agent_spend.cost")) == ([], 1)
 
 
+@pytest.mark.slow
 def test_configure_with_other_exporters(service):
     output = service.run_quietly(
         "agent_spend.configure(); spend(1)",
@@ -118,6 +119,7 @@ def test_without_an_sdk_the_api_works_and_says_nothing(service, start):
     assert service.sink.spans == []
 
 
+@pytest.mark.slow
 def test_instrumenting_twice_and_uninstrumenting_mid_send(service):
     source = """
         agent_spend.instrument()

@@ -86,6 +86,7 @@ def test_one_day_is_drawn_by_the_hour_and_labels_stay_text(page, monkeypatch):
     assert {label, "total=$10.00/day", "$10.00"} <= set(found.texts["td"])
 
 
+@pytest.mark.slow
 def test_a_year_adds_up_by_week_or_by_the_period_asked_for(page):
     chance, models = random.Random(1), ["opus", "haiku", "gpt"]
     sends = [(chance.randint(1, 40), day) for day in range(365) for _ in range(day % 7 // 2)]

@@ -10,9 +10,14 @@ import pytest
 import agent_spend
 from agent_spend._base.projects import checkout_of
 from agent_spend.plugin import SendInfo
+from harness.toolchain import Missing
 from tests.report.books import request, run_send
 
-pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
+@pytest.fixture(autouse=True)
+def _has_git():
+    if not shutil.which("git"):
+        raise Missing("git is not installed")
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ def test_a_budget_that_only_warns_lets_it_run(run):
     assert (code, b"0.25" in stdout, stderr.count("used up")) == (0, True, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "refused",
     [PROMPT + b"{}\n", PROMPT.strip(), b'{"prompt": "' + b"x" * (17 << 20) + b'"}\n'],
@@ -74,6 +75,7 @@ def test_the_gauge_includes_the_run_itself(run, sink):
     assert sorted(point.value for point in sessions) == [0.125, 0.25]
 
 
+@pytest.mark.slow
 def test_killed_runs_use_up_a_budget_that_assumes_their_cost(run):
     env = {"AGENT_SPEND_BUDGETS": "total=1/month unmetered=0.50"}
     killed = metered("os.kill(os.getpid(), signal.SIGKILL)")

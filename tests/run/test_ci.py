@@ -106,6 +106,7 @@ def test_gitlabs_job_is_on_the_send_and_its_phase_and_a_label_wins(run, sink):
     check_export(sink, labels, RUN | ids)
 
 
+@pytest.mark.slow
 def test_nothing_is_added_without_the_switch_or_outside_ci(run, sink):
     assert run.finish(metered(SPEND), **sink.env(), **GITHUB)[::2] == (0, "")
     code, _, stderr = run.finish(metered(SPEND, "--ci"), **sink.env())

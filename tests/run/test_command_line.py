@@ -35,6 +35,7 @@ def test_a_wrong_command_line_starts_nothing(run, sink, args, status, message):
     assert not sink.spans
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
@@ -61,6 +62,7 @@ def test_an_option_may_be_repeated_with_the_same_value(run, sink):
     assert sink.total("agent_spend.cost", team="search") == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dashes", [["--"], []])
 def test_the_runtime_is_known_from_the_command_whose_arguments_are_its_own(run, sink, dashes):
     program = run.box.cwd / "acme"

@@ -40,6 +40,7 @@ def test_a_send_continues_the_trace_under_its_phase_and_labels(run, sink, protoc
     assert sink.total("agent_spend.cost", team="search", env="prod", n="a,b=c") == 0.25
 
 
+@pytest.mark.slow
 def test_a_malformed_traceparent_starts_a_new_trace(run, sink):
     assert run.finish(metered(SPEND), **sink.env(), TRACEPARENT="00-zz")[::2] == (0, "")
     assert sink.sends[0].parent_id is None
@@ -56,6 +57,7 @@ def test_each_run_is_its_own_instance(run, sink):
     assert sink.total("agent_spend.cost") == 0.75
 
 
+@pytest.mark.slow
 def test_the_command_line_is_never_exported(run, sink):
     command = metered(SPEND, flags=["--json", "a secret prompt"])
     run.finish(command, **sink.env(), OTEL_EXPERIMENTAL_RESOURCE_DETECTORS="process")
@@ -192,6 +194,7 @@ def test_mutual_tls_over_http(run, tls):
     assert [path for path, *_ in server.requests] == ["/v1/traces"]
 
 
+@pytest.mark.stack
 def test_mutual_tls_and_headers_over_grpc(run, tls):
     key, certificate, env = tls
     calls = []
@@ -272,6 +275,7 @@ def test_a_collector_that_answers_after_the_run_has_ended_gets_each_dollar_once(
     assert len({send.span_id for send in sink.sends}) == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_is_delivered_later_keeps_its_phase_and_its_ci_job(run, sink):
     sink.stop()
     ci = {"GITHUB_ACTIONS": "true", "GITHUB_RUN_ID": "7"}
@@ -282,6 +286,7 @@ def test_a_run_that_is_delivered_later_keeps_its_phase_and_its_ci_job(run, sink)
     assert sink.total("agent_spend.phase.cost", **{"phase.outcome": "passed"}) == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [302, 307])
 def test_a_redirect_gets_no_key_and_is_no_delivery(run, status):
     with answering(200) as other:
@@ -305,6 +310,7 @@ def test_a_refusal_over_grpc_is_named(run):
         assert run.finish(metered(SPEND), **env)[2].endswith(f"(UNAUTHENTICATED); {KEPT}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "content", "kept"),
     [("text/html", b"\n<!doctype html>", 1), ("text/html", b"", 0), ("application/json", b"{}", 0)],

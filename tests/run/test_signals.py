@@ -57,6 +57,7 @@ def test_a_child_that_left_the_group_still_gets_its_signals(run):
     assert process.stdout.readline() == b"got 15\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_sigterm_ends_the_child_and_its_spend_is_exported(run, sink, send):
     process = run.start(metered(f"{SPEND}; signal.pause()", "--phase", "fix"), **sink.env())

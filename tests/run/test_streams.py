@@ -17,6 +17,7 @@ ECHO = "while data := os.read(0, 1 << 16): sys.stdout.buffer.write(data); sys.st
 FAR_BUDGET = {"AGENT_SPEND_BUDGETS": "session=1000"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runtime", "env"), [("acme", {}), ("toy", {}), ("toy", FAR_BUDGET)])
 def test_any_bytes_pass_both_ways(run, runtime, env):
     data = random.Random(1).randbytes(2 << 20) + b'\r\n\0\n{"a": 1}\r\n\r[[[[\n{"cut": '
@@ -131,6 +132,7 @@ def test_a_slow_reader_of_a_non_blocking_pipe_gets_everything(run):
     assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_terminate_and_wait_ends_although_nobody_reads(run):
     code = "os.write(1, b'x' * 100_000); print('full', file=sys.stderr); signal.pause()"
     process = run.start(metered(code))
@@ -202,6 +204,7 @@ def test_a_bug_of_ours_leaves_the_agent_alone(run, fault):
     assert stderr.count("internal error") == 1
 
 
+@pytest.mark.slow
 def test_a_meter_that_hangs_is_passed_by(run):
     impatient = """
 from agent_spend._cli import main

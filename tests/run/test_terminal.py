@@ -60,6 +60,7 @@ def typed(run, sink):
     return type_in
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -121,6 +122,7 @@ def test_every_headless_mode_is_read_at_a_terminal(typed, line):
     assert (json.dumps(RESULT) in screen, "nothing to meter" in screen) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_warning_waits_until_the_ui_has_left_the_screen(typed):
     # The price file is a named pipe, so the UI knows when it has been read.
     ui = "print('[', file=open('prices.toml', 'w')); time.sleep(0.5); print('last frame')"

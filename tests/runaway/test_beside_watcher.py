@@ -92,6 +92,7 @@ def test_limit_and_summary_count_requests_that_a_watcher_took(box, sink, notes, 
     assert report(box)["total"]["cost_usd"] == sink.total("agent_spend.cost") == 3
 
 
+@pytest.mark.slow
 def test_the_watcher_takes_the_turn_of_a_run_that_was_killed(box, sink, notes):
     process = start_slowly(box, sink)
     notes().turn(1, 2)

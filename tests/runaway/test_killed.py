@@ -97,6 +97,7 @@ def test_flush_exports_what_a_dead_process_had_not(scene, early):
     scene.assert_exported_once()
 
 
+@pytest.mark.slow
 def test_three_flushes_at_once(scene):
     scene.start()
     scene.kill()
@@ -104,6 +105,7 @@ def test_three_flushes_at_once(scene):
     scene.assert_exported_once()
 
 
+@pytest.mark.slow
 def test_flush_leaves_a_live_process_alone(service, path):
     scene = Scene(service, str(path))
     scene.start()

@@ -66,6 +66,7 @@ def since(moment):
     return datetime.now(UTC) - datetime.fromisoformat(moment)
 
 
+@pytest.mark.slow
 def test_a_dead_process_is_marked(service, path):
     env = {"AGENT_SPEND_LEDGER": str(path)}
     process = service.start("leave_open(2); wait_for_signal()", **env)

@@ -166,6 +166,7 @@ def test_eight_workers_on_one_budget_all_stop(service, shared_ledger):
     assert 20 <= sum(recorded()) <= 20 + 7 * 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "env", "named"),
     [(["--max-cost", "1"], {}, "send"), ([], {"AGENT_SPEND_BUDGETS": "session=1 stop"}, "session")],
@@ -192,6 +193,7 @@ for number in signal.SIGINT, signal.SIGTERM:
     assert sink.total("agent_spend.cost") == 1
 
 
+@pytest.mark.slow
 def test_run_stops_the_agent_behind_a_wrapper_script(run):
     inner = agent("open('pid', 'w').write(str(os.getpid()))" + LOOP)
     script = ["sh", "-c", '"$@"; sleep 600', "--json", *inner]

@@ -42,6 +42,7 @@ def test_it_warns_of_a_budget_on_a_label_that_no_session_has(box):
     assert "does not limit" not in setup(box, AGENT_SPEND_LABELS="project={project}").stdout
 
 
+@pytest.mark.slow
 def test_it_keeps_the_persons_settings_says_what_it_did_and_can_be_undone(box, file):
     real = box.home / "dotfiles.json"
     real.write_text(pretty(THEIRS))
@@ -65,6 +66,7 @@ def test_it_keeps_the_persons_settings_says_what_it_did_and_can_be_undone(box, f
     assert file.is_symlink()
 
 
+@pytest.mark.slow
 def test_removing_leaves_no_file_of_any_agent(box):
     agents = ["claude", "codex", "copilot", "gemini", "opencode"]
     state = str(box.cwd)
@@ -77,6 +79,7 @@ def test_removing_leaves_no_file_of_any_agent(box):
     assert not (box.home / ".gemini/extensions/agent-spend").exists()
 
 
+@pytest.mark.slow
 def test_the_hooks_of_another_installation_are_replaced(box, file):
     setup(box)
     current = file.read_text()

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness.sandbox import Sandbox
+from harness.toolchain import Missing
 from tests.claude.written import Session
 from tests.ledger.servers import Redis
 from tests.run.runner import until
@@ -111,8 +112,10 @@ def test_the_task_runs_without_a_window_on_a_battery_and_with_no_time_limit(box)
     assert task.findtext(".//{*}ExecutionTimeLimit") == "PT0S"
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+@pytest.mark.stack
 def test_systemd_accepts_the_unit(box):
+    if not shutil.which("systemd-analyze"):
+        raise Missing("systemd is not installed")
     stand_in(box, "systemctl")
     setup(box, CODEX_HOME='/tmp/100% "my" agent')
     verify = [shutil.which("systemd-analyze"), "verify", "--man=no", box.home / UNIT]
@@ -120,6 +123,7 @@ def test_systemd_accepts_the_unit(box):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_a_manager_that_fails_or_is_missing_is_named(box):
     assert "there is no systemd, launchd or Task Scheduler" in setup(box).stderr
     stand_in(box, "systemctl", "echo Failed to connect to bus >&2; exit 1")

@@ -22,6 +22,7 @@ def test_the_checked_in_dashboard_is_what_the_script_generates():
     assert DASHBOARD.read_text() == render(), "run: python -m stack.dashboard"
 
 
+@pytest.mark.stack
 def test_compose_takes_the_file_and_its_two_variables(tmp_path):
     env = {"ALERT_WEBHOOK_URL": "http://127.0.0.1:1/hook", "OTLP_BIND_IP": "127.0.0.2"}
     command = [docker_compose(), "--file", CONFIG / "compose.yaml", "config", "--format=json"]

@@ -65,6 +65,7 @@ def test_history_counts_towards_the_periods_that_it_falls_in(box, sink, session,
     assert [budget["used_usd"] for budget in shown["budgets"]] == [2]
 
 
+@pytest.mark.slow
 def test_a_newcomer_sees_progress_and_needs_no_collector(box, session):
     with Terminal(box, ["agent-spend", "watch", "--once"], AGENT_SPEND_LEDGER="memory") as screen:
         screen.wait_for("No session files yet in: toy:")

@@ -1,9 +1,7 @@
 """Hands the command line to a subcommand, and imports only that one."""
 
-import gc
 import sys
 from importlib import import_module
-from types import ModuleType
 
 from agent_spend._cli import settings_file
 from agent_spend._version import __version__
@@ -28,25 +26,8 @@ def main(argv: list[str] | None = None) -> int:
     for mistake in settings_file.load():
         if command != "doctor" and sys.stderr is not None:  # `doctor` lists them itself
             print(f"agent-spend: {mistake}", file=sys.stderr)
-    status: int = _load(command).main(args[1:])
+    status: int = import_module(f"agent_spend._cli.{command}").main(args[1:])
     return status
-
-
-def _load(command: str) -> ModuleType:
-    """Imports a subcommand, and keeps the garbage collector from searching what that creates.
-
-    Modules last as long as the process. Searching them, as they load and again at the exit, would
-    take a sixth of a hook's time.
-    """
-    name = f"agent_spend._cli.{command}"
-    if name not in sys.modules:
-        gc.disable()
-        try:
-            import_module(name)
-            gc.freeze()
-        finally:
-            gc.enable()
-    return sys.modules[name]
 
 
 def _choose(args: list[str]) -> str:

@@ -33,7 +33,8 @@ class WatchedFolder:
         """The groups that were active recently, or that have a turn which is not done."""
         self.failed: set[str] = set()
         """The groups on which the runtime's parser raised an error."""
-        self._unsaved: set[str] = set()
+        self._unsaved: dict[str, None] = {}
+        """The groups that were read since the last checkpoints, in the order of their turns."""
         self.files = FileIndex(source, self._checkpoints)
         self.files.scan()
         self.files.changed |= kept.keys() - self.files.groups.keys()
@@ -90,7 +91,7 @@ class WatchedFolder:
             log_fault(type(self.source), fault)
             self.failed.add(name)
         files.changed.discard(name)
-        self._unsaved.add(name)
+        self._unsaved[name] = None
 
     def _save(self) -> None:
         groups = {name: self._groups[name] for name in self._unsaved}
