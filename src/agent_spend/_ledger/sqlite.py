@@ -225,7 +225,9 @@ class SqliteStore(Store):
         if self.path and not os.access(self.path, os.W_OK) and not self._has("-wal"):
             raise sqlite3.OperationalError("the file is read-only")
         uri = f"{self.path.as_uri()}?mode=rw" if self.path else ":memory:"
-        return sqlite3.connect(uri, 0, uri=True, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(
+            uri, timeout=0, uri=True, isolation_level=None, check_same_thread=False
+        )
 
     def _format(self, db: sqlite3.Connection) -> int:
         """Returns the file's format, or 0 if it is empty. It refuses a file that is not ours."""
