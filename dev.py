@@ -28,7 +28,7 @@ AGENT_SDKS = (
 TASKS = {
     "demo": ["demo"],
     "test": ["pytest -n 2 --dist loadgroup -m quick"],
-    "test-all": ["harness.toolchain", "pytest -n 2 --dist loadgroup"],
+    "test-all": ["harness.toolchain", "pytest -n 3 --dist loadgroup"],
     "newest": ["harness.newest -m live -n 2 --dist loadgroup"],
     "lint": [
         "ruff check .",
