@@ -18,16 +18,15 @@ from typing import Any
 from benchmarks import peers
 from harness.sandbox import Sandbox
 
-ROOT = Path(__file__).resolve().parents[2]
+TOOLS = Path(__file__).resolve().parents[1]
 SENDS_A_TURN = {3: 100, 200: 8, 2000: 1}  # by messages a send; each is about 25 ms
-TURNS = 30  # in one round
 SLOW_SECONDS = 1.0  # a contestant that needs more to warm up is timed by that alone
 TOTALS = [0.5, 1.25, 1.5]
 
 
 class Process:
     def __init__(self, box: Sandbox, python: Path | str, contestant: str, ledger: str = "") -> None:
-        env = {"PYTHONPATH": str(ROOT), "AGENT_SPEND_LEDGER": ledger}
+        env = {"PYTHONPATH": str(TOOLS), "AGENT_SPEND_LEDGER": ledger}
         env["CLAUDE_CONFIG_DIR"] = str(box.home / ".claude")
         env["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # or the SDK would load Logfire, untimed
         command = [python, "-m", "benchmarks.worker", contestant]
@@ -75,10 +74,10 @@ class Pair:
         return [process.ask(*request) for process in self._both]
 
 
-def time_sends(pairs: dict[str, Pair], messages: int) -> dict[str, float]:
+def time_sends(pairs: dict[str, Pair], messages: int, turns: int) -> dict[str, float]:
     for name, pair in pairs.items():
         pair.prepare(3 if name == "floor" else messages)
-    for number in range(TURNS):
+    for number in range(turns):
         for pair in pairs.values():
             pair.take_turn(number)
     results = {name: pair.result() for name, pair in pairs.items()}
@@ -96,6 +95,7 @@ def cell(rounds: list[dict[str, float]], name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, choices=range(3, 100), metavar="3..99")
+    parser.add_argument("--turns", type=int, default=30, help="in one round")
     sizes = list(SENDS_A_TURN)
     parser.add_argument("--messages", type=int, nargs="+", choices=sizes, default=sizes)
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS))
@@ -110,7 +110,7 @@ def main() -> None:
             for name in contestants:
                 starts[name].append(pairs[name].loaded.set_up)
             for size in args.messages:
-                times[size].append(time_sends(pairs, size))
+                times[size].append(time_sends(pairs, size, args.turns))
 
     print(f"Added CPU a send. Python {sys.version.split()[0]}, {args.rounds} rounds")
     heads = "".join(f"{f'{size:,} messages':>36}" for size in times)
