@@ -2,7 +2,7 @@ import pytest
 
 from agent_spend import labels
 from tests.core.support import spend
-from tests.exported import restart
+from tests.exported import catch_up, restart
 
 
 def test_labels_reach_spans_and_metrics_and_the_inner_wins(exported):
@@ -77,6 +77,8 @@ def test_too_many_combinations_keep_the_sums_right(exported, warnings):
     for number in range(2500):
         with labels(a=number % 50, b=number // 50):
             spend(cost_usd=0.001)
+    exported.points("agent_spend.cost")  # a collection waits only 2 s for the sends to be counted
+    catch_up()
     points = exported.points("agent_spend.cost")
     assert len(points) == 1501
     assert sum(point.value for point in points) == pytest.approx(2.5)
