@@ -32,10 +32,11 @@ def main(argv: list[str]) -> int:
                 return child.say(refusal, child.REFUSED)
         if plan and plan.stop_args and (options.limit is not None or options.stopping_budgets()):
             launch = launch._replace(args=[launch.args[0], *plan.stop_args, *launch.args[1:]])
+        is_ui = plan is not None and (plan.interactive or bool(plan.hint)) and launch.at_terminal
         notice = plan and Notice(
-            options.runtime.name, plan.session_id, launch.started_ns, interactive=_is_ui(plan)
+            options.runtime.name, plan.session_id, launch.started_ns, interactive=is_ui
         )
-        terminal = Terminal() if plan and _is_ui(plan) else None
+        terminal = Terminal() if is_ui else None
         try:
             process = child.start(launch, plan, closed_streams, restore_signals)
         except FileNotFoundError:
@@ -48,10 +49,6 @@ def main(argv: list[str]) -> int:
         sys.setswitchinterval(0.0005)  # how long a stream may wait while the meter computes
         job = Job(options, launch, plan, process, notice)
         return child.exit_as(job.supervise(terminal, lazy(f"{__name__}.meter", "meter")))
-
-
-def _is_ui(plan: Plan) -> bool:
-    return (plan.interactive or bool(plan.hint)) and os.isatty(1)
 
 
 def _check_limits(options: Options, plan: Plan | None) -> str | None:
