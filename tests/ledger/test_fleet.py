@@ -86,9 +86,7 @@ def test_sixteen_processes_with_a_hundred_agents_each_lose_nothing(service, shar
     total = report(service, shared_ledger)["total"]
     assert (total["cost_usd"], total["sends"], total["lower_bound"]) == (80, 8000, False)
     command(service, shared_ledger, "agent-spend", "flush")  # an exit may have run out of time
-    # On a busy machine, a process can exit before it has written what arrived. Those dollars are
-    # then delivered again, as docs/guarantees.md says, so this checks only that none is lost.
-    assert service.sink.total("agent_spend.cost") >= 80 - 1e-6
+    assert service.sink.total("agent_spend.cost") == pytest.approx(80)
 
 
 @pytest.mark.slow

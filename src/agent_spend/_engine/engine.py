@@ -72,11 +72,15 @@ class Engine:
 
     # For any thread
 
-    def call(self, job: Callable[[], T], seconds: float | None = None) -> T | None:
-        """Run a job on the worker, and return its result. Return None if the time runs out."""
+    def call(self, job: Callable[[], T], seconds: float = _COLLECTION_SECONDS) -> T | None:
+        """Run a job on the worker, and return its result. Return None if the time runs out.
+
+        During exit it waits for as long as closing the ledger may take. If the process ended before
+        it had written what has arrived, another would deliver those dollars again.
+        """
         results: list[T] = []
         self.worker.post(lane := Lane(), lambda: results.append(job()))
-        self.worker.wait_fully(lane, _COLLECTION_SECONDS if seconds is None else seconds)
+        self.worker.wait_fully(lane, max(seconds, (self.outbox.close_by or 0) - time.monotonic()))
         return results[0] if results else None
 
     def catch_up(self) -> None:

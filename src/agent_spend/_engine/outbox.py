@@ -72,7 +72,8 @@ class Outbox:
         self._span_timers: deque[tuple[float, str]] = deque()
         self._ledger_answered_at = math.inf
         self._has_counted = False
-        self._close_by: float | None = None
+        self.close_by: float | None = None
+        """Set from `finish` until the ledger is closed: its deadline, on the monotonic clock."""
 
     @property
     def is_busy(self) -> bool:
@@ -80,7 +81,7 @@ class Outbox:
 
     @property
     def is_closing(self) -> bool:
-        return self._close_by is not None
+        return self.close_by is not None
 
     def unconfirmed_outputs(self) -> list[Output]:
         return [next(iter(sends)).output for sends in self._unconfirmed.values() if sends]
@@ -160,6 +161,8 @@ class Outbox:
             first.progress = first.progress._replace(first=first.output.confirms_counters)
         # Writing shows whether the ledger answers, and whether each send is still ours.
         lost = self._save(known) if known else set()
+        if self.close_by:  # there is no later collection, so wait for a ledger that is only busy
+            self._writer.drain(self.close_by)
         hold = bool(known) and self._must_hold()
         for send in sends:
             if send.record is not None and send.ledger_id not in lost:
@@ -259,10 +262,10 @@ class Outbox:
 
     def finish(self, deadline: float) -> None:
         """Count what is left, and close the ledger once no exporter can confirm any more."""
-        self._close_by = None
+        self.close_by = None
         self.count()
         self._run_timers(math.inf)
-        self._close_by = deadline
+        self.close_by = deadline
         self.close_if_done()
 
     def close_if_done(self) -> None:
@@ -271,13 +274,12 @@ class Outbox:
 
     def close(self) -> None:
         """Leave what has not arrived to the next process."""
-        deadline, self._close_by = self._close_by or 0, None
         if self._writer.is_open:
             self._save(it for it in self._pending.values() if it.phase is not None)
-            self._writer.close(max(deadline, time.monotonic() + _CLOSE_SECONDS))
+            self._writer.close(max(self.close_by or 0, time.monotonic() + _CLOSE_SECONDS))
         for kept in self._pending, self._uncounted, self._unconfirmed, self._unsaved:
             kept.clear()
-        self._ledger_answered_at = math.inf
+        self._ledger_answered_at, self.close_by = math.inf, None
 
 
 def span_delay() -> float:

@@ -222,8 +222,7 @@ class Telemetry:
         if last and (tracker := route.metrics) is not None:
             if tracker.failure or any(it and it.is_alive() for it in threads):
                 tracker.is_running = False
-            while tracker.is_awaiting_answer():
-                time.sleep(0.01)
+            tracker.wait_for_answers()
 
 
 class _Recovered(Telemetry):

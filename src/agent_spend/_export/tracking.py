@@ -15,6 +15,7 @@ from agent_spend._base.guard import attempt, guarded, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
 from agent_spend._engine.outbox import Outbox, span_delay
+from agent_spend._engine.waiting import PATIENCE_SECONDS
 from agent_spend._engine.worker import Lane
 from agent_spend._export import names, otlp, sdk_state
 
@@ -67,8 +68,9 @@ class Tracker:
         if self.is_running and not (self.retrying and self.retrying.is_alive()):
             self.retrying = in_background(job)
 
-    def is_awaiting_answer(self) -> bool:
-        return any(time.monotonic() < due for due in list(self._answer_due.values()))
+    def wait_for_answers(self) -> None:
+        while any(time.monotonic() < due for due in list(self._answer_due.values())):
+            time.sleep(0.01)
 
     def _attempt(self, send: Callable[[], Any], on_success: Callable[[], object]) -> Any:
         patience = _LATER_ANSWER_SECONDS if self._has_worked else _FIRST_ANSWER_SECONDS
@@ -91,10 +93,11 @@ class Tracker:
     def _shutdown(self, *args: Any, **options: Any) -> Any:
         if self.retrying is not None and self.failure is None:
             self.retrying.join(_SHUTDOWN_SECONDS)
+        self.is_running = False
         try:
+            self.wait_for_answers()
             return self._shut_down(*args, **options)
         finally:
-            self.is_running = False
             _report(Outbox.close_if_done)
 
 
@@ -109,10 +112,10 @@ def in_background(job: Callable[[], None]) -> threading.Thread | None:
 def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
     """Run a job on the worker. During exit it is always waited for."""
     if (engine := lifecycle.running()) is not None:
-        outbox = engine.outbox
-        engine.worker.post(lane := Lane(), job, outbox)
-        if wait or outbox.is_closing:
-            engine.worker.wait_fully(lane)
+        if wait or engine.outbox.is_closing:
+            engine.call(lambda: job(engine.outbox), PATIENCE_SECONDS)
+        else:
+            engine.worker.post(Lane(), job, engine.outbox)
 
 
 class _Span(NamedTuple):
