@@ -338,8 +338,9 @@ class _Addresses:
 
     def page(self, found: Found) -> Page:
         page = Page(totals=found.totals)
-        for address, value in found.records.items():
-            table, name = address
+        # A damaged file can also give records that were not asked for.
+        for address in filter(found.records.__contains__, self.all):
+            (table, name), value = address, found.records[address]
             if table == SESSIONS:
                 page.sessions[self._sessions[address]] = _session(value)
             elif table == KEYS:
