@@ -17,6 +17,7 @@ import re
 import signal
 import sqlite3
 from contextlib import closing
+from itertools import count
 
 import pytest
 
@@ -24,6 +25,7 @@ import agent_spend
 from agent_spend._cli.main import main
 from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.redis_server import RedisServer
 from agent_spend._ledger.totals import account_scope
 from tests.core.support import spend
 from tests.ledger.support import OLD, USD, finish, held, make, recorded, start_owner, stored
@@ -162,6 +164,30 @@ def test_processes_may_start_at_once(service, load, costs):
         print(file=worker.stdin, flush=True)
     finish(workers)
     assert costs("runtime")["acme"] == pytest.approx(14.5 + 4e-9, abs=1e-12)
+
+
+@pytest.mark.parametrize("shared_ledger", ["redis"], indirect=True)
+def test_another_process_may_finish_the_upgrade_at_any_moment(server, load, costs, monkeypatch):
+    def upgrade_with_another_before(step):
+        calls, usual = count(), RedisServer._call
+
+        def call(*args, **options):
+            if next(calls) == step:
+                recorded()
+            return usual(*args, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(RedisServer, "_call", call)
+            assert len(recorded()) == 6
+        return next(calls) > step
+
+    for step in count():
+        server.client.flushall()
+        load(2)
+        was_overtaken = upgrade_with_another_before(step)
+        assert sum(filter(None, costs("month").values())) == pytest.approx(BILLS[2])
+        if not was_overtaken:
+            break
 
 
 def test_nothing_of_the_old_format_is_left(load, shared_ledger, request):

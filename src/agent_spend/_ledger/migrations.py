@@ -262,10 +262,8 @@ _Convert = Callable[[_Batch, list[Any]], list[Command]]
 def _upgrade_redis(server: RedisServer) -> None:
     """Moves the values in steps. The keys that show an old ledger are the last to go."""
     numbers = [("GET", f"{_TWO}retention-days"), ("GET", f"{_TWO}horizon-ms")]
-    has_history = server.run([("EXISTS", _HISTORY)])[0]
-    pruned_ns = _trimmed_until(server) if has_history else None
     upgraded = "HEXISTS", redis.table(store.NUMBERS), _UPGRADED
-    _move(server, [upgraded, *numbers], partial(_redis_numbers, pruned_ns))
+    _move(server, [upgraded, *numbers], partial(_redis_numbers, _trimmed_until(server)))
     for keys in _scan(server, "SCAN", "MATCH", f"{TAG}[12]:*:*"):
         reads = [_read_of(key.decode()) for key in keys]
         _move(server, reads, partial(_redis_keys, [key.decode() for key in keys]))
@@ -307,7 +305,12 @@ def _scan(server: RedisServer, command: str, *words: str) -> Iterator[list[bytes
 
 def _trimmed_until(server: RedisServer) -> int | None:
     """Returns the time of the oldest send in the history, if older ones were trimmed."""
-    (flat,) = server.run([("XINFO", "STREAM", _HISTORY)])
+    try:
+        (flat,) = server.run([("XINFO", "STREAM", _HISTORY)])
+    except StoreError:
+        if server.run([("EXISTS", _HISTORY)])[0]:
+            raise
+        return None  # there was none, or another process has just finished the upgrade
     info = dict(zip(flat[::2], flat[1::2], strict=True))
     if not info[b"length"]:
         return None
