@@ -1,0 +1,1 @@
+"""PYTEST_DONT_REWRITE lets `conftest.py` name this package after it has been imported."""

@@ -9,6 +9,8 @@ from harness.otlp import OtlpSink
 from harness.toolchain import Missing
 from tests.exported import Exported, restart
 
+pytest.register_assert_rewrite("tests")  # so that a failure in a helper module shows its values
+
 # A shell's background job ignores SIGINT, and so would every program that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -5,11 +5,8 @@ import pytest
 
 from harness.providers import openai
 from harness.sandbox import Sandbox
-
-pytest.register_assert_rewrite("tests.codex.live")
-
-from tests.codex.live import Audit  # noqa: E402
-from tests.live import wait_until  # noqa: E402
+from tests.codex.live import Audit
+from tests.live import wait_until
 
 
 def _subagent_call(move, request):
