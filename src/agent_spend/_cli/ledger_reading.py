@@ -2,14 +2,26 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import TypeVar
 
+from agent_spend._cli import CommandError
 from agent_spend._cli.terminal import printable
+from agent_spend._ledger import open_store
 from agent_spend._ledger.store import Store, StoreBusyError, StoreError
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 3
+
+
+def read(reading: Callable[[Store], T]) -> T:
+    """Opens the ledger and reads it, or raises a `CommandError` that says what to do."""
+    with closing(open_store()) as store:
+        try:
+            return checked(store, lambda: reading(store))
+        except StoreError as error:
+            raise CommandError(complaint(store, error)) from error
 
 
 def patiently(action: Callable[[], T]) -> T:

@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-from agent_spend._cli import settings_file
+from agent_spend._cli import CommandError, settings_file
 from agent_spend._version import __version__
 
 _COMMANDS = {
@@ -26,8 +26,11 @@ def main(argv: list[str] | None = None) -> int:
     for mistake in settings_file.load():
         if command != "doctor" and sys.stderr is not None:  # `doctor` lists them itself
             print(f"agent-spend: {mistake}", file=sys.stderr)
-    status: int = import_module(f"agent_spend._cli.{command}").main(args[1:])
-    return status
+    try:
+        return int(import_module(f"agent_spend._cli.{command}").main(args[1:]))
+    except CommandError as error:
+        print(f"{' '.join(['agent-spend', *args[:1]])}: {error}", file=sys.stderr)
+        return 1
 
 
 def _choose(args: list[str]) -> str:

@@ -1,18 +1,15 @@
 """Runs `agent-spend` with no arguments, which reads new session files and shows recent spend."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
-from agent_spend._cli import ledger_reading, status, tables, watch
-from agent_spend._cli.report import dates, table, why_empty
+from agent_spend._cli import CommandError, ledger_reading, status, tables, watch
+from agent_spend._cli.report import dates, table
 from agent_spend._cli.report.dimensions import filters, grouping
 from agent_spend._cli.report.totals import Query, Total, add_up, combine
 from agent_spend._cli.tables import Table
 from agent_spend._cli.terminal import write
-from agent_spend._ledger import open_store
-from agent_spend._ledger.store import Store, StoreError
+from agent_spend._ledger.store import Store
 from agent_spend._sources import registry
 
 _ROWS = 5
@@ -21,13 +18,11 @@ _MORE = "See more with `agent-spend report --html spend.html`, and all commands 
 
 def main(argv: list[str]) -> int:
     exit_status = watch.main(["--once", *argv])
-    with closing(open_store()) as store:
-        try:
-            write(ledger_reading.checked(store, lambda: _overview(store)))
-        except StoreError as error:
-            if not exit_status:  # or else `watch` has said it
-                print(f"agent-spend: {ledger_reading.complaint(store, error)}", file=sys.stderr)
-            return 1
+    try:
+        write(ledger_reading.read(_overview))
+    except CommandError:
+        if not exit_status:  # or else `watch` has said it
+            raise
     return exit_status
 
 
@@ -40,7 +35,7 @@ def _overview(store: Store) -> str:
     if not main.groups:
         period, main = "of all time", add_up(store, Query(grouping([])))
     if not main.groups:
-        return f"{why_empty(store, main)}\n"
+        return f"{table.why_empty(store, main)}\n"
     rows = {it: report.total for it, report in recent.items()} | dict(_windows(store, now))
     totals = list(rows.values())
     optional = [table.count_columns(totals), table.token_columns(totals)]
@@ -63,9 +58,8 @@ def _windows(store: Store, now: datetime) -> Iterator[tuple[str, Total]]:
         where = filters([f"runtime={runtime.name}", "billing=subscription", "billing=unknown"])
         since = now.astimezone(UTC).replace(minute=0, second=0, microsecond=0) - timedelta(7)
         end, totals = since, list[Total]()
-        for (hour,), total in add_up(
-            store, Query(grouping(["hour"]), where, since, None, UTC)
-        ).groups:
+        report = add_up(store, Query(grouping(["hour"]), where, since, None, UTC))
+        for (hour,), total in report.groups.items():
             if (start := datetime.fromisoformat(f"{hour}Z")) >= end:
                 end, totals = start + timedelta(hours=hours), []
             totals.append(total)

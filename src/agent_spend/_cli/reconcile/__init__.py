@@ -1,23 +1,22 @@
 """Runs `agent-spend reconcile`, which compares the ledger with providers' saved bills."""
 
 import argparse
+import json
 import re
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from datetime import UTC, datetime
 from fractions import Fraction
-from pathlib import Path
 
-from agent_spend._cli import ledger_reading, tables
+from agent_spend._base.values import Json, dollars
+from agent_spend._cli import CommandError, ledger_reading, tables
 from agent_spend._cli.options import Once
-from agent_spend._cli.reconcile import csv_files, json_files, output
-from agent_spend._cli.reconcile.bills import BadFile, Day, Page, join
-from agent_spend._cli.reconcile.comparison import compare
+from agent_spend._cli.reconcile import bills
+from agent_spend._cli.reconcile.comparison import Comparison, Pair, compare
+from agent_spend._cli.report import data, table
 from agent_spend._cli.report.dimensions import filters
+from agent_spend._cli.tables import Table, counted, money, shown
 from agent_spend._cli.terminal import printable, write
-from agent_spend._ledger import open_store
-from agent_spend._ledger.store import StoreError
-
-_MAX_MEGABYTES = 50
 
 
 def main(argv: list[str]) -> int:
@@ -26,24 +25,25 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     try:
         tolerance, where = _tolerance(args.tolerance), filters(args.where)
-        days = _read(args.files)
-    except (ValueError, BadFile) as error:
+        days = bills.read(args.files)
+        found = ledger_reading.read(lambda store: compare(store, days, where, tolerance))
+    except (ValueError, bills.BadFile) as error:
         parser.exit(2, f"{parser.prog}: {printable(str(error))}\n")
-    with closing(open_store()) as store:
-        try:
-            comparison = ledger_reading.checked(store, lambda: compare(store, days, where))
-        except StoreError as error:
-            parser.exit(2, f"{parser.prog}: {ledger_reading.complaint(store, error)}\n")
-    beyond = frozenset(() if tolerance is None else comparison.beyond(tolerance))
-    result = output.Result(comparison, args.tolerance, beyond)
-    if args.json or args.csv:
-        write((output.as_json if args.json else output.as_csv)(result), "utf-8")
-        sys.stderr.writelines(f"{note}\n" for note in output.notes(result) if args.csv)
+    except CommandError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    rows, notes = [_row(found, it) for it in found.pairs], list(_notes(found, args.tolerance))
+    if args.json:
+        left_out = {why: dollars(cost) for why, cost in found.left_out.items()}
+        document = {"rows": rows, "total": _figures(found.total), "left_out_usd": left_out}
+        write(json.dumps(document) + "\n", "utf-8")
+    elif args.csv:
+        write(data.csv_of(_row(found, found.total), rows), "utf-8")
+        sys.stderr.writelines(f"{note}\n" for note in notes)
     elif args.markdown:
-        write(tables.as_markdown(output.as_table(result)), "utf-8")
+        write(tables.as_markdown(_table(found, notes)), "utf-8")
     else:
-        write(tables.as_text(output.as_table(result)))
-    return 1 if beyond else 0
+        write(tables.as_text(_table(found, notes)))
+    return 1 if found.beyond else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,29 +89,60 @@ def _tolerance(typed: str | None) -> Fraction | None:
     return Fraction(found[1]) / 100
 
 
-def _read(files: list[str]) -> list[Day]:
-    pages: dict[str, list[Page]] = {}  # by content, so that a file that is given twice counts once
-    for file in files:
-        try:
-            content = _content(Path(file))
-            reader = json_files if content.lstrip().startswith(("{", "[")) else csv_files
-            pages[content] = reader.read(file, content)
-        except BadFile as error:
-            raise BadFile(f"{file}: {error}") from None
-    days = join([page for some in pages.values() for page in some])
-    if not days:
-        raise BadFile("the files cover no day")
-    return days
+def _row(found: Comparison, it: Pair) -> Json:
+    key = {"day": it.day, "provider": it.provider, "model": it.model}
+    return key | _figures(it) | {"beyond_tolerance": it in found.beyond}
 
 
-def _content(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_MEGABYTES * 10**6 + 1)
-        if len(raw) > _MAX_MEGABYTES * 10**6:
-            raise BadFile(f"it is over {_MAX_MEGABYTES} MB; ask the provider for fewer groups")
-        return raw.decode("utf-8-sig")
-    except OSError as error:
-        raise BadFile(error.strerror) from None
-    except UnicodeDecodeError:
-        raise BadFile("it is not UTF-8 text; save it as JSON or CSV in UTF-8") from None
+def _figures(pair: Pair) -> Json:
+    return {
+        "billed_usd": dollars(pair.billed),
+        "ledger_usd": dollars(pair.ours.cost),
+        "difference_usd": dollars(pair.difference),
+        "unmetered_sends": pair.ours.unmetered,
+        "lower_bound": pair.ours.lower_bound,
+    }
+
+
+def _table(found: Comparison, notes: list[str]) -> Table:
+    rows = [["day", "bill", "model", "billed", "ledger ", "difference", "% ", "unmetered"]]
+    for it in *found.pairs, found.total:
+        names = it.day, " " if it.day == "total" else it.provider or "CSV", shown(it.model)
+        cents = round(it.difference, -7)  # since a bill is rounded
+        costs = (
+            money(it.billed),
+            money(it.ours.cost) + it.ours.sign,
+            "+" * (cents > 0) + money(cents),
+        )
+        percent = f"{it.difference / abs(it.billed):+z.1%}" if it.billed else "-"
+        flag = "!" if it in found.beyond else " "
+        rows.append([*names, *costs, percent + flag, f"{it.ours.unmetered:,}"])
+    whose = sorted({it.provider or "CSV" for it in found.pairs}) or ["provider's"]
+    query = found.ours.query
+    period = table.describe(query._replace(where=query.where[:-1]))  # the last is not the user's
+    title = f"The ledger compared with the {' and '.join(whose)} bill, {period} (UTC)"
+    whole = tables.from_rows(3, *rows, notes=notes)
+    columns = [it for it in whole.names if it[0] != "bill" or len(whose) > 1]
+    return whole._replace(title=title, names=columns, has_total=True)
+
+
+def _notes(found: Comparison, tolerance: str | None) -> Iterator[str]:
+    pairs, ours, left_out, beyond = found
+    yield "The difference is the ledger's figure minus the bill's."
+    if ours.total.unmetered > ours.total.guessed:
+        sends = counted(ours.total.unmetered - ours.total.guessed, "unmetered send")
+        yield f"+ means at least: {sends} may explain where the ledger has less."
+    yield from table.caveats(ours)
+    yield from (it.replace("he total", "he ledger's total") for it in table.price_note(ours.total))
+    if left_out:
+        parts = ", ".join(f"{money(cost)} {printable(why)}" for why, cost in left_out.items())
+        yield f"Left out of the ledger's figures: {parts}."
+    if pairs and pairs[-1].day >= datetime.now(UTC).date().isoformat():
+        yield "Today is not over in UTC, and a provider's figures can be late."
+    if any(pair.provider is None and pair.ours.cost and not pair.billed for pair in pairs):
+        yield "A CSV names no provider, so all charged spend is compared. See --where."
+    if beyond:
+        rows = counted(len(beyond), "row")
+        yield f"! means a difference over the tolerance of {tolerance}: {rows}."
+    elif tolerance:
+        yield f"No difference is over the tolerance of {tolerance}."

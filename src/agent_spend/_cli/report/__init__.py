@@ -4,28 +4,17 @@ import argparse
 import gc
 import os
 import sys
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
 from agent_spend._cli import ledger_reading, tables
 from agent_spend._cli.options import Once
-from agent_spend._cli.report import data, dates, focus, table
+from agent_spend._cli.report import data, dates, table
 from agent_spend._cli.report.dimensions import CHOICES, filters, grouping
-from agent_spend._cli.report.totals import Query, Report, add_up
+from agent_spend._cli.report.totals import Query, add_up
 from agent_spend._cli.terminal import printable, write
-from agent_spend._ledger import open_store
-from agent_spend._ledger.store import Store, StoreError
+from agent_spend._ledger.store import Store
 from agent_spend._sources.watch.files import has_unread
-
-_HOW_TO_START = """\
-These commands record spend:
-
-  agent-spend                              from your coding agents' session files
-  agent-spend run -- COMMAND               from an agent's CLI
-  opentelemetry-instrument python app.py   from a Python program
-
-If you have used them, check AGENT_SPEND_LEDGER, or try `agent-spend doctor`."""
 
 _UNREAD = "Some session files are newer than the ledger. Run `agent-spend` to read them."
 
@@ -38,82 +27,61 @@ def main(argv: list[str]) -> int:
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     gc.disable()  # a report makes many objects and no cycles, so collecting only takes time
-    with closing(open_store()) as store:
-        try:
-            if args.session is None:
-                text = ledger_reading.checked(store, lambda: _report(store, query, args))
-            else:
-                text = ledger_reading.checked(store, lambda: _tree(store, args, parser))
-            _deliver(text, args)
-            if not (args.json or store.in_memory) and ledger_reading.patiently(
-                lambda: has_unread(store, os.environ)
-            ):
-                print(_UNREAD, file=sys.stderr)
-        except StoreError as error:
-            print(f"{parser.prog}: {ledger_reading.complaint(store, error)}", file=sys.stderr)
-            return 1
-        finally:
-            gc.enable()
+    try:
+        text = ledger_reading.read(lambda store: _text(store, query, args, parser))
+    finally:
+        gc.enable()
+    if args.html:
+        _save(text, args.html)
+    else:
+        write(text, "utf-8" if args.json or args.csv or args.markdown or args.focus else None)
+    if not args.json and ledger_reading.read(_is_behind):
+        print(_UNREAD, file=sys.stderr)
     return 0
 
 
-def why_empty(store: Store, report: Report) -> str:
-    """Says why a report has no rows, and what to do about it."""
-    query, has_others = report.query, store.quarters()
-    if store.in_memory:
-        return "AGENT_SPEND_LEDGER is `memory`, so nothing is kept. Unset it, or name a file."
-    if query.where and has_others:
-        by = " ".join(f"--by {it.field.name}" for it in query.where)
-        return printable(f"No sends match: {table.describe(query)}. {by} shows the values in use.")
-    if until := report.pruned_until:
-        pruned = f"The ledger has pruned sends up to {until:%Y-%m-%d %H:%M}."
-        return f"No sends {table.describe(query)} are left. {pruned}"
-    if (query.since or query.until) and has_others:
-        others = "The ledger has others: leave out --since and --until to see them."
-        return f"No sends {table.describe(query)}. {others}"
-    return f"No sends yet in {printable(str(store.path or 'the ledger'))}.\n{_HOW_TO_START}"
-
-
-def _report(store: Store, query: Query, args: argparse.Namespace) -> str:
+def _text(
+    store: Store, query: Query, args: argparse.Namespace, parser: argparse.ArgumentParser
+) -> str:
+    lay_out = tables.as_markdown if args.markdown else tables.as_text
     if args.html:
         from agent_spend._cli.report import html
 
-        return html.page(store, query, args.top, why_empty)
+        return html.page(store, query, args.top)
+    if args.session:
+        from agent_spend._cli.report import session  # it loads the prices
+
+        try:
+            tree = session.read(store, args.session.strip())
+        except session.NotOneSession as error:
+            parser.exit(2, f"{parser.prog}: {error}\n")
+        if args.json or args.csv:
+            return (session.as_json if args.json else session.as_csv)(tree)
+        return lay_out(session.as_table(tree, tokens=args.tokens, markdown=args.markdown))
     report = add_up(store, query)
     report = report.top(args.top) if args.top else report
-    notes = table.caveats(report) * (not args.json) if report.groups else [why_empty(store, report)]
     if args.json or args.csv or args.focus:
-        sys.stderr.writelines(f"{note}\n" for note in notes)
+        if not report.groups:
+            print(table.why_empty(store, report), file=sys.stderr)
+        elif not args.json:
+            sys.stderr.writelines(f"{note}\n" for note in table.caveats(report))
         as_data = data.as_json if args.json else data.as_csv
-        return focus.as_csv(report) if args.focus else as_data(report, tokens=args.tokens)
+        return data.as_focus(report) if args.focus else as_data(report, tokens=args.tokens)
     if not report.groups:
-        return f"{notes[0]}\n"
+        return f"{table.why_empty(store, report)}\n"
     on_screen = sys.stdout.isatty() and not args.markdown
-    found = table.of(report, tokens=args.tokens, on_screen=on_screen)
-    return tables.as_markdown(found) if args.markdown else tables.as_text(found)
+    return lay_out(table.of(report, tokens=args.tokens, on_screen=on_screen))
 
 
-def _tree(store: Store, args: argparse.Namespace, parser: argparse.ArgumentParser) -> str:
-    from agent_spend._cli.report import session  # it loads the prices
+def _is_behind(store: Store) -> bool:
+    return not store.in_memory and has_unread(store, os.environ)
 
+
+def _save(page: str, file: str) -> None:
     try:
-        tree = session.read(store, args.session.strip())
-    except session.NotOneSession as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
-    if args.json or args.csv:
-        return (session.as_json if args.json else session.as_csv)(tree)
-    found = session.as_table(tree, tokens=args.tokens, markdown=args.markdown)
-    return tables.as_markdown(found) if args.markdown else tables.as_text(found)
-
-
-def _deliver(text: str, args: argparse.Namespace) -> None:
-    if not args.html:
-        write(text, "utf-8" if args.json or args.csv or args.markdown or args.focus else None)
-        return
-    try:
-        (path := Path(args.html).expanduser()).write_text(text, "utf-8")
+        (path := Path(file).expanduser()).write_text(page, "utf-8")
     except OSError as error:
-        sys.exit(f"agent-spend report: cannot write {printable(args.html)}: {error.strerror}")
+        sys.exit(f"agent-spend report: cannot write {printable(file)}: {error.strerror}")
     write(f"Wrote {path.absolute().as_uri()}\n")
 
 
@@ -163,4 +131,4 @@ def _query(args: argparse.Namespace) -> Query:
     query = Query(by, filters(args.where or []), since, until)
     if since and until and since >= until:
         raise ValueError(f"--since must come before --until, but this is {table.describe(query)}")
-    return focus.query_for(query) if args.focus else query
+    return data.focus_query(query) if args.focus else query

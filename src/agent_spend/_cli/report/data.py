@@ -1,93 +1,156 @@
-"""Writes a report as JSON or CSV."""
+"""Writes a report as JSON, as CSV, or in FOCUS 1.2, the FinOps Foundation's kind of CSV."""
 
 import csv
 import io
 import json
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from datetime import UTC, date, time, timedelta
+from decimal import Decimal
 
-from agent_spend._base.values import dollars
-from agent_spend._cli.report.totals import Report, Total, combine
+from agent_spend._base.values import Json, dollars
+from agent_spend._cli.report.dimensions import Field, Grouping, grouping
+from agent_spend._cli.report.totals import Key, Query, Report, Total, combine
 from agent_spend._cli.terminal import printable
 
-TOKENS = (
-    "input_tokens",
-    "output_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "cache_read_share",
-)
-_FIGURES = "cost_usd", "sends", "unmetered_sends", "estimated_usd", "lower_bound", "guessed_sends"
-
-
-def usd(nanos: int | None) -> float | None:
-    return None if nanos is None else dollars(nanos)
-
-
-def token_figures(total: Total) -> tuple[float | None, ...]:
-    return total.input, total.output, total.cache_read, total.cache_write, total.cache_share
+_FOCUS_BY = "day", "provider", "model", "runtime", "billing"
+_TAGS = Field("tags", ("labels",), lambda labels: json.dumps(dict(labels)) if labels else None)
 
 
 def as_json(report: Report, *, tokens: bool) -> str:
-    query, figures = report.query, _FIGURES + TOKENS * tokens
-    fields = _key_names(report) + figures
-
-    def named(total: Total) -> dict[str, float | None]:
-        return dict(zip(figures, _figures(total, tokens), strict=True))
-
-    rows = (key + _figures(total, tokens) for key, total in report.groups)
-    rest = {"rows": len(report.left_out)} | named(combine(report.left_out))
+    query, rest = report.query, report.left_out
     document = {
         "by": ",".join(query.by.names),
         "since": query.since and query.since.isoformat(),
         "until": query.until and query.until.isoformat(),
-        "rows": [dict(zip(fields, row, strict=True)) for row in rows],
-        "total": named(report.total),
+        "rows": _rows(report, tokens),
+        "total": _figures(report.total, tokens),
         "open_sends": report.still_open.sends,
-        "open_usd": dollars(report.still_open.known),
+        "open_usd": dollars(report.still_open.cost),
         "pruned_until": report.pruned_until and report.pruned_until.isoformat(),
         "where": {it.field.name: it.values for it in query.where},
-        "left_out": rest if report.left_out else None,
+        "left_out": {"rows": len(rest)} | _figures(combine(rest), tokens) if rest else None,
     }
     return json.dumps(document) + "\n"
 
 
 def as_csv(report: Report, *, tokens: bool) -> str:
     """Writes no row for the total, so that a column can be summed."""
-    rows = ((*map(cell, key), *_figures(total, tokens)) for key, total in report.groups)
-    return csv_of(_key_names(report) + _FIGURES + TOKENS * tokens, rows)
+    return csv_of([*_key_names(report), *_figures(Total(), tokens)], _rows(report, tokens))
 
 
-def csv_of(fields: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+def csv_of(fields: Iterable[str], rows: Iterable[Json]) -> str:
     text = io.StringIO()
     # Text is always quoted: a spreadsheet that splits at semicolons must not find a formula in it.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(map(cell, fields))
-    writer.writerows(rows)
+    for row in fields, *(it.values() for it in rows):
+        writer.writerow([_cell(it) if isinstance(it, str) else it for it in row])
     return text.getvalue()
 
 
-def cell(value: str | None) -> str:
+def token_figures(total: Total) -> Json:
+    return {
+        "input_tokens": total.input,
+        "output_tokens": total.output,
+        "cache_read_tokens": total.cache_read,
+        "cache_write_tokens": total.cache_write,
+        "cache_read_share": total.cache_share,
+    }
+
+
+def _cell(value: str | None) -> str:
     """Escapes text for a cell. An apostrophe keeps a spreadsheet from running it as a formula."""
     text = printable(value or "")
     formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if formula else text
 
 
-def _key_names(report: Report) -> tuple[str, ...]:
+def _key_names(report: Report) -> list[str]:
     """Names the columns of the key. A label needs its name only beside other dimensions."""
-    names = tuple(field.name for field in report.query.by.fields)
-    return names if len(names) > 1 else (names[0].partition(":")[0],)
+    names = [field.name for field in report.query.by.fields]
+    return names if len(names) > 1 else [names[0].partition(":")[0]]
 
 
-def _figures(total: Total, tokens: bool) -> tuple[float | None, ...]:
-    estimated = dollars(total.estimated)
-    plain = (
-        usd(total.cost),
-        total.sends,
-        total.unmetered,
-        estimated,
-        total.lower_bound,
-        total.guessed,
+def _rows(report: Report, tokens: bool) -> list[Json]:
+    names, groups = _key_names(report), report.groups.items()
+    return [dict(zip(names, key, strict=True)) | _figures(total, tokens) for key, total in groups]
+
+
+def _figures(total: Total, tokens: bool) -> Json:
+    return {
+        "cost_usd": None if total.is_unknown else dollars(total.cost),
+        "sends": total.sends,
+        "unmetered_sends": total.unmetered,
+        "estimated_usd": dollars(total.estimated),
+        "lower_bound": total.lower_bound,
+        "guessed_sends": total.guessed,
+        **(token_figures(total) if tokens else {}),
+    }
+
+
+def focus_query(query: Query) -> Query:
+    """Returns the query for FOCUS rows, whose days are in UTC. Raises `ValueError`."""
+    by = grouping([*_FOCUS_BY, *(it for it in query.by.names if not it.startswith("label"))])
+    if len(by.periods) > 1:
+        raise ValueError("--focus has rows for each day, so --by cannot name another period")
+    since, until = (
+        it.replace(tzinfo=UTC) if it and it.time() == time.min else it
+        for it in (query.since, query.until)
     )
-    return plain + token_figures(total) if tokens else plain
+    return Query(Grouping(by.names, (*by.fields, _TAGS)), query.where, since, until, UTC)
+
+
+def as_focus(report: Report) -> str:
+    fields, text = report.query.by.fields, io.StringIO()
+    extra = [f"x_{it.name.title()}" for it in fields[len(_FOCUS_BY) : -1]]
+    columns = _focus_row(("2000-01-01", *[None] * len(fields[1:])), Total(), extra)
+    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(_focus_row(key, total, extra) for key, total in report.groups.items())
+    return text.getvalue()
+
+
+def _focus_row(key: Key, total: Total, extra: list[str]) -> Json:
+    # A semicolon could begin a cell, and so a formula, in a spreadsheet that splits there.
+    day, provider, model, runtime, billing, *more = (_cell(it).replace(";", ",") for it in key[:-1])
+    start, seller = date.fromisoformat(day), provider or runtime
+    month, cost = start.replace(day=1), f"{Decimal(total.cost).scaleb(-9):f}"
+    billed = "0.0" if billing == "subscription" else cost
+    tokens = total.input + total.output
+    quantity, unit = (f"{tokens}.0", "Tokens") if tokens else (f"{total.sends}.0", "Sends")
+    return {
+        "BilledCost": billed,
+        "EffectiveCost": billed,
+        "ContractedCost": cost,
+        "ListCost": cost,
+        "BillingCurrency": "USD",
+        "BillingAccountId": f"agent-spend/{seller}",
+        "BillingAccountName": f"{seller}, as metered by agent-spend",
+        "BillingPeriodStart": f"{month}T00:00:00Z",
+        "BillingPeriodEnd": f"{(month + timedelta(31)).replace(day=1)}T00:00:00Z",
+        "ChargePeriodStart": f"{start}T00:00:00Z",
+        "ChargePeriodEnd": f"{start + timedelta(1)}T00:00:00Z",
+        "ChargeCategory": "Usage",
+        "ChargeClass": None,
+        "ChargeDescription": f"Use of {model} by {runtime}",
+        "ChargeFrequency": "Usage-Based",
+        "CommitmentDiscountStatus": None,  # the rule for the next column refers to it
+        "ConsumedQuantity": quantity,
+        "ConsumedUnit": unit,
+        "PricingQuantity": quantity,
+        "PricingUnit": unit,
+        "InvoiceId": None,
+        "InvoiceIssuerName": seller,
+        "ProviderName": seller,
+        "PublisherName": seller,
+        "ServiceCategory": "AI and Machine Learning",
+        "ServiceSubcategory": "Generative AI",
+        "ServiceName": runtime,
+        "Tags": key[-1] and key[-1].replace(";", "\\u003b"),
+        "x_Model": model,
+        "x_Billing": billing,
+        "x_Sends": total.sends,
+        "x_UnmeteredSends": total.unmetered,
+        "x_LowerBound": str(total.lower_bound).lower(),
+        **dict(zip(extra, more, strict=True)),
+    }

@@ -1,20 +1,13 @@
 """Defines the dimensions by which `--by` groups spend, and `--where` filters it."""
 
 from collections.abc import Callable, Iterable
-from datetime import date, datetime, timedelta
-from functools import partial
-from typing import NamedTuple
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from agent_spend._base.labels import unquoted
 from agent_spend._cli.report import dates
 from agent_spend._cli.tables import NONE
 from agent_spend._model import billing
-from agent_spend._model.record import Labels
-
-TIMES: dict[str, Callable[[datetime], date]] = {
-    "day": datetime.date,
-    "hour": lambda moment: moment.replace(minute=0, second=0, microsecond=0),
-}
 
 
 class Field(NamedTuple):
@@ -22,15 +15,13 @@ class Field(NamedTuple):
 
     name: str
     sources: tuple[str, ...]
-    """What `read` takes: `TIMES`, fields of a `Series`, or the id, session or end of a send."""
-    read: Callable[..., str | None] = lambda value: value
+    """What `read` takes: fields of a `Series`; the id, session or end of a send; or `time`, which
+    is only as exact as the shortest period in the query."""
+    read: Callable[..., Any] = lambda value: value
 
     @property
     def is_period(self) -> bool:
-        return len(self.sources) == 1 and self.sources[0] in TIMES
-
-    def period_of(self, moment: datetime) -> str:
-        return str(self.read(TIMES[self.sources[0]](moment)))
+        return self.sources == ("time",)
 
     @property
     def title(self) -> str:
@@ -58,23 +49,15 @@ class Grouping(NamedTuple):
         return [index for index, field in enumerate(self.fields) if field.is_period]
 
 
-def _monday(day: date) -> str:
-    return (day - timedelta(day.weekday())).isoformat()
+def _monday(at: datetime) -> str:
+    return (at.date() - timedelta(at.weekday())).isoformat()
 
 
 def _second(at_ns: int) -> str:
     return datetime.fromtimestamp(at_ns // 10**9).isoformat(" ")
 
 
-def _all_labels(labels: Labels) -> str | None:
-    return ",".join(map("=".join, labels)) or None
-
-
-def _one_label(name: str, labels: Labels) -> str | None:
-    return dict(labels).get(name)
-
-
-DAY = Field("day", ("day",), date.isoformat)
+DAY = Field("day", ("time",), lambda at: at.date().isoformat())
 _SESSION, _RUNTIME = Field("session", ("session_id",)), Field("runtime", ("runtime",))
 _PROJECT = Field("project", ("project",))
 SESSION_DETAILS = Field("last_day", ()), _PROJECT, Field("main_model", ())
@@ -83,10 +66,10 @@ SESSION_DETAILS = Field("last_day", ()), _PROJECT, Field("main_model", ())
 _DIMENSIONS = {
     fields[0].name: fields
     for fields in (
-        (Field("hour", ("hour",), lambda hour: f"{hour:%Y-%m-%d %H}:00"),),
+        (Field("hour", ("time",), lambda at: f"{at.date()} {at.hour:02}:00"),),
         (DAY,),
-        (Field("week", ("day",), _monday),),
-        (Field("month", ("day",), lambda day: f"{day:%Y-%m}"),),
+        (Field("week", ("time",), _monday),),
+        (Field("month", ("time",), lambda at: f"{at.year}-{at.month:02}"),),
         (_SESSION, _RUNTIME),
         (Field("send", ("send_id",)), Field("ended", ("ended_ns",), _second), _SESSION),
         (_RUNTIME,),
@@ -97,7 +80,7 @@ _DIMENSIONS = {
         (Field("agent", ("agent",)),),
         (Field("billing", ("billing",), lambda kind: kind or billing.UNKNOWN),),
         (Field("phase", ("phase",)),),
-        (Field("label", ("labels",), _all_labels),),
+        (Field("label", ("labels",), lambda labels: ",".join(map("=".join, labels)) or None),),
     )
 }
 CHOICES = f"{', '.join(_DIMENSIONS)}, or one label as in label:team"
@@ -128,7 +111,7 @@ def _dimension(typed: str, verb: str) -> tuple[Field, ...]:
     kind, _, label = (part.strip() for part in typed.partition(":"))
     kind = kind.lower().replace("branches", "branch").removesuffix("s")
     if kind == "label" and label:
-        return (Field(f"label:{label}", ("labels",), partial(_one_label, label)),)
+        return (Field(f"label:{label}", ("labels",), lambda labels: dict(labels).get(label)),)
     if label or kind not in _DIMENSIONS:
         again = f"; give --{'by' if verb == 'group' else 'where'} once for each" * ("," in typed)
         raise ValueError(f"cannot {verb} by {typed!r:.60}; use {CHOICES}{again}")
@@ -139,9 +122,9 @@ def _value(field: Field, typed: str) -> str | None:
     if field.is_period:
         start, end = dates.parse(typed, datetime.now().astimezone())
         last = max(start, end - timedelta(seconds=1))
-        if field.period_of(start) != field.period_of(last):
+        if field.read(start) != field.read(last):
             raise ValueError(f"{typed!r} is more than one {field.name}; use --since and --until")
-        return field.period_of(start)
+        return str(field.read(start))
     if field.name == "billing":
         if typed.lower() not in ("api", "subscription", billing.UNKNOWN):
             raise ValueError(f"billing is api, subscription or unknown, not {typed!r:.40}")

@@ -1,7 +1,7 @@
 """Writes a report as one web page, which has no script and loads nothing."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from html import escape
 from string import Template
@@ -14,7 +14,7 @@ from agent_spend._base.values import dollars
 from agent_spend._cli import status
 from agent_spend._cli.report import table
 from agent_spend._cli.report.dimensions import grouping
-from agent_spend._cli.report.totals import Key, Query, Report, add_up
+from agent_spend._cli.report.totals import Query, Report, add_up
 from agent_spend._cli.tables import Table, money, shown
 from agent_spend._cli.terminal import printable
 from agent_spend._ledger.store import Store
@@ -52,9 +52,7 @@ $body
 """)
 
 
-def page(
-    store: Store, query: Query, top: int | None, why_empty: Callable[[Store, Report], str]
-) -> str:
+def page(store: Store, query: Query, top: int | None) -> str:
     """Returns the page. A period in the query sets the bars, and the other dimensions the rows."""
     names = [name for name in query.by.names if name not in _HOURS_IN]
     report = add_up(store, query._replace(by=grouping(names or ["model"])))
@@ -69,7 +67,7 @@ def page(
         parts = [f"<dl>{''.join(items)}</dl>", _chart(store, report, _period(report, query))]
         parts.append(_table(rows._replace(title="Most expensive")))
     else:
-        parts = ["<pre>", *map(_text, why_empty(store, report).splitlines()), "</pre>"]
+        parts = ["<pre>", *map(_text, table.why_empty(store, report).splitlines()), "</pre>"]
     parts += [_table(it._replace(title="Budgets")) for it in status.budget_tables(store, _ROWS)]
     parts.append(f"<p>Made by agent-spend on {datetime.now():%Y-%m-%d at %H:%M}.</p>")
     return _PAGE.substitute(title=_text(table.title(report.query)), body="\n".join(parts))
@@ -81,12 +79,10 @@ def _chart(store: Store, report: Report, period: str) -> str:
     over_time = add_up(store, query._replace(by=grouping([period, *query.by.names])))
     times = over_time.periods(over_time.query.by.fields[0])
     size = len(over_time.query.by.fields) - 1
-    stacks: dict[Key, Counter[str | None]] = {
-        key[:size]: Counter() for key, _ in report.groups[: len(_COLORS)]
-    }
-    names, others = [", ".join(map(shown, key)) for key in stacks], Counter[str | None]()
-    for key, total in over_time.groups:
-        stacks.get(key[1:], others)[key[0]] += total.known
+    stacks = {key[:size]: Counter[str]() for key in list(report.groups)[: len(_COLORS)]}
+    names, others = [", ".join(map(shown, key)) for key in stacks], Counter[str]()
+    for key, total in over_time.groups.items():
+        stacks.get(key[1:], others)[key[0]] += total.cost
     names += [f"({len(report.groups) - len(stacks):,} more)"] if others else []
     colors = [*_COLORS[: len(stacks)], _OTHERS]
     chart = pygal.StackedBar(

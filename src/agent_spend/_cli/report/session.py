@@ -2,11 +2,11 @@
 
 import json
 import logging
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+from agent_spend._base.values import Json, dollars
 from agent_spend._cli.report import data, table
 from agent_spend._cli.report.totals import Total, combine, open_rows
 from agent_spend._cli.tables import Table, counted, money
@@ -21,8 +21,7 @@ from agent_spend._pricing import prices
 
 _CANDIDATES = 10
 _USES = "input", "cache read", "cache write", "output"
-_DOLLARS = tuple(f"{use.replace(' ', '_')}_usd" for use in (*_USES, "other"))
-_FIELDS = ("kind", "name", "time", "cost_usd", "lower_bound", *data.TOKENS, *_DOLLARS)
+_NO_COSTS = (0,) * len(_USES)
 
 
 class Node(NamedTuple):
@@ -32,17 +31,17 @@ class Node(NamedTuple):
     name: str | None
     """An id, an agent's name, or a request's model."""
     total: Total
-    by_use: Sequence[int] = (0,) * len(_USES)
+    by_use: Sequence[int] = _NO_COSTS
     """The cost of each kind of token."""
     at: datetime | None = None
     remark: str | None = None
     children: Sequence["Node"] = ()
 
     @property
-    def costs(self) -> tuple[int, ...]:
-        """Returns `by_use`, and then the rest of the cost, such as that of web searches."""
-        rest = self.total.known - sum(self.by_use)
-        return *self.by_use, rest if abs(rest) > ROUNDING else 0
+    def costs(self) -> dict[str, int]:
+        """Names `by_use`, and adds the rest of the cost, such as that of web searches."""
+        rest = self.total.cost - sum(self.by_use)
+        return dict(zip(_USES, self.by_use, strict=True), other=rest if abs(rest) > ROUNDING else 0)
 
 
 class NotOneSession(Exception):
@@ -63,8 +62,7 @@ def read(store: Store, prefix: str) -> Node:
     finally:
         logging.disable(logging.NOTSET)
     about = dict.fromkeys(it for row in rows for it in (row.runtime, row.project, row.branch) if it)
-    total, by_use = combine([it.total for it in sends]), _added(it.by_use for it in sends)
-    return Node("session", session_id, total, by_use, None, ", ".join(about), sends)
+    return Node("session", session_id, _total(sends), _by_use(sends), None, ", ".join(about), sends)
 
 
 def as_table(session: Node, *, tokens: bool, markdown: bool) -> Table:
@@ -76,51 +74,54 @@ def as_table(session: Node, *, tokens: bool, markdown: bool) -> Table:
     lines = [line for send in session.children for line in _lines(send, "", "", branches)]
     names, nodes = zip(*lines, ("total", session), strict=True)
     totals, total = [node.total for node in nodes], session.total
-    places, uses = table.decimals(totals), [*_USES, "other"][: len(_USES) + bool(session.costs[-1])]
-    by_use = [
-        [
-            f"{use.removeprefix('cache ')} $",
-            *(money(it.costs[at], places) if it.costs[at] else "-" for it in nodes),
-        ]
-        for at, use in enumerate(uses if any(session.by_use) else ())
-    ]
-    summary = ", ".join(
-        f"{use} {it[-1]}" for use, it in zip(uses, by_use, strict=False) if it[-1] != "-"
-    )
-    notes = [f"The total is made of: {summary}."] if by_use else []
-    notes += ["+ means at least."] if total.lower_bound and total.known else []
-    notes += [*[table.GUESSED] * total.approximate, *table.price_note(total), table.describe_zone()]
+    places, by_use, notes = table.decimals(totals), [], []
+    if any(session.by_use):
+        for use in (*_USES, "other") if session.costs["other"] else _USES:
+            cells = (money(it.costs[use], places) if it.costs[use] else "-" for it in nodes)
+            by_use.append([f"{use.removeprefix('cache ')} $", *cells])
+        parts = (f"{use} {money(cost, places)}" for use, cost in session.costs.items() if cost)
+        notes.append(f"The total is made of: {', '.join(parts)}.")
+    notes += ["+ means at least."] if total.lower_bound and total.cost else []
+    notes += [*table.guess_note(total), *table.price_note(total), table.describe_zone()]
     title = f"Session {session.name} ({session.remark}), {counted(total.sends, 'send')}"
     figures = [table.cost_column(totals), *(table.token_columns(totals, asked=True) * tokens)]
     return Table(title, [["send, agent, request", *names]], figures, notes, True, [by_use])
 
 
 def as_json(session: Node) -> str:
-    def described(node: Node) -> dict[str, object]:
-        fields = dict(zip(_FIELDS, (node.kind, node.name, *_figures(node)), strict=True))
-        return fields | {"remark": node.remark, "children": list(map(described, node.children))}
+    def tree(node: Node) -> Json:
+        return _fields(node) | {"remark": node.remark, "children": list(map(tree, node.children))}
 
-    return json.dumps(described(session)) + "\n"
+    return json.dumps(tree(session)) + "\n"
 
 
 def as_csv(session: Node) -> str:
     """Writes only the nodes with nothing below them, so that a column can be summed."""
 
-    def leaves(node: Node, send: str | None, agent: str | None) -> Iterator[tuple[object, ...]]:
-        agent = node.name if node.kind == "agent" else agent
+    def leaves(node: Node, above: Json) -> Iterator[Json]:
+        above = above | {node.kind: node.name} if node.kind in above else above
         if not node.children:
-            yield *map(data.cell, (send, agent, node.kind, node.name)), *_figures(node)
+            yield above | _fields(node)
         for child in node.children:
-            yield from leaves(child, send, agent)
+            yield from leaves(child, above)
 
-    rows = (row for send in session.children for row in leaves(send, send.name, None))
-    return data.csv_of(("send", "agent", *_FIELDS), rows)
+    above = dict.fromkeys(["send", "agent"])
+    return data.csv_of(above | _fields(session), leaves(session, above))
 
 
-def _figures(node: Node) -> tuple[object, ...]:
-    total, at = node.total, node.at and node.at.isoformat()
-    figures = data.usd(total.cost), total.lower_bound, *data.token_figures(total)
-    return at, *figures, *(None if total.cost is None else data.usd(it) for it in node.costs)
+def _fields(node: Node) -> Json:
+    def usd(nanos: int) -> float | None:
+        return None if node.total.is_unknown else dollars(nanos)
+
+    return {
+        "kind": node.kind,
+        "name": node.name,
+        "time": node.at and node.at.isoformat(),
+        "cost_usd": usd(node.total.cost),
+        "lower_bound": node.total.lower_bound,
+        **data.token_figures(node.total),
+        **{f"{use.replace(' ', '_')}_usd": usd(cost) for use, cost in node.costs.items()},
+    }
 
 
 def _lines(node: Node, own: str, below: str, branches: Sequence[str]) -> Iterator[tuple[str, Node]]:
@@ -146,19 +147,17 @@ def _only_match(prefix: str, ids: set[str]) -> str:
 
 
 def _send(row: Row, charges: Iterable[Numbered], is_open: bool) -> Node:
-    parts, requests = defaultdict[str | None, list[Part]](list), defaultdict(list)
-    for part in row.parts or whole(row.cost or 0, row.weights):
-        parts[part.agent].append(part)
-    for _, charge in charges:
-        if isinstance(charge, Charge):
-            requests[charge.agent or MAIN_AGENT].append(charge)
-    agents = [_agent(row, name, some, requests[name or ""]) for name, some in parts.items()]
-    total = combine([it.total for it in agents])
-    total.incomplete = bool(is_open or row.reason or row.cost is None)
-    total.approximate = row.reason == "guessed_price"
-    total.sends, total.estimated = int(not row.unprompted), total.known * row.estimated
-    children = [it for it in agents if it.name or it.total.known]
-    children.sort(key=lambda it: (not it.name, -it.total.known))
+    parts = row.parts or whole(row.cost or 0, row.weights)
+    requests = [it for _, it in charges if isinstance(it, Charge)]
+    agents = [_agent(row, it, parts, requests) for it in dict.fromkeys(it.agent for it in parts)]
+    total = _total(agents)._replace(
+        sends=int(not row.unprompted),
+        estimated=_total(agents).cost * row.estimated,
+        incomplete_parts=bool(is_open or row.reason or row.cost is None),
+        guessed_parts=row.reason == "guessed_price",
+    )
+    children = [it for it in agents if it.name or it.total.cost]
+    children.sort(key=lambda it: (not it.name, -it.total.cost))
     remarks = (
         "open" if is_open else row.outcome,
         row.unprompted and "unprompted",
@@ -167,17 +166,16 @@ def _send(row: Row, charges: Iterable[Numbered], is_open: bool) -> Node:
         row.phase and f"phase {row.phase}",
     )
     remark = ", ".join(it for it in remarks if isinstance(it, str))
-    by_use, ended = _added(it.by_use for it in agents), _moment(row.ended_ns)
-    return Node("send", row.send_id, total, by_use, ended, remark, children)
+    return Node("send", row.send_id, total, _by_use(agents), _time(row.ended_ns), remark, children)
 
 
-def _agent(row: Row, name: str | None, parts: list[Part], requests: list[Charge]) -> Node:
+def _agent(row: Row, name: str | None, parts: Iterable[Part], requests: list[Charge]) -> Node:
     """Returns an agent's node. Its total comes from the send's parts, as in any report."""
-    sums = [_request(row, _as_charge(row, part)) for part in parts]
-    total = combine([it.total for it in sums])
-    children = [_request(row, it) for it in sorted(requests, key=lambda it: it.at_ns)]
-    by_use = _added(it.by_use for it in children or sums)
-    rest = total.known - sum(child.total.known for child in children)
+    sums = [_request(row, _as_charge(row, part)) for part in parts if part.agent == name]
+    own = [it for it in requests if (it.agent or MAIN_AGENT) == name]
+    children = [_request(row, it) for it in sorted(own, key=lambda it: it.at_ns)]
+    total, by_use = _total(sums), _by_use(children or sums)
+    rest = total.cost - _total(children).cost
     if children and abs(rest) > ROUNDING:  # the total is lower than they are
         children.append(Node("unexplained", None, Total(rest)))
     return Node("agent" if name else "unexplained", name, total, by_use, children=children)
@@ -190,18 +188,25 @@ def _as_charge(row: Row, part: Part) -> Charge:
 
 
 def _request(row: Row, charge: Charge) -> Node:
-    it, cost = charge.tokens or Tokens(), charge.cost or 0
-    total = Total(cost, uncached=it.uncached, cache_read=it.cache_read, cache_write=it.cache_write)
-    total.output, total.approximate = it.output, charge.basis == "guessed"
-    total.incomplete = charge.cost is None or charge.unpriced
+    tokens = charge.tokens or Tokens()
+    total = Total(
+        charge.cost or 0,
+        incomplete_parts=charge.cost is None or charge.unpriced,
+        guessed_parts=charge.basis == "guessed",
+        **{it: getattr(tokens, it) for it in ("uncached", "cache_read", "cache_write", "output")},
+    )
     priced = charge._replace(model=charge.model or max(row.weights, key=row.weights.__getitem__))
-    by_use = (prices.split(priced, row.provider) if cost and any(it) else None) or _added([])
-    return Node("request", charge.model, total, by_use[: len(_USES)], _moment(charge.at_ns))
+    by_use = (total.cost and any(tokens) and prices.split(priced, row.provider)) or _NO_COSTS
+    return Node("request", charge.model, total, by_use[: len(_USES)], _time(charge.at_ns))
 
 
-def _added(costs: Iterable[Sequence[int]]) -> Sequence[int]:
-    return [sum(column) for column in zip([0] * len(_USES), *costs, strict=True)]
+def _total(nodes: Iterable[Node]) -> Total:
+    return combine(node.total for node in nodes)
 
 
-def _moment(at_ns: int) -> datetime:
+def _by_use(nodes: Iterable[Node]) -> list[int]:
+    return list(map(sum, zip(_NO_COSTS, *(node.by_use for node in nodes), strict=True)))
+
+
+def _time(at_ns: int) -> datetime:
     return datetime.fromtimestamp(at_ns // 10**9).astimezone()

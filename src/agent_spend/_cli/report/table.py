@@ -8,8 +8,18 @@ from itertools import groupby, pairwise
 from agent_spend._base.values import NANOS_PER_USD
 from agent_spend._cli.report.totals import Key, Query, Report, Total, combine
 from agent_spend._cli.tables import NONE, Column, Table, counted, money, shown
+from agent_spend._cli.terminal import printable
+from agent_spend._ledger.store import Store
 
-GUESSED = "~ includes guessed prices, so it may be above or below the bill."
+_HOW_TO_START = """\
+These commands record spend:
+
+  agent-spend                              from your coding agents' session files
+  agent-spend run -- COMMAND               from an agent's CLI
+  opentelemetry-instrument python app.py   from a Python program
+
+If you have used them, check AGENT_SPEND_LEDGER, or try `agent-spend doctor`."""
+
 _SCREEN_ROWS = 40
 _MOST_EMPTY_ROWS = 6
 _SHORTEST_ID = 8
@@ -22,7 +32,7 @@ def of(report: Report, *, tokens: bool = False, on_screen: bool = False) -> Tabl
     if on_screen and too_long and not report.left_out:
         report = report.top(_SCREEN_ROWS)
     rows, blank = list(_with_empty_periods(report)), [" "] * (len(fields) - 1)
-    bars = [total.known for _, total in rows]
+    bars = [total.cost for _, total in rows]
     if report.left_out:
         rows.append(((f"({len(report.left_out):,} more)", *blank), combine(report.left_out)))
     rows.append((("total", *blank), report.total))
@@ -39,7 +49,7 @@ def of(report: Report, *, tokens: bool = False, on_screen: bool = False) -> Tabl
 def short_ids(report: Report) -> dict[str, str]:
     """Shortens session ids to a length that tells them apart, which `--session` accepts."""
     columns = [at for at, it in enumerate(report.query.by.fields) if it.name == "session"]
-    ids = sorted({key[at] or "" for key, _ in report.groups for at in columns})
+    ids = sorted({key[at] or "" for key in report.groups for at in columns})
     lengths = dict.fromkeys(ids, _SHORTEST_ID)
     for pair in pairwise(ids):
         needed = len(os.path.commonprefix(pair)) + 1  # noqa: RUF071 - these are not paths
@@ -49,7 +59,7 @@ def short_ids(report: Report) -> dict[str, str]:
 
 def cost_column(totals: Sequence[Total]) -> Column:
     places = decimals(totals)
-    cells = ("unknown " if it.cost is None else money(it.known, places) + it.sign for it in totals)
+    cells = ("unknown " if it.is_unknown else money(it.cost, places) + it.sign for it in totals)
     return ["cost ", *cells]
 
 
@@ -68,7 +78,7 @@ def token_columns(totals: Sequence[Total], *, asked: bool = False) -> list[Colum
 
 
 def decimals(totals: Iterable[Total]) -> int:
-    smallest = min((abs(total.known) for total in totals if total.known), default=NANOS_PER_USD)
+    smallest = min((abs(total.cost) for total in totals if total.cost), default=NANOS_PER_USD)
     return 2 if smallest >= NANOS_PER_USD // 10 else 4
 
 
@@ -98,9 +108,9 @@ def describe_zone() -> str:
 
 def caveats(report: Report, places: int = 2) -> list[str]:
     """Returns the notes on what makes the total inexact, besides unmetered sends."""
-    found, still_open = [GUESSED] * report.total.approximate, report.still_open
-    if still_open.incomplete:
-        sends, so_far = counted(still_open.sends, "send"), money(still_open.known, places)
+    found, still_open = guess_note(report.total), report.still_open
+    if still_open.incomplete_parts:
+        sends, so_far = counted(still_open.sends, "send"), money(still_open.cost, places)
         found.append(f"The total includes {sends} still open, with {so_far} so far.")
     if until := report.pruned_until:
         pruned = f"The ledger has pruned sends up to {until:%Y-%m-%d %H:%M}."
@@ -110,30 +120,32 @@ def caveats(report: Report, places: int = 2) -> list[str]:
 
 def cost_notes(report: Report) -> list[str]:
     """Explains the signs beside the costs, and where the prices come from."""
-    total, totals = report.total, [it for _, it in report.groups]
+    total, totals = report.total, report.groups.values()
     found, places = [], decimals(totals)
-    if any(it.lower_bound and it.known for it in (total, *totals)):
+    if any(it.lower_bound and it.cost for it in (total, *totals)):
         why = ": some of that spend is unmetered" if report.incomplete else ""
         found.append(f"+ means at least{why}.")
     return found + caveats(report, places) + price_note(total, places)
 
 
+def guess_note(total: Total) -> list[str]:
+    note = "~ includes guessed prices, so it may be above or below the bill."
+    return [note] if total.guessed_parts else []
+
+
 def price_note(total: Total, places: int = 2) -> list[str]:
-    part = "The" if total.estimated == total.known else f"{money(total.estimated, places)} of the"
+    part = "The" if total.estimated == total.cost else f"{money(total.estimated, places)} of the"
     own = ", or by your price file" if os.environ.get("AGENT_SPEND_PRICES") else ""
     return [f"{part} total is priced from tokens at list price{own}."] if total.estimated else []
 
 
 def notes(report: Report) -> list[str]:
     found, by = cost_notes(report), report.query.by
-    if (
-        sum(it.sends for it in (*dict(report.groups).values(), *report.left_out))
-        > report.total.sends
-    ):
+    if sum(it.sends for it in (*report.groups.values(), *report.left_out)) > report.total.sends:
         each = "under each model that it used" if by.names == ("model",) else "in each of its rows"
         found.append(f"A send counts {each}, and once in the total.")
     for index, field in enumerate(by.fields):
-        missing = (key[index] is None for key, _ in report.groups)
+        missing = (key[index] is None for key in report.groups)
         if field.name.startswith("label:") and not report.left_out and all(missing):
             which = "this label" if len(by.fields) == 1 else f"the label {field.title!r}"
             found.append(f"No send has {which}; --by label shows the labels in use.")
@@ -142,12 +154,29 @@ def notes(report: Report) -> list[str]:
     return [*found, describe_zone()]
 
 
+def why_empty(store: Store, report: Report) -> str:
+    """Says why a report has no rows, and what to do about it."""
+    query, has_others = report.query, store.quarters()
+    if store.in_memory:
+        return "AGENT_SPEND_LEDGER is `memory`, so nothing is kept. Unset it, or name a file."
+    if query.where and has_others:
+        by = " ".join(f"--by {it.field.name}" for it in query.where)
+        return printable(f"No sends match: {describe(query)}. {by} shows the values in use.")
+    if until := report.pruned_until:
+        pruned = f"The ledger has pruned sends up to {until:%Y-%m-%d %H:%M}."
+        return f"No sends {describe(query)} are left. {pruned}"
+    if (query.since or query.until) and has_others:
+        others = "The ledger has others: leave out --since and --until to see them."
+        return f"No sends {describe(query)}. {others}"
+    return f"No sends yet in {printable(str(store.path or 'the ledger'))}.\n{_HOW_TO_START}"
+
+
 def _with_empty_periods(report: Report) -> Iterator[tuple[Key, Total]]:
     """Adds the days, or other periods, without spend. A long run of them becomes one row."""
-    (period, *others), totals = report.query.by.fields, dict(report.groups)
+    (period, *others), totals = report.query.by.fields, report.groups
     is_cut = report.left_out or report.pruned_until
     if others or not period.is_period or is_cut or any(f.is_period for f, _ in report.query.where):
-        yield from report.groups
+        yield from totals.items()
         return
     keys: list[Key] = [(name,) for name in report.periods(period)]
     for has_spend, same in groupby(keys, totals.__contains__):

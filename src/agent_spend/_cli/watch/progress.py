@@ -10,8 +10,6 @@ from agent_spend._cli import ledger_reading, status, tables
 from agent_spend._cli.report import dates, table
 from agent_spend._cli.report.dimensions import grouping
 from agent_spend._cli.report.totals import Query, add_up
-from agent_spend._cli.status.picture import take_picture
-from agent_spend._cli.status.text import sends_table
 from agent_spend._cli.tables import Table, counted, money
 from agent_spend._cli.terminal import printable, screen_width
 from agent_spend._ledger import open_store
@@ -81,7 +79,7 @@ def _tables(store: Store) -> list[Table]:
     cost = table.cost_column([today])[1].strip()
     return [
         Table(f"Today: {cost} in {counted(today.sends, 'send')}"),
-        sends_table(take_picture(store, ()).open_sends),
+        status.sends_table(store),
         *status.budget_tables(store, _BUDGET_ROWS),
         Table(notes=["Watching. Press Ctrl+C to stop."]),
     ]
