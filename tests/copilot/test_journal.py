@@ -166,6 +166,26 @@ def test_what_a_fork_copied_is_left_out(machine):
     assert (summary(turn), turn.events.count(SendInfo(resumed=True))) == ("2 passed", 1)
 
 
+@pytest.mark.parametrize(
+    ("was_replaced", "earlier"), [(False, []), (True, ["1 passed"])], ids=["grown", "replaced"]
+)
+def test_a_later_watcher_goes_on_from_the_last_exit(was_replaced, earlier, machine):
+    def first_run():
+        return e.timed([e.start(), e.prompt(), *e.step(1), shutdown(1)], ago=60)
+
+    machine.append(old := first_run())
+    list((first := reader(machine)).read())
+    if was_replaced:
+        (machine.home / f"session-state/{e.SESSION}/events.jsonl").unlink()
+        machine.append(old := first_run())
+    opening = e.resume() | {"parentId": old[-1]["id"]}
+    machine.append(e.timed([opening, e.prompt(), *HOSTED, shutdown(3)], ago=30))
+    (later := reader(machine)).parser.restore(first.parser.save())
+    turns = list(later.read())
+    assert list(map(summary, turns)) == [*earlier, "2 passed"]
+    assert vars(turns[-1]) == vars(list(reader(machine).read())[-1])
+
+
 def test_a_turn_is_at_work_while_a_live_process_holds_its_session(machine):
     [turn] = turns_of(machine, e.timed([e.start(), e.prompt(), BEGUN]))
     with subprocess.Popen([sys.executable, "-c", ""]) as gone:

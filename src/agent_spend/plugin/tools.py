@@ -22,6 +22,7 @@ from agent_spend._base.recent import Recent
 from agent_spend._base.sqlite_reader import read_sqlite
 from agent_spend._base.values import Json, count, items, obj, text, usd
 from agent_spend._model.events import request_key
+from agent_spend._model.record import split
 from agent_spend._model.usage import Usage, charge_of
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ __all__ = [
     "guarded", "has_changed", "has_own_price", "installed_version", "is_alive", "is_cancellation",
     "is_listed", "items", "log_fault", "modified_ns", "obj", "offset_before", "open_files", "parse",
     "pid_namespace", "processes_named", "quote", "read_backwards", "read_sqlite", "request_key",
-    "restore", "size", "start_time", "text", "time_ns", "usd", "warn_once",
+    "restore", "size", "split", "start_time", "text", "time_ns", "usd", "warn_once",
 ]  # fmt: skip
 
 

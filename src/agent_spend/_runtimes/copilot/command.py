@@ -45,7 +45,7 @@ def plan(launch: Launch) -> Plan:
         session_id=_session_id(flags, None if is_remote else home / "session-state"),
         interactive=not (prints_events or has_prompt),
     )
-    decoder = lazy(f"{__package__}.stream", "JsonDecoder" if prints_events else "PlainDecoder")
+    decoder = lazy(f"{__package__}.cli", "JsonDecoder" if prints_events else "PlainDecoder")
     why = "its process is not on this machine; use -p PROMPT --output-format json"
     return decoder_plan(
         "copilot",

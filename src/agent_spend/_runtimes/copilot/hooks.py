@@ -11,21 +11,12 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
-from agent_spend._runtimes.copilot.session import EVENTS, SessionDecoder
-from agent_spend.plugin import BudgetExceeded, Channel, Exit, Hook, OpenSend, connect
-from agent_spend.plugin.tools import (
-    Json,
-    guarded,
-    installed_version,
-    items,
-    log_fault,
-    obj,
-    restore,
-    text,
-    warn_once,
-)
+from agent_spend._runtimes.copilot.stream import EVENTS, SdkSend, SessionDecoder
+from agent_spend.plugin import BudgetExceeded, Channel, Exit, Hook, connect, tools
+from agent_spend.plugin.tools import Json, guarded, items, obj, text, warn_once
 
 Args = tuple[Any, ...]
 
@@ -84,64 +75,62 @@ class _Call:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._aborted = False
-        self._sent: tuple[Channel[SessionDecoder], OpenSend] | None = None
+        self._sent: tuple[Channel[SessionDecoder], SdkSend] | None = None
         self._timeout: asyncio.Timeout | None = None
 
-    async def start(self, session: _Session, prompts: Sequence[Json]) -> None:
-        """Begin the send, or raise `BudgetExceeded`."""
-        if self._sent is not None:
-            return
-        channel = session.channel
+    async def request(
+        self, session: _Session | None, prompts: Sequence[Json], work: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """Make a request. The first one begins the send, or raises `BudgetExceeded`."""
         try:
-            send = await channel.begin_async("copilot", session.id)
-            hashes = [hash(str(prompt.get("prompt"))) for prompt in prompts]
-            channel.post(channel.decoder.prompt, send, hashes, self._wake)
-            self._sent = channel, send
+            if self._sent is None and session is not None:
+                channel, hashes = session.channel, [hash(str(it.get("prompt"))) for it in prompts]
+                turn = SdkSend(await channel.begin_async("copilot", session.id), hashes, self._wake)
+                channel.post(channel.decoder.queue, turn)
+                self._sent = channel, turn
         except BudgetExceeded:
             raise
         except Exception as fault:
-            log_fault(self.start, fault)
-
-    @guarded
-    def taken(self, reply: Json) -> None:
+            tools.log_fault(self.request, fault)
+        reply = await work()
         if self._sent is not None:
-            channel, send = self._sent
-            self._aborted = reply.get("aborted") is True
-            ids = [reply.get("messageId"), *items(reply.get("messageIds"))]
-            channel.post(channel.decoder.taken, send, list(filter(None, map(text, ids))))
-
-    async def wait_for(self, answer: Callable[[], Awaitable[Any]]) -> Any:
-        """Await a call that returns when its send is over."""
-        try:
-            async with asyncio.timeout(None) as self._timeout:
-                reply = await answer()
-        except BaseException as error:
-            await self.failed(error)
-            raise
-        finally:
-            self._timeout = None
-        if self._sent is not None:
-            channel, send = self._sent
-            channel.post(
-                channel.decoder.dropped if self._aborted else channel.decoder.answered, send
-            )
-            await _end(channel, send)
+            (channel, turn), answer = self._sent, obj(reply)
+            self._aborted = answer.get("aborted") is True
+            ids = [answer.get("messageId"), *items(answer.get("messageIds"))]
+            channel.post(channel.decoder.taken, turn, list(filter(None, map(text, ids))))
         return reply
 
-    async def failed(self, error: BaseException) -> None:
+    async def run(self, work: Callable[[], Awaitable[Any]], *, waits: bool) -> Any:
+        """Await the program's call. One that `waits` returns only when its send is over."""
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._timeout = timeout if waits else None
+                reply = await work()
+        except BaseException as error:
+            await self._finish(error)
+            raise
+        if waits:
+            await self._finish(None)
+        return reply
+
+    async def _finish(self, error: BaseException | None) -> None:
         self._timeout = None
         if self._sent is None:
             return
-        channel, send = self._sent
+        channel, turn = self._sent
         if self._aborted:
-            channel.post(channel.decoder.dropped, send)
+            channel.post(channel.decoder.dropped, turn)
+        elif error is None:
+            channel.post(channel.decoder.answered, turn)
         elif isinstance(error, TimeoutError) or not isinstance(error, Exception):
             # The sender stops waiting, but the agent goes on spending.
-            channel.post(channel.decoder.taken, send, list[str]())
+            channel.post(channel.decoder.taken, turn, list[str]())
         else:
-            channel.post(channel.decoder.refused, send, type(error).__name__)
-        if isinstance(error, Exception):
-            await _end(channel, send)
+            channel.post(channel.decoder.refused, turn, type(error).__name__)
+        if isinstance(error, Exception | None):
+            await channel.settled()
+            if turn.send.refusal is not None and turn.send.ended:
+                raise turn.send.refusal from None
 
     def _wake(self) -> None:
         """End the sender's wait. The worker calls this."""
@@ -154,72 +143,50 @@ class _Call:
             self._loop.call_soon_threadsafe(stop_waiting)
 
 
-async def _end(channel: Channel[SessionDecoder], send: OpenSend) -> None:
-    await channel.settled()
-    if send.refusal is not None and send.ended:
-        raise send.refusal from None
-
-
 _waiting: ContextVar[_Call | None] = ContextVar("agent_spend.copilot.waiting", default=None)
 
 
 def hooks() -> Sequence[Hook]:
-    return _Hooks().all()
+    rpc, session, wrappers = "copilot._jsonrpc", "copilot.session", _Wrappers()
+    return (
+        Hook(rpc, "JsonRpcClient.request", wrappers.request),
+        Hook(rpc, "JsonRpcClient._fail_pending_requests", _before(_runtime_gone)),
+        Hook(session, "CopilotSession.send_and_wait", wrappers.send_and_wait),
+        Hook(session, "CopilotSession._dispatch_event", _before(wrappers.event)),
+        Hook(session, "CopilotSession._mark_disconnected", _before(wrappers.disconnected)),
+    )
 
 
-class _Hooks:
+class _Wrappers:
     _events_can_be_matched = True
 
-    def all(self) -> Sequence[Hook]:
-        rpc, session = "copilot._jsonrpc", "copilot.session"
-        return (
-            Hook(rpc, "JsonRpcClient.request", self._request),
-            Hook(rpc, "JsonRpcClient._fail_pending_requests", _before(_runtime_gone)),
-            Hook(session, "CopilotSession.send_and_wait", self._send_and_wait),
-            Hook(session, "CopilotSession._dispatch_event", _before(self._event)),
-            Hook(session, "CopilotSession._mark_disconnected", _before(self._disconnected)),
-        )
-
-    def _request(self, wrapped: Any, client: object, args: Args, kwargs: Json) -> Any:
+    def request(self, wrapped: Any, client: object, args: Args, kwargs: Json) -> Any:
         method = args[0] if args else kwargs.get("method")
         if method not in _SENDS:
             return wrapped(*args, **kwargs)
         params = obj(args[1] if len(args) > 1 else kwargs.get("params"))
 
-        async def ask(call: _Call) -> Any:
-            prompts = list(map(obj, items(params.get("messages", [params]))))
-            matched = prompts and self._events_can_be_matched
-            if matched and (session := guarded(self._session)(client, params.get("sessionId"))):
-                await call.start(session, prompts)
-            reply = await wrapped(*args, **kwargs)
-            call.taken(obj(reply))
-            return reply
-
         async def request() -> Any:
-            if (outer := _waiting.get()) is not None:
-                return await ask(outer)
-            call = _Call()
-            if method == _SEND_AND_WAIT:
-                return await call.wait_for(lambda: ask(call))
-            try:
-                return await ask(call)
-            except BaseException as error:
-                await call.failed(error)
-                raise
+            prompts, session = list(map(obj, items(params.get("messages", [params])))), None
+            if prompts and self._events_can_be_matched:
+                session = guarded(_session_of)(client, params.get("sessionId"))
+            call = (outer := _waiting.get()) or _Call()
+            ask = partial(call.request, session, prompts, lambda: wrapped(*args, **kwargs))
+            return await (ask() if outer else call.run(ask, waits=method == _SEND_AND_WAIT))
 
         return request()
 
-    async def _send_and_wait(self, wrapped: Any, session: Any, args: Args, kwargs: Json) -> Any:
+    async def send_and_wait(self, wrapped: Any, session: Any, args: Args, kwargs: Json) -> Any:
         guarded(self._client_of)(session)
         token = _waiting.set(call := _Call())
         try:
-            return await call.wait_for(lambda: wrapped(*args, **kwargs))
+            return await call.run(lambda: wrapped(*args, **kwargs), waits=True)
         finally:
-            restore(token)
+            tools.restore(token)
 
-    def _event(self, session: Any, event: Any) -> None:
+    def event(self, session: Any, event: Any) -> None:
         if event.type.value in EVENTS and (client := self._client_of(session)) is not None:
-            found = self._session(client, session.session_id)
+            found = _session_of(client, session.session_id)
             channel, found.sdk_session = found.channel, weakref.ref(session)
             # Not `workspace_path`, which would keep the None that it has during `session.start`.
             folder = getattr(session, "_workspace_path", None)
@@ -227,26 +194,18 @@ class _Hooks:
             if event.type.value == "session.idle":  # a handler may take it for the send's end
                 channel.wait()
 
-    def _disconnected(self, session: Any) -> None:
+    def disconnected(self, session: Any) -> None:
         client = self._client_of(session)
         connection = None if client is None else _connections.get(client)
         if connection and (found := connection.sessions.pop(text(session.session_id), None)):
             found.channel.close(Exit("cancelled"))
             found.channel.wait()
 
-    def _session(self, client: object, session_id: object) -> _Session:
-        if (connection := _connections.get(client)) is None:
-            connection = _connections[client] = _Connection(asyncio.get_running_loop(), {})
-        key = text(session_id)
-        if key not in connection.sessions:
-            connection.sessions[key] = _Session(client, key)
-        return connection.sessions[key]
-
     def _client_of(self, session: Any) -> object:
         """Return the session's JSON-RPC client. Two clients can hold sessions with one id."""
         client = getattr(session, "_client", None)
         if client is None and self._events_can_be_matched:
-            sdk = f"github-copilot-sdk {installed_version('github-copilot-sdk')}"
+            sdk = f"github-copilot-sdk {tools.installed_version('github-copilot-sdk')}"
             message = "copilot is not metered: %s has no CopilotSession._client; try a newer %s"
             warn_once(("hooks", "copilot"), message, sdk, "agent-spend")
         self._events_can_be_matched = client is not None
@@ -255,6 +214,14 @@ class _Hooks:
 
 _connections: weakref.WeakKeyDictionary[object, _Connection] = weakref.WeakKeyDictionary()
 """By JSON-RPC client. They outlast one `instrument()`, as their sends do."""
+
+
+def _session_of(client: object, session_id: object) -> _Session:
+    connection = _connections.get(client) or _Connection(asyncio.get_running_loop(), {})
+    _connections[client] = connection
+    if (key := text(session_id)) not in connection.sessions:
+        connection.sessions[key] = _Session(client, key)
+    return connection.sessions[key]
 
 
 def _before(observe: Callable[..., None]) -> Callable[[Any, Any, Args, Json], Any]:

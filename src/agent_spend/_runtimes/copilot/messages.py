@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
-from agent_spend.plugin import Billing, Tokens, Usage
+from agent_spend.plugin import Tokens, Usage
 from agent_spend.plugin.tools import Json, count, obj, request_key, text, time_ns, usd
 
 _NANO_AIU_PER_USD = 10**11  # an AI credit is a billion nano-AIU, and one cent
 OPENINGS = ("session.start", "session.resume")
 """Each begins a run, which is one process's use of a session."""
+SUBAGENT_ENDS = ("subagent.completed", "subagent.failed")
 TOKEN_FIELDS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
 
 
@@ -39,6 +40,24 @@ class Event(NamedTuple):
         category = text(self.data.get("errorType"))
         return category if category and category.isidentifier() else None
 
+    @property
+    def snapshot(self) -> Json:
+        """The details of a `session.usage_checkpoint` or a `session.shutdown`."""
+        return obj(self.data.get("accountingSnapshot"))
+
+    @property
+    def total(self) -> int | None:
+        """GitHub's charge for the whole session so far, in one of those two events."""
+        return credits_of(self.data.get("totalNanoAiu"), self.snapshot.get("aiCreditsStatus"))
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.type == "session.usage_checkpoint" and self.total is not None
+
+    @property
+    def is_subtotal(self) -> bool:
+        return self.total is not None and self.snapshot.get("aiCreditsStatus") == "partial"
+
 
 class Request(Usage, frozen=True, kw_only=True):
     """Holds a request whose cost is GitHub's credits. An event's `cost` is only a multiplier."""
@@ -46,9 +65,8 @@ class Request(Usage, frozen=True, kw_only=True):
     steps: int = 1
     """How many steps of an agent it stands for. A compaction or a side question is none."""
     is_subtotal: bool = False
-    is_hosted: bool = False
-    """It is known to have gone to one of GitHub's models."""
-    billing: Billing | None = None
+    own_key: bool | None = None
+    """Whether it went to the user's own provider instead of GitHub, if Copilot says."""
     agent: str | None = None
     """The subagent's id. Only `subagent.started` has its name."""
 
@@ -57,9 +75,12 @@ class Request(Usage, frozen=True, kw_only=True):
         """Whether no checkpoint can change what it cost."""
         return self.cost_usd is not None or not self.in_session_total
 
-    def on_own_key(self) -> "Request":
+    def outside_total(self) -> "Request":
         """Mark a request as not GitHub's, unless it has credits after all."""
         return self.replace(in_session_total=self.cost_usd is not None)
+
+    def with_name(self, subagent: str | None) -> "Request":
+        return self.replace(subagent=subagent or "subagent") if self.agent else self
 
 
 class RequestIds:
@@ -73,29 +94,12 @@ class RequestIds:
         self._run_id = run_id
         self._alike = Counter[tuple[int, int]]()
 
-    def named(self, request: Request) -> Request:
+    def assign(self, request: Request) -> Request:
         """Give a request its id. Those with equal counts are numbered, in whatever order."""
         counts = request.input_tokens or 0, request.output_tokens or 0
         self._alike[counts] += 1
         key = request_key("copilot", self._run_id, *counts, self._alike[counts])
         return request.replace(request_id=key)
-
-
-class Checkpoint(NamedTuple):
-    """Holds GitHub's charge for the whole session so far."""
-
-    total: int
-    is_subtotal: bool
-    prompts: int | None
-
-    @classmethod
-    def of(cls, data: Json) -> "Checkpoint | None":
-        """Read a `session.usage_checkpoint` or a `session.shutdown`."""
-        snapshot = obj(data.get("accountingSnapshot"))
-        status = snapshot.get("aiCreditsStatus")
-        if (total := credits_of(data.get("totalNanoAiu"), status)) is None:
-            return None
-        return cls(total, status == "partial", count(snapshot.get("totalUserRequests")))
 
 
 def credits_of(nano_aiu: object, status: object = None) -> int | None:
@@ -151,6 +155,5 @@ def _request(event: Event, used: Json) -> Request:
         agent=event.agent,
         is_subtotal=cost is not None and status == "partial",
         in_session_total=cost is not None or not (own_key is True or status == "unavailable"),
-        is_hosted=cost is not None or own_key is False,
-        billing="api" if own_key is True else None,  # credits may be past the plan's allowance
+        own_key=own_key if isinstance(own_key, bool) else None,
     )

@@ -6,26 +6,25 @@ those that the journal was still buffering at a SIGKILL.
 
 import sqlite3
 from collections import Counter, deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TypeVar
 
-from agent_spend._runtimes.copilot.messages import (
-    TOKEN_FIELDS,
-    Event,
-    Request,
-    RequestIds,
-    credits_of,
-    request_in,
-    side_question_in,
-    tokens_of,
-)
+from msgspec import Struct
+
+from agent_spend._runtimes.copilot import messages
+from agent_spend._runtimes.copilot.messages import Event, Request, RequestIds, credits_of, tokens_of
 from agent_spend.plugin import Tokens
-from agent_spend.plugin.tools import Json, count, obj, read_sqlite, request_key, text, time_ns
-
-K = TypeVar("K")
+from agent_spend.plugin.tools import (
+    Json,
+    count,
+    obj,
+    read_sqlite,
+    request_key,
+    split,
+    text,
+    time_ns,
+)
 
 _ROUNDING = 1000  # nanodollars
 _STORE_SECONDS = 5
@@ -36,6 +35,21 @@ _QUERY = """
 """
 
 
+class Totals(Struct):
+    """Holds what a run needs from those before it. None means that it may not cover them all."""
+
+    sums: Json | None = None
+    """The tokens by model at the last exit."""
+    credits: int | None = None
+    """The session's total at the last checkpoint or exit."""
+    is_latest_included: bool = True
+    is_latest_on_own_key: bool = False
+    """These describe the latest step, for the requests that do not say whose key they used."""
+
+    def forget(self) -> None:
+        self.sums = self.credits = None
+
+
 class Requests:
     """Gives each request once from each source, under the id that a hook would give it."""
 
@@ -43,42 +57,34 @@ class Requests:
         self._store, self._session_id = home / "session-store.db", session_id
         self._rows: deque[Request] = deque()
         self._last_row = 0
-        self._latest = Request()
-        self._sums: Json | None = None
-        """The tokens by model at the last exit, if they are known to be all that came before."""
-        self._total: int | None = None
-        """Likewise, the credits at the last checkpoint or exit."""
+        self.totals = Totals()
         self._since_total: dict[str | None, Request] = {}
-        self._listed: dict[str | None, Request] = {}
+        self._since_sums: dict[str | None, Request] = {}
         self.start_run(session_id, 0, is_new=False)
 
     def start_run(self, run_id: str, began_ns: int, *, is_new: bool) -> None:
+        totals = self.totals
         if is_new:
-            self._sums, self._total = {}, 0
-        elif self._listed:  # a run was killed, and the totals may or may not include its requests
-            self._sums, self._total = None, None if self._since_total else self._total
+            totals.sums, totals.credits = {}, 0
+        elif self._since_sums:  # a run was killed, and the totals may or may not have its requests
+            totals.sums, totals.credits = None, None if self._since_total else totals.credits
         self.run_id, self._began_ns, self.has_records = run_id, began_ns, False
         self._recorded, self._stored, self._asked = (RequestIds(run_id) for _ in range(3))
-        self._listed, self._since_total = {}, {}
-
-    def forget_totals(self) -> None:
-        self._sums = self._total = None
-
-    def forget_credits(self) -> None:
-        self._total = None
+        self._since_sums, self._since_total = {}, {}
 
     def in_journal(self, event: Event) -> Request | None:
-        if request := request_in(event):
-            request = self._recorded.named(request)
-        elif request := side_question_in(event):
-            request = self._asked.named(request)
+        if request := messages.request_in(event):
+            request = self._recorded.assign(request)
+        elif request := messages.side_question_in(event):
+            request = self._asked.assign(request)
         else:
             return None
         if request.steps:
-            self._latest, self.has_records = request, True
-        else:  # it does not say whose key it used
-            request = self._like_latest(request).replace(billing=self._latest.billing)
-        return self._list(request)
+            self.totals.is_latest_included = request.in_session_total
+            self.totals.is_latest_on_own_key, self.has_records = bool(request.own_key), True
+        elif self.totals.is_latest_on_own_key:
+            request = request.replace(own_key=True)
+        return self._note(request)
 
     def in_store(self, until_ns: int) -> Iterator[Request]:
         """Yield the rows that the journal lacks. A store that cannot be read has none."""
@@ -89,18 +95,18 @@ class Requests:
                 self._rows += map(_request, rows)
         while self._rows and self._rows[0].at_ns <= until_ns:
             if (row := self._rows.popleft()).at_ns >= self._began_ns:
-                row = self._stored.named(row)
-                if row.steps and row.request_id not in self._listed:
-                    yield self._list(self._like_latest(row))
+                row = self._stored.assign(row)
+                if row.steps and row.request_id not in self._since_sums:
+                    yield self._note(row)
 
     def in_sums(self, shutdown: Event) -> list[Request]:
         """Return, by model, what the sums at an exit have grown by beyond the known requests."""
-        before, self._sums = self._sums, obj(shutdown.data.get("modelMetrics"))
-        listed, self._listed = list(self._listed.values()), {}
-        if before is None or any(it.steps and it.model not in self._sums for it in listed):
+        before, sums = self.totals.sums, obj(shutdown.data.get("modelMetrics"))
+        self.totals.sums, listed, self._since_sums = sums, list(self._since_sums.values()), {}
+        if before is None or any(it.steps and it.model not in sums for it in listed):
             return []
         found = []
-        for model, metrics in self._sums.items():
+        for model, metrics in sums.items():
             known = [it for it in listed if it.model == model]
             steps, tokens, cost = _growth(obj(before.get(model)), obj(metrics), known)
             key = request_key("copilot", self.run_id, "sums", text(model))
@@ -118,31 +124,32 @@ class Requests:
 
         They go to the `uncredited` requests, or else to the `steps` that have no request.
         """
-        start, self._total = self._total, credits_of(event.data.get("totalNanoAiu"), "complete")
-        known, self._since_total = list(self._since_total.values()), {}
-        if start is None or self._total is None:
+        start, total = self.totals.credits, credits_of(event.data.get("totalNanoAiu"), "complete")
+        self.totals.credits, known, self._since_total = total, list(self._since_total.values()), {}
+        if start is None or total is None:
             return []
-        rest = self._total - start - sum(it.cost or 0 for it in known)
+        rest = total - start - sum(it.cost or 0 for it in known)
         if rest <= _ROUNDING:
             return []
-        sizes = {it: sum(it.tokens or [1]) for it in known if it.request_id in uncredited}
-        found = [it.replace(cost=share) for it, share in _shares(rest, sizes).items()]
-        costs = Counter[str | None]({model: 1} if steps or not (found or known) else {})
-        for request in () if steps or found else known:
-            costs[request.model] += request.cost or 1
-        for name, share in _shares(0 if found else rest, costs).items():
-            key = request_key("copilot", self.run_id, "credits", self._total, name)
-            extra = Request.of(None, share, request_id=key, model=name, at_ns=event.at_ns)
-            found.append(extra.replace(steps=steps, is_hosted=True))
-            self._listed[key] = found[-1]
-        return found
+        if sizes := {it: sum(it.tokens or [1]) for it in known if it.request_id in uncredited}:
+            return [it.replace(cost=share) for it, share in split(rest, sizes).items()]
+        weights = Counter[str | None]()
+        for request in () if steps else known:
+            weights[request.model] += request.cost or 1
+        found: dict[str | None, Request] = {}
+        for name, share in split(rest, weights or {model: 1}).items():
+            key = request_key("copilot", self.run_id, "credits", total, name)
+            found[key] = Request.of(
+                None, share, request_id=key, model=name, at_ns=event.at_ns, steps=steps
+            )
+        self._since_sums |= found
+        return list(found.values())
 
-    def _list(self, request: Request) -> Request:
-        self._listed[request.request_id] = self._since_total[request.request_id] = request
+    def _note(self, request: Request) -> Request:
+        if not self.totals.is_latest_included:
+            request = request.outside_total()
+        self._since_sums[request.request_id] = self._since_total[request.request_id] = request
         return request
-
-    def _like_latest(self, request: Request) -> Request:
-        return request if self._latest.in_session_total else request.on_own_key()
 
     def _select(self, database: sqlite3.Connection) -> list[Json]:
         database.row_factory = sqlite3.Row
@@ -150,15 +157,13 @@ class Requests:
 
 
 def _request(row: Json) -> Request:
-    cost = credits_of(row.get("total_nano_aiu"))
     return Request.of(
         tokens_of(*map(row.get, _TOKEN_COLUMNS)),
-        cost,
+        credits_of(row.get("total_nano_aiu")),
         model=text(row.get("model")),
         at_ns=time_ns(row["utc"]),
         agent=text(row.get("agent_id")),
         steps=int(row.get("initiator") != "compaction"),
-        is_hosted=cost is not None,
     )
 
 
@@ -172,16 +177,10 @@ def _growth(old: Json, new: Json, known: list[Request]) -> tuple[int, Tokens | N
         before, after = (count(obj(sums.get(group)).get(field)) or 0 for sums in (old, new))
         return after - before
 
-    used = Tokens(*(grown("usage", field) for field in TOKEN_FIELDS))
+    used = Tokens(*(grown("usage", field) for field in messages.TOKEN_FIELDS))
     used = used.minus(Tokens.sum(it.tokens for it in known if it.steps))
     before, after = (credits_of(sums.get("totalNanoAiu")) or 0 for sums in (old, new))
     cost = after - before - sum(it.cost or 0 for it in known)
     is_exact = cost > 0 and all(it.is_settled for it in known)
     steps = grown("requests", "count") - sum(it.steps for it in known)
     return steps, tokens_of(*used[:4]), cost if is_exact else None
-
-
-def _shares(amount: int, weights: Mapping[K, int]) -> dict[K, int]:
-    whole = sum(weights.values())
-    ends = (amount * part // whole for part in accumulate(weights.values()))
-    return {key: b - a for key, (a, b) in zip(weights, pairwise([0, *ends]), strict=True)}

@@ -1,237 +1,349 @@
-"""Meters one process of the CLI, which is one send. Its requests are only in its session files."""
+"""Reads Copilot's live events, and gives each event of an SDK session to its send.
+
+A send begins at its `user.message` and lasts until the next one or `session.idle`, and until its
+subagents are done. Idle alone will not do, because queued sends share one.
+"""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
-from agent_spend._runtimes.copilot.command import Command
-from agent_spend._runtimes.copilot.cost import CALL_EVENTS, GITHUB, NO_CREDITS, Cost
-from agent_spend._runtimes.copilot.files import Files
-from agent_spend._runtimes.copilot.messages import (
-    Checkpoint,
-    Event,
-    Request,
-    RequestIds,
-    request_in,
-)
-from agent_spend._runtimes.copilot.requests import Requests
-from agent_spend.plugin import (
-    Ended,
-    Exit,
-    FileDecoder,
-    Host,
-    Launch,
-    OpenSend,
-    Outcome,
-    Report,
-    SendInfo,
-    Turn,
-    Unmetered,
-)
-from agent_spend.plugin.tools import Json, count, descendants, obj, text, time_ns, warn_once
+from agent_spend import plugin
+from agent_spend._runtimes.copilot import messages
+from agent_spend._runtimes.copilot.command import home_of
+from agent_spend._runtimes.copilot.cost import AFTER_GAP, NO_USAGE, Meter
+from agent_spend._runtimes.copilot.messages import OPENINGS, SUBAGENT_ENDS, Event, Request
+from agent_spend.plugin import Ended, Exit, Host, OpenSend, SendInfo, Unmetered, Usage
+from agent_spend.plugin.tools import Json, Recent, obj, text
 
-_CLOCK_TICK_NS = 10**6
-_START_UP_NS = 2 * 10**9
-_MAX_IDS = 256
-_MAX_PRINTED_REQUESTS = 100_000
+NO_CREDITS = "GitHub gives no credits for its requests, only a total"
+_MAX_NAMES = 1000
+_CALLS = {
+    "assistant.turn_start", "model.call_start", "model.call_failure", "model.call_finished",
+    "assistant.usage", "assistant.message",
+}  # fmt: skip
+_WORK = _CALLS | {"session.compaction_start", "session.compaction_complete"}
+EVENTS = _WORK | {
+    *OPENINGS, *SUBAGENT_ENDS, "subagent.started", "user.message", "abort", "assistant.idle",
+    "session.idle", "session.error", "session.usage_checkpoint", "session.autopilot_stopped",
+    "session.shutdown",
+}  # fmt: skip
 
 
-class _Decoder(FileDecoder):
-    knows_groups = True
+class LiveSend(Meter):
+    """Meters one send from its live events, which are alike in the SDK and in JSON output."""
 
-    def __init__(self, host: Host, launch: Launch, command: Command) -> None:
-        self._command, self._files = command, Files(command.home / "session-state")
-        self._own_key = bool(launch.env.get("COPILOT_PROVIDER_BASE_URL"))
-        self._runs: set[str] = set()
-        env, since_ns = {"COPILOT_HOME": str(command.home)}, launch.started_ns - _CLOCK_TICK_NS
-        launch = launch._replace(env=env, started_ns=since_ns)
-        super().__init__(host, launch, [self._files], settings=env, interactive=command.interactive)
+    def __init__(self, send: OpenSend) -> None:
+        super().__init__(send.report)
+        self.send = send
 
-    def is_own(self, turn: Turn) -> bool:
-        """Take the turns of the command's run. If another process opens the session in mid-turn,
-        the lines of both follow, so take that run's turns too."""
-        run = turn.id.partition("/")[0]
-        last = next(reversed(self.turns), None)
-        if self._begins_run(turn) or (last and last.ended and last.ended.outcome == "died"):
-            self._runs.add(run)
-        if run in self._runs and not self.turns:
-            resumed = SendInfo(resumed=False) not in turn.events
-            self.send.report(SendInfo(turn.session_id, resumed=resumed))
-        return run in self._runs
+    @property
+    def is_itemised(self) -> bool:
+        """Whether each call has a request whose cost is final."""
+        return bool(self.requests) and not self.uncredited and not self.missing_steps
 
-    def _begins_run(self, turn: Turn) -> bool:
-        return turn.started_ns >= self.launch.started_ns and (self.interactive or not self._runs)
+    def see(self, event: Event) -> None:
+        if event.type in _CALLS:
+            self.count_call(event)
+        if event.agent is None:
+            self.note_outcome(event)
+            if event.type == "model.call_start" and not self.send.about.model:
+                self.report(SendInfo(model=text(event.data.get("model"))))
 
-
-class PlainDecoder(_Decoder):
-    """Meters the terminal UI, or a run that prints text. Neither names its session."""
-
-    _has_exited = _is_ambiguous = False
-    _held = frozenset[str]()
-    """The sessions that its process has had open."""
-
-    def find_groups(self, pid: int | None) -> Collection[str] | None:
-        """Go by the locks that the process holds, or by the prompt once it has exited."""
-        if not self._has_exited:
-            family = {pid, *descendants(pid)} if pid else set()
-            sessions = self._files.changed_since(self.launch.started_ns) if pid else ()
-            self._held |= {it for it in sessions if family & self._files.holders(it)}
-        if self._held or not self._has_exited:
-            return self._held if self.interactive or not self.turns else None
-        found = [it for it, turns in self.new_turns().items() if any(map(self._fits, turns))]
-        found = [it for it in found if it == self._command.session_id] or found
-        self._is_ambiguous = len(found) > 1
-        return None if self._is_ambiguous else found
-
-    async def close(self, how: Exit) -> None:
-        self._has_exited = not how.is_ours
-        await super().close(how)
-
-    def take(self, reports: Sequence[Report]) -> None:
-        if any(isinstance(it, Request) and it.cost_source == "in_total" for it in reports):
-            self.send.warn_cannot_stop(NO_CREDITS)
-        super().take([it for it in reports if it != GITHUB])
-
-    def last_reports(self, how: Exit, *, found: bool) -> Sequence[Report]:
-        if any(GITHUB in turn.events for turn in self.turns):
-            self.send.report(GITHUB)
-        if self.turns or self._held:
-            return super().last_reports(how, found=found)
-        why = f"it was not found in {self._command.home}; set COPILOT_HOME if it is elsewhere"
-        if self._is_ambiguous:
-            why = "it cannot be told from another with the same prompt; add --output-format json"
-        elif not self._own_key:  # only on GitHub's models does the JSON output have a cost
-            why += ", or add --output-format json"
-        warn_once(("plain", "copilot", why), "this run of copilot is not metered: %s", why)
-        return super().last_reports(how, found=False)
-
-    def ending(self, how: Exit) -> Ended:
-        """Trust exit code 0. A turn also seems to die when another process opens its session."""
-        ended = super().ending(how)
-        survived = ended.outcome == "died" and how.code == 0
-        return ended._replace(outcome="passed") if survived else ended
-
-    def _fits(self, turn: Turn) -> bool:
-        """Say whether a turn has the command's prompt and folder, and its session is closed."""
-        prompt, cwd = self._command.prompt, os.path.realpath(self._command.cwd)
-        is_here = self._command.resumes or turn.cwd in (cwd, None)
-        has_prompt = prompt is None or turn.text_hash == hash(prompt.strip())
-        return is_here and has_prompt and not self._files.holders(turn.session_id)
-
-
-class JsonDecoder(_Decoder):
-    """Meters `--output-format json`, which shows how the run went and GitHub's session total."""
-
-    def prompted(self, send: OpenSend, message: Json | None, at_ns: int) -> None:
-        super().prompted(send, message, at_ns)
-        send.report(SendInfo(resumed=self._command.resumes))
-        self._cost = Cost(send.report)
-        self._ids: set[str | None] = set()
-        """Those that it printed up to its prompt. They include its run's or its turn's."""
-        self._printed: list[Request] = []
-        self._checkpoint: Checkpoint | None = None
-        self._prompts = self._answered_at_checkpoint = self._first_printed_ns = 0
-        self._result: Json | None = None
-        self._error_type: str | None = None
-        self._aborted = self._skipped = self._files_are_short = False
-
-    def skipped(self) -> None:
-        self._skipped = True
-
-    def received(self, message: Json, at_ns: int) -> None:
-        event = Event.of(message)
-        self._first_printed_ns = self._first_printed_ns or event.at_ns
-        if not self._prompts and len(self._ids) < _MAX_IDS:
-            self._ids |= {event.message_id, text(message.get("parentId"))}
-            if 0 < event.at_ns < self.launch.started_ns:  # its lines are fed to us late
-                self.launch = self.launch._replace(started_ns=event.at_ns)
-        if event.type in CALL_EVENTS:
-            self._cost.calls.see(event)
-        if event.type == "assistant.usage" and len(self._printed) < _MAX_PRINTED_REQUESTS:
-            self._printed += filter(None, [request_in(event)])
-        elif event.type == "result":
-            self._result = message
-            self.send.report(SendInfo(text(message.get("sessionId"))))
-        elif event.agent is None:
-            self._see_main_agent(event)
-
-    def _see_main_agent(self, event: Event) -> None:
-        if event.type == "user.message":
-            self._prompts += 1
-        elif event.type == "model.call_start" and not self.send.about.model:
-            self.send.report(SendInfo(model=text(event.data.get("model"))))
-        elif event.type == "session.usage_checkpoint" and (found := Checkpoint.of(event.data)):
-            self._checkpoint, self._answered_at_checkpoint = found, self._cost.calls.answered
-        elif event.type == "session.error":
-            self._error_type = event.error_type
-        elif event.type == "abort":
-            self._aborted = True
-            self._cost.calls.abort()
-
-    def find_groups(self, pid: int | None) -> Collection[str] | None:
-        """Go by the ids of events, because the session's id is printed only at the end."""
-        sessions = self.new_turns() if self._ids and not self.turns else {}
-        return [it for it, turns in sessions.items() if any(map(self._begins_run, turns))][:1]
-
-    def _begins_run(self, turn: Turn) -> bool:
-        return not self._ids.isdisjoint(turn.id.split("/"))
-
-    def take(self, reports: Sequence[Report]) -> None:
-        """Take only the requests. The output shows better which calls were cut off."""
-        self._files_are_short |= Unmetered("no_usage") in reports
-        self.send.report(*(it for it in reports if isinstance(it, SendInfo) and it.billing))
-        for request in (it for it in reports if isinstance(it, Request)):
-            self._cost.add(request.on_own_key() if self._own_key else request)
-        if self._cost.awaits_credits:
+    def add_all(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.add(request)
+        if self.awaits_credits:
             self.send.warn_cannot_stop(NO_CREDITS)
 
-    async def close(self, how: Exit) -> None:
-        """Also read the store, which may be the only record of a run that was killed at once."""
-        await self.poll()
-        if not (self.turns or self.send.ended) and (session_id := self.send.about.session_id):
-            stored = Requests(self._command.home, session_id)
-            stored.start_run(self.send.started.id, self.launch.started_ns, is_new=False)
-            self.take(await self.host.in_thread(lambda: list(stored.in_store(how.at_ns))) or ())
-        await super().close(how)
+    def add_total(self, host: Host, checkpoint: Event, *, baseline_is_current: bool) -> None:
+        """Let the growth of the session's total, over the ledger's baseline, replace the requests.
 
-    def last_reports(self, how: Exit, *, found: bool) -> Sequence[Report]:
-        ids = RequestIds(min(self._runs, default=self.send.started.id))
-        self.take([ids.named(request) for request in self._printed])
-        if not self._add_checkpoint(how.at_ns) and self._files_are_short:
-            self.send.report(Unmetered("no_usage"))
-        whole = self._result is not None or (self._aborted and how.code == 0)
-        whole &= self.send.has_evidence or not self._skipped
-        self._cost.end(self.ending(how), whole=whole)
-        return ()
+        That baseline is stale if the session was used without us. So until it is known to be
+        current, GitHub's credits for each request are better evidence.
+        """
+        if checkpoint.is_subtotal and self._is_incomplete:
+            self.report(NO_USAGE)
+        baseline_only = self.is_itemised and not baseline_is_current
+        self._estimate_uncredited()
+        self.report(SendInfo(restarts=False))
+        self.report(plugin.SessionTotal(checkpoint.total or 0, baseline_only))
+        if not (baseline_only or self._has_total):
+            session = host.stored_session("copilot", self.send.about.session_id)
+            if session is not None and session.saved_state == AFTER_GAP.saved_state:
+                self.report(Usage(cost_usd=0, cost_source="estimated"))
+        self.report(SendInfo(saved_state="level"))
+        self._is_hosted = self._has_total = True
+        self._steps = self.answered
 
-    def ending(self, how: Exit) -> Ended:
-        outcome: Outcome = "failed" if 0 < (how.code or 0) < 128 else "died"
-        if self._aborted:  # after SIGINT or SIGTERM the exit code is 0
-            outcome = "cancelled"
-        elif self._result is not None:
-            outcome = "failed" if self._result.get("exitCode") or (how.code or 0) > 0 else "passed"
-        error_type = {"failed": self._error_type, "died": how.error_type}.get(outcome)
-        return Ended(outcome, error_type, how.at_ns)
 
-    def _add_checkpoint(self, ended_ns: int) -> bool:
-        """Report the session's total, and return whether its growth is the send's cost."""
-        checkpoint, cost = self._checkpoint, self._cost
-        is_outdated = cost.calls.answered > self._answered_at_checkpoint
-        if checkpoint is None or (is_outdated and cost.requests):
-            return False
-        # A wrapper script can hide `--resume`.
-        if (checkpoint.prompts or 0) > self._prompts or self._session_is_older(ended_ns):
-            self.send.report(SendInfo(resumed=True))
-        if checkpoint.is_subtotal:
-            cost.assume_own_key()
-        is_needed = not cost.is_itemised
-        cost.add_total(self.host, self.send, checkpoint, baseline_is_current=False)
-        if is_outdated:
-            cost.add(Request())
-        return is_needed
+class SdkSend(LiveSend):
+    """Holds one send of the SDK, and the state of the work that its prompt sets off."""
 
-    def _session_is_older(self, ended_ns: int) -> bool:
-        """Compare its age with the run's, by our clock and by the CLI's."""
-        result = self._result or {}
-        age_ns = (count(obj(result.get("usage")).get("sessionDurationMs")) or 0) * 10**6
-        printing_ns = time_ns(result.get("timestamp")) - self._first_printed_ns
-        return age_ns > max(ended_ns - self.send.started.started_ns, printing_ns + _START_UP_NS)
+    def __init__(
+        self,
+        send: OpenSend,
+        text_hashes: Sequence[int] = (),
+        wake: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(send)
+        self.text_hashes = list(text_hashes)
+        """One for each `user.message` that is still to come. A batch has several."""
+        self.wake_sender = wake
+        """For when a budget has stopped it. The SDK can miss that, and wait for its timeout."""
+        self.message_ids: list[str] = []
+        """As the runtime answered the send. Events can arrive first."""
+        self.queued_at: int | None = None
+        """The session's step count when the runtime took the prompt."""
+        self.steering: list[SdkSend] = []
+        """The sends that joined this one while it ran."""
+        self.subagents: set[str] = set()
+        self.is_working = self.is_compacting = False
+        """Both are of the main agent."""
+
+
+class SessionDecoder(plugin.Decoder):
+    """Follows one SDK session's sends, from the queue to their end."""
+
+    def __init__(self, host: Host, session_id: str | None, stop: Callable[[int], None]) -> None:
+        self._host, self._session_id, self._stop = host, session_id, stop
+        self._queued: list[SdkSend] = []
+        self._begun: list[SdkSend] = []
+        self._current: SdkSend | None = None
+        self._aborted: set[str] = set()
+        """Subagents on their way out. They can still announce a call, but never make it."""
+        self._names: Recent[str | None, str | None] = Recent(_MAX_NAMES)
+        self._steps = 0
+        self._last_send: OpenSend | None = None
+        self._is_new = self._baseline_is_current = self._aborting = False
+        self._home = home_of(os.environ)
+        self._run_id: str | None = None
+        self._folder: str | None = None
+        self._ids: messages.RequestIds | None = None
+        self._event_ns = self._seen_ns = 0
+        """The time of the current event, by the runtime's clock and by ours."""
+
+    # From the sender
+
+    def queue(self, turn: SdkSend) -> None:
+        """Note a prompt that is about to be sent."""
+        turn.report(SendInfo(resumed=True))
+        self._queued.append(turn)
+        self._last_send = turn.send
+
+    def taken(self, turn: SdkSend, message_ids: list[str]) -> None:
+        """Note that the runtime has the prompt, or may have."""
+        turn.message_ids = turn.message_ids or message_ids
+        if turn.queued_at is None:
+            turn.queued_at = self._steps
+        if turn in self._queued and message_ids:
+            self._locate(turn, turn_ids=(f"{self._run_id}/{message_ids[0]}",))
+
+    def refused(self, turn: SdkSend, error_type: str) -> None:
+        """Note that the sender got an error."""
+        if turn in self._queued and turn.queued_at is None:
+            is_certain = error_type == "JsonRpcError"  # from the runtime, not from the transport
+            turn.ending = Ended("failed" if is_certain else "died", error_type)
+            self._end(turn, whole=is_certain)
+        elif turn is self._current and turn.ending.outcome == "failed":
+            self._leave_current()  # now, because idle comes after the sender has left its phase
+
+    def dropped(self, turn: SdkSend) -> None:
+        """End a send that an abort took off the queue, unless it had begun."""
+        if turn in self._queued:
+            turn.ending = Ended("cancelled")
+            self._end(turn)
+
+    def answered(self, turn: SdkSend) -> None:
+        """Note that the sender's wait is over, whether or not we saw why."""
+        if turn in self._queued or (turn is self._current and turn.is_working):
+            self._end(turn, whole=False)
+        elif turn is self._current:
+            self._leave_current()
+
+    # From the engine
+
+    def stop(self, send: OpenSend, attempt: int) -> None:
+        is_queued = any(turn.send is send for turn in self._queued)
+        if send.ended or (is_queued and any(turn.send.refusal is None for turn in self._begun)):
+            return  # an abort would also end an earlier send, which no budget has stopped
+        # One abort is enough for all the session's sends. A second could hit the send after them.
+        if attempt or not self._aborting:
+            self._aborting = True
+            self._stop(attempt)
+
+    def close(self, how: Exit) -> None:
+        # A prompt that waits behind another has cost nothing. At exit, events may be unread.
+        is_blocked = bool(self._current and self._current.is_working) and not how.is_ours
+        for turn in [*self._begun, *self._queued]:
+            if turn.is_compacting:
+                turn.report(Unmetered("cut_request"))
+            is_queued = turn in self._queued
+            is_busy = is_queued or turn.is_working or turn.subagents
+            if is_busy and turn.ending.outcome == "passed":
+                turn.ending = Ended(how.outcome, how.error_type)
+            self._end(turn, whole=not is_busy or (is_queued and is_blocked), at_ns=how.at_ns)
+
+    # From the runtime
+
+    def event(self, message: Json, workspace: object, at_ns: int) -> None:
+        """Take an event. `workspace` is the folder `session-state/ID`, if the runtime has said."""
+        kind, data, _, agent, self._event_ns = event = Event.of(message)
+        self._seen_ns = at_ns
+        if kind in ("user.message", "session.compaction_start") and isinstance(workspace, str):
+            self._home = Path(workspace).parent.parent
+        owner = next((turn for turn in self._begun if agent in turn.subagents), self._current)
+        if kind in _WORK:
+            self._see_work(event, owner)
+        elif agent is None:
+            self._see_session(event)
+            if self._current is not None:
+                self._see_main_agent(event, self._current)
+        elif kind == "subagent.started":
+            self._aborted.discard(agent)
+            self._names.put(agent, text(data.get("agentName")))
+            if owner is not None:
+                owner.subagents.add(agent)
+        elif kind in SUBAGENT_ENDS:
+            self._aborted.discard(agent)
+            if owner is not None:
+                owner.subagents.discard(agent)
+                if owner is not self._current and not owner.subagents:
+                    self._end(owner)
+        self._seen_ns = 0
+
+    def _see_session(self, event: Event) -> None:
+        kind, data = event.type, event.data
+        if kind in OPENINGS:
+            self._is_new = self._baseline_is_current = kind == "session.start"
+            self._folder = text(obj(data.get("context")).get("cwd"))
+            if event.id is not None and event.id != self._run_id:
+                self._run_id, self._ids = event.id, messages.RequestIds(event.id)
+        elif kind == "user.message":
+            self._see_message(data)
+        elif kind == "session.idle":
+            self._see_idle(data)
+        elif kind == "session.shutdown":
+            self.close(Exit("died" if data.get("shutdownType") == "error" else "cancelled"))
+        elif kind == "session.autopilot_stopped":
+            self._leave_current()
+        elif kind == "abort":
+            self._steps += 1
+
+    def _see_main_agent(self, event: Event, turn: SdkSend) -> None:
+        turn.see(event)
+        if event.type == "assistant.idle":
+            turn.is_working = False
+        # With another send open, a checkpoint has that one's spend too. A later one will do.
+        elif event.is_checkpoint and self._begun == [turn]:
+            turn.report(SendInfo(resumed=not self._is_new))
+            turn.add_total(self._host, event, baseline_is_current=self._baseline_is_current)
+            self._baseline_is_current = True
+
+    def _see_message(self, data: Json) -> None:
+        current = self._current
+        if current is not None and current.text_hashes:
+            current.text_hashes.pop()
+            return
+        if data.get("isAutopilotContinuation") is True:
+            return
+        joined = current if data.get("delivery") == "steering" else None
+        if (turn := self._sender_of(data)) is None:
+            if not joined and not data.get("source"):  # from another client of this session
+                self._leave_current()
+            return
+        self._queued.remove(turn)
+        if joined and not joined.send.started.unprompted:
+            joined.steering.append(turn)
+            return
+        self._leave_current()
+        turn.text_hashes.pop()
+        turn.is_working = True
+        self._begin(turn)
+
+    def _sender_of(self, data: Json) -> SdkSend | None:
+        """Match by id. CLI 1.0.80 and a wait give none: then match by text, or else in order."""
+        message_id = text(data.get("messageId"))
+        for turn in self._queued:
+            if message_id in turn.message_ids:
+                return turn
+        possible = [turn for turn in self._queued if not (message_id and turn.message_ids)]
+        wanted = hash(str(data.get("content")))
+        first = possible[0] if possible and not data.get("source") else None
+        return next((turn for turn in possible if turn.text_hashes[0] == wanted), first)
+
+    def _see_work(self, event: Event, turn: SdkSend | None) -> None:
+        kind, request = event.type, messages.request_in(event)
+        starts = kind in ("model.call_start", "session.compaction_start")
+        if request is None and (event.agent in self._aborted or not (turn or starts)):
+            return
+        if turn is None:  # spend between sends has the labels of the last one
+            send = self._host.unprompted(
+                "copilot", self._session_id, after=self._last_send, started_ns=self._seen_ns
+            )
+            self._begin(turn := SdkSend(send))
+        turn.see(event)
+        if kind == "model.call_start" and event.agent is None:
+            self._steps += 1
+            turn.is_working, turn.text_hashes = True, []
+        elif kind not in _CALLS:
+            turn.is_compacting = starts
+        if request is not None:
+            self._ids = self._ids or messages.RequestIds(turn.send.started.id)
+            turn.add_all([self._ids.assign(request.with_name(self._names.get(event.agent)))])
+        is_busy = turn.is_working or turn.is_compacting or turn.has_cut_call
+        if turn.send.started.unprompted and turn is self._current and not is_busy:
+            self._leave_current()  # a lone request, such as a compaction, is followed by no idle
+
+    def _see_idle(self, data: Json) -> None:
+        aborted, self._aborting = data.get("aborted") is True, False
+        if self._current is not None:
+            self._current.is_working = False
+        if data.get("mode") == "autopilot" and not aborted:
+            return
+        self._aborted = {it for turn in self._begun for it in turn.subagents if aborted}
+        for turn in list(self._begun):
+            if aborted and turn.is_compacting:
+                turn.report(Unmetered("cut_request"))
+            self._end(turn)
+        # An abort drops the queue. A prompt taken since the last step may be yet to begin.
+        for turn in list(self._queued):
+            if turn.queued_at is not None and turn.queued_at < self._steps:
+                self.dropped(turn)
+
+    def _begin(self, turn: SdkSend) -> None:
+        self._current, self._aborting = turn, False
+        self._begun.append(turn)
+        turn.report(SendInfo(resumed=not self._is_new, project=self._folder))
+        self._locate(turn, self._event_ns, prompted_ns=self._event_ns)
+        if turn.send.refusal is not None:  # it was stopped while it waited
+            self.stop(turn.send, 0)
+
+    def _locate(self, turn: SdkSend, since_ns: int = 0, **where: Any) -> None:
+        """Prepare for recovery. Without the run's opening, our ids would not be the journal's."""
+        if self._run_id is not None and self._session_id is not None:
+            env = {"COPILOT_HOME": str(self._home)}
+            location = plugin.Location(env, self._session_id, since_ns, **where)
+            turn.report(SendInfo(location=location))
+
+    def _leave_current(self) -> None:
+        turn, self._current = self._current, None
+        if turn is not None:
+            turn.is_working = False
+            if not turn.subagents:
+                self._end(turn)
+
+    def _end(self, turn: SdkSend, *, whole: bool = True, at_ns: int = 0) -> None:
+        (self._queued if turn in self._queued else self._begun).remove(turn)
+        if turn is self._current:
+            self._current = None
+        turn.report(SendInfo(resumed=not self._is_new))
+        self._is_new = False
+        ended = turn.ending._replace(at_ns=at_ns or self._seen_ns)
+        turn.end(ended, whole=whole)
+        for joined in turn.steering:
+            joined.send.report(plugin.FREE, ended)
+        for it in (turn, *turn.steering):
+            if it.send.refusal is not None and it.wake_sender is not None:
+                it.wake_sender()
