@@ -8,13 +8,12 @@ from agent_spend._version import __version__
 if TYPE_CHECKING:
     from agent_spend import testing
     from agent_spend._api.adapters import send, wrap
-    from agent_spend._api.budget import budget, check_budgets
     from agent_spend._api.configure import configure
     from agent_spend._api.instrument import instrument, uninstrument
     from agent_spend._api.instrumentor import AgentSpendInstrumentor
-    from agent_spend._api.labels import labels
     from agent_spend._api.line_reader import LineReader
     from agent_spend._api.phase import PhaseSummary, phase
+    from agent_spend._api.scopes import budget, check_budgets, labels
     from agent_spend._model.refusal import BudgetExceeded
     from agent_spend._model.usage import Usage
 
@@ -43,13 +42,12 @@ if not TYPE_CHECKING:
         globals(),
         {
             "_api.adapters": "send wrap",
-            "_api.budget": "budget check_budgets",
             "_api.configure": "configure",
             "_api.instrument": "instrument uninstrument",
             "_api.instrumentor": "AgentSpendInstrumentor",
-            "_api.labels": "labels",
             "_api.line_reader": "LineReader",
             "_api.phase": "PhaseSummary phase",
+            "_api.scopes": "budget check_budgets labels",
             "_model.refusal": "BudgetExceeded",
             "_model.usage": "Usage",
             "testing": "testing",

@@ -112,7 +112,7 @@ def test_forking_while_other_threads_send(service):
 
 FIRST_USES = {
     "_api.adapters": "agent_spend.send",
-    "_api.adapter_send": "Send('acme').end('passed')",
+    "_api.blocks": "Send('acme').end('passed')",
     "_runtimes.claude.stream": "agent_spend.LineReader(['claude', '-p', 'Hi']).close(0)",
     "_runtimes.claude.hooks": "import claude_agent_sdk",
 }

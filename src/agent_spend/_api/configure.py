@@ -24,23 +24,16 @@ def configure() -> None:
     understood raises `ValueError` before anything is changed.
     """
     resource = Resource.create()
-    span_exporters = _exporters("traces") if _lacks_tracer_provider() else None
-    metric_exporters = _exporters("metrics") if _lacks_meter_provider() else None
-    if span_exporters is not None:
-        trace.set_tracer_provider(providers.for_spans(resource, span_exporters, {}, shut_down=True))
-    if metric_exporters is not None:
-        metrics.set_meter_provider(
-            providers.for_metrics(resource, metric_exporters, shut_down=True)
-        )
+    needs_spans = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    # The class of the default meter provider is not exported.
+    needs_metrics = type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider"
+    for_spans = _exporters("traces") if needs_spans else []
+    for_metrics = _exporters("metrics") if needs_metrics else []
+    if needs_spans:
+        trace.set_tracer_provider(providers.for_spans(resource, for_spans, {}, shut_down=True))
+    if needs_metrics:
+        metrics.set_meter_provider(providers.for_metrics(resource, for_metrics, shut_down=True))
     instrument()
-
-
-def _lacks_tracer_provider() -> bool:
-    return isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-
-
-def _lacks_meter_provider() -> bool:
-    return type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider"  # not exported
 
 
 def _exporters(signal: Signal) -> list[Any]:

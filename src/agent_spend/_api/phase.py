@@ -7,8 +7,7 @@ from typing import Literal, get_args
 from opentelemetry import trace
 from opentelemetry.context import get_current
 
-from agent_spend._api.block import Block
-from agent_spend._api.calls import Activity
+from agent_spend._api.blocks import Activity, Block
 from agent_spend._base.finalisers import is_cancellation
 from agent_spend._base.guard import guarded
 from agent_spend._base.labels import check_name

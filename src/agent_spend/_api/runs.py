@@ -7,9 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from opentelemetry.context import Context, create_key, get_current, set_value
 
-from agent_spend._api.block import Block
-from agent_spend._api.calls import Activity, observe_call
-from agent_spend._base.finalisers import is_cancellation
+from agent_spend._api.blocks import Activity, Block, ending_of
 from agent_spend._base.labels import check_name
 from agent_spend._engine.request_send import RequestSend
 from agent_spend._engine.scope import scope_of
@@ -50,7 +48,7 @@ class Run(Block[Activity]):
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Call a function, a coroutine function or either kind of generator inside the run."""
-        return observe_call(self, function, args, kwargs)
+        return self._call(function, None, args, kwargs)
 
     @asynccontextmanager
     async def around(self, block: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
@@ -78,13 +76,9 @@ class _Outermost(Activity):
 
     def finish(self, error: BaseException | None) -> None:
         send = self._send
-        if error is None:
-            send.ending = Ended("passed")
-        elif is_cancellation(error) or not isinstance(error, Exception):
-            send.ending = Ended("cancelled")
-        else:
-            send.ending = Ended("failed", type(error).__qualname__)
-            self._raises = None if isinstance(error, BudgetExceeded) else send.refusal
+        send.ending = ending_of(error)
+        if send.ending.outcome == "failed" and not isinstance(error, BudgetExceeded):
+            self._raises = send.refusal
         send.release(self)
         self.worker = send.engine.worker if send.has_begun else None
 

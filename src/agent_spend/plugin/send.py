@@ -35,7 +35,7 @@ class Send:
         with between_forks():
             from uuid import UUID
 
-            from agent_spend._api.adapter_send import AdapterSend
+            from agent_spend._api.adapters import AdapterSend
             from agent_spend._base.labels import check_name
             from agent_spend._model.usage import id_text
             from agent_spend._sources import channels
@@ -61,18 +61,16 @@ class Send:
 
     def mark_unmetered(self, reason: "Reason" = "no_usage") -> None:
         """Say that some spend may be missing. What was reported stays, as a lower bound."""
-        from agent_spend._model.events import Unmetered
         from agent_spend._model.record import Reason
 
-        self._send.post(Unmetered(_check_choice("a reason", reason, Reason)))
+        self._send.flag(_check_choice("a reason", reason, Reason))
 
     def end(self, outcome: "Outcome", *, ended_ns: int | None = None) -> None:
         """Export the send. One that died or was cancelled is unmetered. The first call counts."""
-        from agent_spend._model.events import Ended
         from agent_spend._model.record import Outcome
 
         outcome = _check_choice("an outcome", outcome, Outcome)
-        self._send.end(Ended(outcome, at_ns=_check_time("ended_ns", ended_ns)))
+        self._send.end(outcome, at_ns=_check_time("ended_ns", ended_ns))
         self._send.wait()
 
 

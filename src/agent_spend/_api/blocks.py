@@ -1,16 +1,36 @@
-"""Follows a call until its work ends, also if it is a coroutine or either kind of generator."""
+"""Makes one definition serve as `with`, `async with` and a decorator.
+
+A decorated call is followed until its work ends, also if it is a coroutine or a generator.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from contextvars import Token
-from typing import Any, Protocol
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import wrapt
-from opentelemetry.context import Context, attach, get_current
+from opentelemetry.context import Context, attach, create_key, get_current, set_value
 
-from agent_spend._base.finalisers import blank_out, in_collection, restore
+from agent_spend._base.finalisers import blank_out, in_collection, is_cancellation, restore
+from agent_spend._base.wrappers import Wrapper
 from agent_spend._engine.worker import Lane, Worker
+from agent_spend._model.events import Ended
+
+A = TypeVar("A", bound="Activity")
+F = TypeVar("F", bound=Callable[..., Any])
+
+# This key lists the blocks around a context, because threads and tasks can share one block object.
+_ENTRIES = create_key("agent_spend.blocks")
+
+
+def ending_of(error: BaseException | None) -> Ended:
+    """Say how a send ended, by the error that left its block."""
+    if error is None:
+        return Ended("passed")
+    if is_cancellation(error) or not isinstance(error, Exception):
+        return Ended("cancelled")
+    return Ended("failed", type(error).__qualname__)
 
 
 class Activity:
@@ -52,23 +72,84 @@ class Activity:
             self.wait()
 
 
-class Starter(Protocol):
-    def _start(self) -> Activity: ...
+class _Entry:
+    """Identifies one entry into a block. A context copied inside keeps it after the exit."""
 
-    async def _start_async(self) -> Activity: ...
+    left = False
 
 
-def observe_call(starter: Starter, function: Any, args: Any, kwargs: Any) -> Any:
-    """Call `function` inside an activity, which starts when the function's body does."""
-    call = _Call(starter)
-    if inspect.iscoroutinefunction(function):
-        return _observe_coroutine(call, lambda: function(*args, **kwargs))
-    if inspect.isgeneratorfunction(function):
-        return _Generator(function(*args, **kwargs), call)
-    if inspect.isasyncgenfunction(function):
-        return _AsyncGenerator(function(*args, **kwargs), call)
-    with call:
-        return call.returned(function(*args, **kwargs))
+class _Inside(NamedTuple, Generic[A]):
+    activity: A
+    context: Context
+    outside: Context
+    token: Token[Context] | None
+
+
+def _entries(context: Context) -> tuple[_Entry, ...]:
+    return cast(tuple[_Entry, ...], context.get(_ENTRIES, ()))
+
+
+class Block(Generic[A]):
+    """Starts a new activity for each entry, and for each call of a decorated function."""
+
+    def __init__(self) -> None:
+        self._entered: dict[_Entry, _Inside[A]] = {}
+
+    def _start(self) -> A:
+        raise NotImplementedError
+
+    async def _start_async(self) -> A:
+        return self._start()
+
+    def __enter__(self) -> A:
+        return self._enter(self._start())
+
+    async def __aenter__(self) -> A:
+        return self._enter(await self._start_async())
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._leave(error).wait()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._leave(error).settled(error)
+
+    def _enter(self, activity: A) -> A:
+        entry, outside = _Entry(), get_current()
+        entries = (*(e for e in _entries(activity.context) if not e.left), entry)
+        context = set_value(_ENTRIES, entries, activity.context)
+        token = None if in_collection() else attach(context)
+        self._entered[entry] = _Inside(activity, context, outside, token)
+        return activity
+
+    def _leave(self, error: BaseException | None) -> A:
+        here = [entry for entry in _entries(get_current()) if entry in self._entered]
+        # A generator can be closed long after its consumer has moved on to another context.
+        entry = (here or list(self._entered))[-1]
+        entry.left = True
+        inside = self._entered.pop(entry)
+        if here and in_collection():
+            blank_out(inside.context, inside.outside)
+        elif here and inside.token is not None:
+            restore(inside.token)
+        inside.activity.finish(error)
+        return inside.activity
+
+    def __call__(self, function: F) -> F:
+        if inspect.isclass(function) or not (callable(function) or inspect.isroutine(function)):
+            raise TypeError(f"only a function can be decorated, not {function!r}")
+        return cast(F, Wrapper(function, self._call))
+
+    def _call(self, function: Any, instance: object, args: Any, kwargs: Any) -> Any:
+        """Call `function` inside an activity, which starts when the function's body does."""
+        call = _Call(self)
+        if inspect.iscoroutinefunction(function):
+            return _observe_coroutine(call, lambda: function(*args, **kwargs))
+        if inspect.isgeneratorfunction(function):
+            return _Generator(function(*args, **kwargs), call)
+        if inspect.isasyncgenfunction(function):
+            return _AsyncGenerator(function(*args, **kwargs), call)
+        with call:
+            return call.returned(function(*args, **kwargs))
 
 
 async def _observe_coroutine(call: "_Call", work: Callable[[], Awaitable[Any]]) -> Any:
@@ -79,8 +160,8 @@ async def _observe_coroutine(call: "_Call", work: Callable[[], Awaitable[Any]]) 
 class _Call:
     """Runs one activity over many steps. Its context is current only inside a step."""
 
-    def __init__(self, starter: Starter) -> None:
-        self._starter = starter
+    def __init__(self, block: Block[Any]) -> None:
+        self._block = block
         self.activity: Activity | None = None
         self._context = self.outside = Context()
         self._token: Token[Context] | None = None
@@ -93,10 +174,10 @@ class _Call:
         return not (self._finished or self._in_step)
 
     def __enter__(self) -> Activity:
-        return self._enter(self.activity or self._starter._start())
+        return self._enter(self.activity or self._block._start())
 
     async def __aenter__(self) -> Activity:
-        return self._enter(self.activity or await self._starter._start_async())
+        return self._enter(self.activity or await self._block._start_async())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if (activity := self._leave(error)) is not None:

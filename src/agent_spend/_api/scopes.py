@@ -1,19 +1,34 @@
-"""`budget` limits the sends inside a block, and `check_budgets` asks whether one may start."""
+"""Provides `labels` and `budget`, which apply to the sends inside a block, and `check_budgets`."""
 
 import math
 from typing import get_args
 
 from opentelemetry.context import get_current
 
-from agent_spend._api.block import Block
-from agent_spend._api.calls import Activity
-from agent_spend._base.labels import check_name
+from agent_spend._api.blocks import Activity, Block
+from agent_spend._base.labels import check_label, check_name
 from agent_spend._base.values import MAX_USD, NANOS_PER_USD
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.allowance import Allowance, Limits
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._model.budgets import Period, Rule
 from agent_spend._sources.channels import connect
+
+
+class labels(Block[Activity]):
+    """Adds labels to the spans and metrics of the sends inside. An inner value replaces an outer.
+
+    with agent_spend.labels(team="search"):
+        ...
+    """
+
+    def __init__(self, /, **values: str | float) -> None:
+        super().__init__()
+        self._labels = {key: check_label(key, value) for key, value in values.items()}
+
+    def _start(self) -> Activity:
+        context = get_current()
+        return Activity(with_scope(context, scope_of(context).with_labels(self._labels)))
 
 
 class budget(Block[Activity]):
