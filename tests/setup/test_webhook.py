@@ -143,3 +143,18 @@ def test_doctor_posts_only_when_it_is_asked_to(slack, doctor):
     slack.statuses = [404]
     said = doctor("--test-webhook", **env)
     assert ("HTTP 404" in said.of("problem", "webhook"), SECRET in said.text) == (True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "form", ["127.0.0.1/{}", "https:///{}", "http://127.0.0.1:x/{}", "http://127.0.0.1/{} x"]
+)
+def test_setup_and_doctor_refuse_a_malformed_url(box, doctor, form):
+    env = {"AGENT_SPEND_WEBHOOK": form.format(SECRET)}
+    done = box.run(["agent-spend", "setup", "hooks", "claude"], **env)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "AGENT_SPEND_WEBHOOK cannot be used" in done.stderr
+    assert not (box.home / ".config/agent-spend").exists()
+    said = doctor(**env)
+    assert said.of("problem", "webhook")
+    assert SECRET not in done.stderr + said.text

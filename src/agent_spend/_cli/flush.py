@@ -10,7 +10,7 @@ from contextlib import closing
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.export import Export
 from agent_spend._cli.ledger_reading import patiently
-from agent_spend._cli.tables import counted
+from agent_spend._cli.tables import sends_of
 from agent_spend._cli.terminal import printable, write
 from agent_spend._engine import lifecycle
 from agent_spend._engine.output import NoOutput
@@ -19,7 +19,6 @@ from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Destination
 from agent_spend._ledger.page import Wanted
 from agent_spend._ledger.store import UNDELIVERED, Store, StoreError
-from agent_spend._model.budgets import money
 from agent_spend._sources.orphans import recover_now
 
 _EXPORT_SECONDS = 20.0
@@ -62,21 +61,21 @@ def _deliver(store: Store) -> Iterator[str]:
     if has_failed := lifecycle.deliver(time.monotonic() + 1):
         yield f"{export.problem()}; run this again"
     elif sends:
-        write(f"Finished what dead processes left: {_amount(sends, cost)}.\n")
+        write(f"Finished what dead processes left: {sends_of(sends, cost)}.\n")
     if isinstance(failure, StoreError):
         raise failure
     left = [it for it in patiently(store.outbox) if it.orphaned_sends]
     for it in left:
         is_ours = it.endpoint == telemetry.current().destination.endpoint
         advice = "" if is_ours else "; run this with that endpoint's OTEL_* variables, or --discard"
-        yield f"undelivered: {_amount(it.orphaned_sends, it.orphaned_cost)}, for {it.name}{advice}"
+        yield f"undelivered: {sends_of(it.orphaned_sends, it.orphaned_cost)}, for {it.name}{advice}"
     if left or has_failed:
         return
     if not sends:
         write("No dead process has left a send in the ledger.\n")
     is_stuck = _exports_are_stuck(store)
     for it in (it for it in patiently(store.outbox) if it.sends):
-        text = f"processes have yet to deliver {_amount(it.sends, it.cost)} to {it.name}"
+        text = f"processes have yet to deliver {sends_of(it.sends, it.cost)} to {it.name}"
         if is_stuck:
             yield f"running {text}"
         else:
@@ -110,8 +109,4 @@ def _discard(store: Store, name: str) -> Iterator[str]:
         sends, cost, failure = recover_now(_EXPORT_SECONDS, _TRIES)
         if isinstance(failure, StoreError):
             raise failure
-        write(f"Gave up delivering {_amount(sends, cost)} to {printable(name)}.\n")
-
-
-def _amount(sends: int, cost: int) -> str:
-    return f"{counted(sends, 'send')} of {money(cost)}"
+        write(f"Gave up delivering {sends_of(sends, cost)} to {printable(name)}.\n")

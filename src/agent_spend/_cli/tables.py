@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from agent_spend._base.values import NANOS_PER_USD, dollars
 from agent_spend._cli.terminal import encodable, printable, screen_width
+from agent_spend._model import budgets
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -62,6 +63,10 @@ def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
+def sends_of(count: int, nanos: int) -> str:
+    return f"{counted(count, 'send')} of {budgets.money(nanos)}"
+
+
 def shown(value: str | None) -> str:
     """Spells a name that may be missing or empty."""
     return NONE if value is None else value or '""'
@@ -98,11 +103,11 @@ def drawn(tables: Iterable[Table], width: int) -> "RenderableType":
 
 def as_markdown(table: Table) -> str:
     figures = table.all_figures
-    cells = [list(map(_escaped, column)) for column in table.names] + figures
+    cells = [list(map(escaped, column)) for column in table.names] + figures
     head, *rows = (f"| {' | '.join(map(str.strip, row))} |" for row in zip(*cells, strict=True))
     rule = "|" + "---|" * len(table.names) + "---:|" * len(figures)
-    notes = ["- " + re.sub(r"^\+", r"\\+", _escaped(note)) for note in table.notes]
-    lines = [f"**{_escaped(table.title)}**", "", head, rule, *rows, "", *notes]
+    notes = ["- " + re.sub(r"^\+", r"\\+", escaped(note)) for note in table.notes]
+    lines = [f"**{escaped(table.title)}**", "", head, rule, *rows, "", *notes]
     return "\n".join(lines) + "\n" * bool(notes)
 
 
@@ -184,5 +189,6 @@ def _safe(text: str) -> str:
     return text if text.isascii() and text.isprintable() else encodable(printable(text))
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Escapes Markdown, and also dollar signs, which GitHub takes for a formula."""
     return _MARKUP.sub(r"\\\g<0>", printable(text))

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from agent_spend._base.guard import warn_once
 from agent_spend._base.labels import unquoted, user_name
@@ -121,6 +122,17 @@ def configured_url() -> str:
     return unquoted(os.environ.get(SETTING, ""))
 
 
+def url_mistake(url: str) -> str | None:
+    """Says why nothing can be posted to a URL, without quoting it. An empty one is no mistake."""
+    if url and not url.lower().startswith(("http://", "https://")):
+        return "it does not begin with https:// or http://"
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if not url or (parts.hostname and parts.port != 0 and not re.search(r"\s", url)):
+            return None
+    return "it is not a URL"
+
+
 def _in_thread(job: Callable[[], None]) -> None:
     try:
         threading.Thread(target=job, name="agent-spend-webhook", daemon=True).start()
@@ -138,8 +150,8 @@ def post(url: str, text: str) -> str | None:
     import certifi
     from opentelemetry.instrumentation.utils import suppress_instrumentation
 
-    if not url.lower().startswith(("http://", "https://")):
-        return "it does not begin with https:// or http://"
+    if mistake := url_mistake(url):
+        return mistake
     opener = request.OpenerDirector()
     opener.add_handler(request.ProxyHandler())
     opener.add_handler(request.HTTPHandler())

@@ -89,11 +89,10 @@ MAX_LINE = 16 << 20
 def find_runtime(command: Sequence[str], name: str | None, option: str) -> Runtime:
     """Return the runtime `name`, or else the command's. `option` is how the user names one."""
     program = os.path.basename(command[0])  # noqa: PTH119 - pathlib is slow to import
-    stem = program.lower().removesuffix(".exe").removesuffix(".cmd")
     known = []
     for runtime in runtimes():
         if runtime.plan is not None:
-            if name == runtime.name or (name is None and {program, stem} & {*runtime.commands}):
+            if name == runtime.name or (name is None and is_own_program(runtime, program)):
                 return runtime
             known.append(runtime.name)
     choices = ", ".join(known)
@@ -102,6 +101,13 @@ def find_runtime(command: Sequence[str], name: str | None, option: str) -> Runti
             f"{program!r} is no known agent; if it starts one, give {option}: {choices}"
         )
     raise ValueError(f"there is no runtime {name!r} with a CLI; choose from {choices}")
+
+
+def is_own_program(runtime: Runtime, program: str) -> bool:
+    """Return whether a program is the agent itself, and not a wrapper such as `sh` or `docker`."""
+    name = os.path.basename(program)  # noqa: PTH119
+    stem = name.lower().removesuffix(".exe").removesuffix(".cmd")
+    return name in runtime.commands or stem in runtime.commands
 
 
 def make_plan(runtime: Runtime, launch: Launch) -> Plan | None:

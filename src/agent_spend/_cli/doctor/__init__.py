@@ -7,14 +7,28 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 from logging.handlers import BufferingHandler
+from typing import Literal, NamedTuple
 
-from agent_spend._cli.doctor.finding import Finding, problem, warning
 from agent_spend._cli.tables import counted
 from agent_spend._cli.terminal import printable, screen_width, write
 
 _MARGIN = 19
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "absent", "warning", "problem"]
+    """A problem loses spend or keeps it from the chart. A warning may be as the user wants it."""
+    subject: str
+    text: str
+    remedy: str | None = None
+
+
+ok = partial(Finding, "ok")
+warning = partial(Finding, "warning")
+problem = partial(Finding, "problem")
 
 
 def main(argv: list[str]) -> int:
@@ -50,7 +64,7 @@ def main(argv: list[str]) -> int:
 
 
 def _run(name: str) -> Iterator[Finding]:
-    """Runs one check, and adds what it logs. If it fails, the other checks still run."""
+    """Imports and runs one check, and adds what it logs. If it fails, the others still run."""
     module, function = name.split(".")
     logging.root.addHandler(logged := BufferingHandler(sys.maxsize))
     try:

@@ -16,7 +16,7 @@ from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics
 from opentelemetry.sdk.resources import Resource
 
 from agent_spend._base.otlp_settings import UNNAMED, Endpoint, variable_for
-from agent_spend._cli.doctor.finding import Finding, ok, problem
+from agent_spend._cli.doctor import Finding, ok, problem
 from agent_spend._export import otlp
 
 _PATIENCE_SECONDS = 4.0

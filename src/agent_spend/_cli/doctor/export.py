@@ -9,13 +9,11 @@ from typing import get_args
 
 from agent_spend._base import otlp_settings as otlp
 from agent_spend._base.otlp_settings import INTERVAL, PREFIX, Endpoint, Signal, is_wanted
-from agent_spend._cli.doctor import endpoints
-from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
-from agent_spend._cli.tables import counted
+from agent_spend._cli.doctor import Finding, endpoints, ok, problem, warning
+from agent_spend._cli.tables import sends_of
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Waiting
 from agent_spend._ledger.store import StoreError
-from agent_spend._model.budgets import money
 
 _DELTAS = {"delta": "the cost and the histograms", "lowmemory": "the histograms"}
 _SDK_INTERVAL_SECONDS = 60
@@ -32,11 +30,12 @@ def check() -> Iterator[Finding]:
     elif os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         yield problem("export", "OTEL_SDK_DISABLED turns all export off", "Unset it.")
     else:
-        found = [_not_otlp(signal) or _endpoint(signal) for signal in signals]
+        found = [_endpoint(signal) for signal in signals]
         usable = [it for it in found if isinstance(it, Endpoint)]
         yield from (it for it in found if isinstance(it, Finding))
         yield from endpoints.check(usable)
-        yield from dict.fromkeys(_ignored())
+        for it in dict.fromkeys(it for each in signals for it in otlp.ignored(each, os.environ)):
+            yield (problem if it.is_header else warning)("export", it.text, it.remedy)
         yield from _misleading_settings()
         if any(to.signal == "metrics" for to in usable):
             yield _alert_delay()
@@ -47,39 +46,35 @@ def check() -> Iterator[Finding]:
 
 def _undelivered(it: Waiting) -> Iterator[Finding]:
     if it.orphaned_sends:
-        sends = f"{counted(it.orphaned_sends, 'send')} of {money(it.orphaned_cost)}"
+        sends = sends_of(it.orphaned_sends, it.orphaned_cost)
         remedy = "Run `agent-spend flush` with the OTEL_* variables of that endpoint."
         yield warning("outbox", f"ended processes left {sends} undelivered to {it.name}", remedy)
     elif it.sends:
-        sends = f"{counted(it.sends, 'send')} of {money(it.cost)}"
+        sends = sends_of(it.sends, it.cost)
         yield ok("outbox", f"running processes have yet to deliver {sends} to {it.name}")
     if it.given_up_sends:
-        sends = f"{counted(it.given_up_sends, 'send')} of {money(it.given_up_cost)}"
+        sends = sends_of(it.given_up_sends, it.given_up_cost)
         remedy = "Its charts are low by up to that much. `agent-spend report` has it all."
         yield warning("outbox", f"the delivery of {sends} to {it.name} was given up", remedy)
 
 
-def _not_otlp(signal: Signal) -> Finding | None:
+def _endpoint(signal: Signal) -> Endpoint | Finding:
+    """Returns where a signal goes, or why it goes nowhere."""
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     remedy = f"Set {variable}=otlp."
+    missing = problem if signal == "metrics" else warning  # charts and alerts are made of metrics
     try:
-        if "otlp" in otlp.exporter_names(signal, os.environ):
-            return None
+        if "otlp" not in otlp.exporter_names(signal, os.environ):
+            text = f"{variable} is {os.environ[variable]!r}, so no {signal} reach a collector"
+            return missing(signal, text, remedy)
     except ValueError as error:
         installed = entry_points(group=f"opentelemetry_{signal}_exporter").names
         if {name.strip() for name in os.environ[variable].split(",")} <= installed:
             text = f"{variable} names an exporter that only opentelemetry-instrument can use"
             return warning(signal, text, f"For `agent-spend run`, set {variable}=otlp.")
         return problem(signal, str(error), remedy)
-    text = f"{variable} is {os.environ[variable]!r}, so no {signal} reach a collector"
-    # Charts and alerts are made of metrics alone.
-    return (problem if signal == "metrics" else warning)(signal, text, remedy)
-
-
-def _endpoint(signal: Signal) -> Endpoint | Finding:
     if not is_wanted(signal, os.environ):
-        level = problem if signal == "metrics" else warning
-        return level(signal, f"no endpoint is set for {signal}", f"Set {PREFIX}ENDPOINT.")
+        return missing(signal, f"no endpoint is set for {signal}", f"Set {PREFIX}ENDPOINT.")
     try:
         to = Endpoint.of(signal, os.environ)
         for name in get_args(otlp.PemFile):
@@ -87,12 +82,6 @@ def _endpoint(signal: Signal) -> Endpoint | Finding:
     except ValueError as error:
         return problem(signal, str(error), "Correct that variable.")
     return to
-
-
-def _ignored() -> Iterator[Finding]:
-    for signal in get_args(Signal):
-        for text, remedy, is_header in otlp.ignored(signal, os.environ):
-            yield (problem if is_header else warning)("export", text, remedy)
 
 
 def _misleading_settings() -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from agent_spend._cli import ledger_reading
-from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
+from agent_spend._cli.doctor import Finding, ok, problem, warning
 from agent_spend._cli.tables import counted
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Row

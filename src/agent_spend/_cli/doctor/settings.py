@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent_spend._base.labels import read_labels, unquoted
 from agent_spend._cli import settings_file
-from agent_spend._cli.doctor.finding import Finding, ok, problem, warning
+from agent_spend._cli.doctor import Finding, ok, problem, warning
 from agent_spend._cli.setup.hooks import enforcement
 from agent_spend._cli.tables import counted
 from agent_spend._engine import webhook
@@ -36,9 +36,7 @@ def check() -> Iterator[Finding]:
         yield ok("settings", f"{settings_file.path()} sets {', '.join(found)}")
     yield price_list(date.today())
     yield from _price_file()
-    labels, mistakes = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))
-    yield from _labels(labels, mistakes)
-    yield from _budgets(labels)
+    yield from _labels_and_budgets()
     yield from _others()
     yield from _misspelt()
 
@@ -49,7 +47,9 @@ def hooks() -> Iterator[Finding]:
 
 
 def webhook_url() -> Iterator[Finding]:
-    if webhook.configured_url():
+    if mistake := webhook.url_mistake(url := webhook.configured_url()):
+        yield problem("webhook", f"{webhook.SETTING}: {mistake}", "Set it to the webhook's URL.")
+    elif url:
         yield ok("webhook", "it is set; `agent-spend doctor --test-webhook` posts to it")
         if not os.environ.get("AGENT_SPEND_BUDGETS"):
             yield warning("webhook", "no budget is set, so no alert is due", _SET_A_BUDGET)
@@ -107,15 +107,13 @@ def _price_file() -> Iterator[Finding]:
             yield ok("prices", f"{setting} prices {counted(len(found.models), 'model')}")
 
 
-def _labels(labels: dict[str, str], mistakes: list[str]) -> Iterator[Finding]:
+def _labels_and_budgets() -> Iterator[Finding]:
+    labels, mistakes = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))
     for mistake in mistakes:
         remedy = "Write it like team=search,env=prod. Until then, sends go without this entry."
         yield problem("labels", f"AGENT_SPEND_LABELS: {mistake}", remedy)
     if labels:
         yield ok("labels", ", ".join(map("=".join, labels.items())))
-
-
-def _budgets(labels: dict[str, str]) -> Iterator[Finding]:
     rules, mistakes = read_budgets(os.environ.get("AGENT_SPEND_BUDGETS", ""))
     for mistake in mistakes:
         remedy = (

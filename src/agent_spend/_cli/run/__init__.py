@@ -11,7 +11,6 @@ import time
 from agent_spend._base.notices import Notice
 from agent_spend._cli.run import child, signals
 from agent_spend._cli.run.arguments import Options, parse
-from agent_spend._cli.run.terminal import Terminal
 from agent_spend._contract.runtime import Launch, Plan, lazy
 from agent_spend._sources.registry import is_idle, make_plan
 
@@ -36,7 +35,7 @@ def main(argv: list[str]) -> int:
         notice = plan and Notice(
             options.runtime.name, plan.session_id, launch.started_ns, interactive=is_ui
         )
-        terminal = Terminal() if is_ui else None
+        terminal = child.Terminal() if is_ui else None
         try:
             process = child.start(launch, plan, closed_streams, restore_signals)
         except FileNotFoundError:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,15 +16,6 @@ if TYPE_CHECKING:
     from agent_spend._model.budgets import Rule
 
 
-class CiJob(NamedTuple):
-    """Describes a CI job, under OpenTelemetry's CI/CD and VCS names."""
-
-    labels: dict[str, str]
-    """These stay the same from run to run."""
-    run: dict[str, str]
-    """These are for spans only. On a metric, each value would be a new series."""
-
-
 class Options(NamedTuple):
     command: list[str]
     runtime: Runtime
@@ -33,15 +23,9 @@ class Options(NamedTuple):
     phase: str | None
     limit: "Rule | None"
     """What `--max-cost` gave."""
-    ci: CiJob | None
-    """Its labels are among `labels` already."""
+    ci: dict[str, str] | None
+    """With `--ci`, the job's attributes. Those that stay the same are among `labels` too."""
     summary: bool
-
-    @property
-    def is_wrapper(self) -> bool:
-        """The command is not the agent itself, but something like `sh -c` or `docker run`."""
-        name = re.split(r"[/\\]", self.command[0])[-1].lower()
-        return name.removesuffix(".exe").removesuffix(".cmd") not in self.runtime.commands
 
     def refusal(self, plan: Plan | None) -> str | None:
         """Returns why a budget forbids another send, if one does."""
@@ -50,15 +34,9 @@ class Options(NamedTuple):
     def stopping_budgets(self) -> "list[Rule]":
         """Returns the budgets of the environment that would stop this command's sends."""
         labels = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0] | self.labels
-        return [
-            rule
-            for rule in configured_rules()
-            if rule.stop
-            and (
-                rule.kind != "label"
-                or (rule.key in labels and rule.value in (None, labels[rule.key]))
-            )
-        ]
+        covered = {*labels.items(), *((name, None) for name in labels)}
+        rules = (rule for rule in configured_rules() if rule.stop)
+        return [it for it in rules if it.kind != "label" or (it.key, it.value) in covered]
 
 
 def parse(argv: list[str]) -> Options:
@@ -100,15 +78,18 @@ def parse(argv: list[str]) -> Options:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         parser.error("give a command, such as: -- claude -p Hi --output-format json")
-    ci = _ci_job(os.environ) if options.ci else None
+    found = _ci_job(os.environ) if options.ci else {}
+    job = {name: check_label(name, value) for name, value in found.items() if value}
+    # On a metric, each value that changes from run to run would be a new series.
+    labels = {name: it for name, it in job.items() if ".run." not in name and ".ref." not in name}
     try:
         return Options(
             command,
             find_runtime(command, options.runtime, "--runtime"),
-            (ci.labels if ci else {}) | parse_options(options.label),
+            labels | parse_options(options.label),
             None if options.phase is None else check_name("--phase", options.phase),
             None if options.max_cost is None else _limit(options.max_cost),
-            ci,
+            job if options.ci else None,
             options.summary,
         )
     except ValueError as error:
@@ -124,53 +105,33 @@ def _limit(amount: str) -> "Rule":
     return rules[0]
 
 
-def _ci_job(env: Mapping[str, str]) -> CiJob:
-    """Reads a job's variables. The result is empty outside GitHub Actions and GitLab CI."""
+def _ci_job(env: Mapping[str, str]) -> dict[str, str | None]:
+    """Describes a job of GitHub Actions or GitLab CI, under OpenTelemetry's CI/CD and VCS names."""
     if env.get("GITHUB_ACTIONS") == "true":
-        return _github(env)
+        server, run = env.get("GITHUB_SERVER_URL"), env.get("GITHUB_RUN_ID")
+        owner, _, name = (path := env.get("GITHUB_REPOSITORY", "")).rpartition("/")
+        url = f"{server}/{path}/actions/runs/{run}" if server and path and run else None
+        return {
+            "vcs.owner.name": owner,
+            "vcs.repository.name": name,
+            "cicd.pipeline.name": env.get("GITHUB_WORKFLOW"),
+            "cicd.pipeline.task.name": env.get("GITHUB_JOB"),
+            "cicd.pipeline.run.id": run,
+            "cicd.pipeline.run.url.full": url,
+            # For a pull request, the second is `7/merge`.
+            "vcs.ref.head.name": env.get("GITHUB_HEAD_REF") or env.get("GITHUB_REF_NAME"),
+            "vcs.ref.head.revision": env.get("GITHUB_SHA"),
+        }
     if env.get("GITLAB_CI") == "true":
-        return _gitlab(env)
-    return CiJob({}, {})
-
-
-def _github(env: Mapping[str, str]) -> CiJob:
-    server, path, run = map(env.get, ["GITHUB_SERVER_URL", "GITHUB_REPOSITORY", "GITHUB_RUN_ID"])
-    owner, _, name = (path or "").rpartition("/")
-    labels = {
-        "vcs.owner.name": owner,
-        "vcs.repository.name": name,
-        "cicd.pipeline.name": env.get("GITHUB_WORKFLOW"),
-        "cicd.pipeline.task.name": env.get("GITHUB_JOB"),
-    }
-    ids = {
-        "cicd.pipeline.run.id": run,
-        "cicd.pipeline.run.url.full": server
-        and path
-        and run
-        and f"{server}/{path}/actions/runs/{run}",
-        # For a pull request, the second is `7/merge`.
-        "vcs.ref.head.name": env.get("GITHUB_HEAD_REF") or env.get("GITHUB_REF_NAME"),
-        "vcs.ref.head.revision": env.get("GITHUB_SHA"),
-    }
-    return CiJob(_known(labels), _known(ids))
-
-
-def _gitlab(env: Mapping[str, str]) -> CiJob:
-    labels = {
-        "vcs.owner.name": env.get("CI_PROJECT_NAMESPACE"),
-        "vcs.repository.name": env.get("CI_PROJECT_NAME"),
-        "cicd.pipeline.name": env.get("CI_PIPELINE_NAME"),
-        "cicd.pipeline.task.name": env.get("CI_JOB_NAME"),
-    }
-    ids = {
-        "cicd.pipeline.run.id": env.get("CI_PIPELINE_ID"),
-        "cicd.pipeline.run.url.full": env.get("CI_PIPELINE_URL"),
-        "cicd.pipeline.task.run.id": env.get("CI_JOB_ID"),
-        "vcs.ref.head.name": env.get("CI_COMMIT_REF_NAME"),
-        "vcs.ref.head.revision": env.get("CI_COMMIT_SHA"),
-    }
-    return CiJob(_known(labels), _known(ids))
-
-
-def _known(values: Mapping[str, str | None]) -> dict[str, str]:
-    return {name: check_label(name, value) for name, value in values.items() if value}
+        return {
+            "vcs.owner.name": env.get("CI_PROJECT_NAMESPACE"),
+            "vcs.repository.name": env.get("CI_PROJECT_NAME"),
+            "cicd.pipeline.name": env.get("CI_PIPELINE_NAME"),
+            "cicd.pipeline.task.name": env.get("CI_JOB_NAME"),
+            "cicd.pipeline.run.id": env.get("CI_PIPELINE_ID"),
+            "cicd.pipeline.run.url.full": env.get("CI_PIPELINE_URL"),
+            "cicd.pipeline.task.run.id": env.get("CI_JOB_ID"),
+            "vcs.ref.head.name": env.get("CI_COMMIT_REF_NAME"),
+            "vcs.ref.head.revision": env.get("CI_COMMIT_SHA"),
+        }
+    return {}

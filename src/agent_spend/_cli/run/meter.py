@@ -5,8 +5,6 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 
 from opentelemetry.context import attach
@@ -16,7 +14,6 @@ from agent_spend._api.phase import Phase, PhaseOutcome
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.notices import Notice
 from agent_spend._cli.export import Export
-from agent_spend._cli.run.arguments import CiJob
 from agent_spend._cli.run.summary import Summary
 from agent_spend._cli.run.supervisor import Job
 from agent_spend._engine import lifecycle
@@ -30,34 +27,35 @@ _CHECKS_TO_FIND_A_TURN = 8  # session files are read once a second
 
 
 def meter(job: Job) -> None:
-    with _warnings(held=job.quiet):
-        export = guarded(Export)(_span_attributes(job.options.ci))
-        price_file.configured()  # says now if the file is broken
-        recover_in_background()
-        summary = Summary() if job.options.summary else None
-        phase = _enter_scope(job, summary)
-        _read(job)
-        give_hint(job.plan)  # now, when no screen of the child's covers it
-        if phase is not None:
-            phase.set_outcome(_outcome(job))
-            phase.finish(None)
-        lifecycle.end_open()
-        if summary is not None:
-            guarded(summary.publish)(job.options.runtime.name, job.options.phase)
-        if export is not None:
-            export.finish(job.exited_at)
-
-
-@contextmanager
-def _warnings(*, held: bool) -> Iterator[None]:
-    handler: logging.Handler = logging.StreamHandler()
-    if held:
-        handler = MemoryHandler(1000, logging.CRITICAL, handler)
-    logging.getLogger().addHandler(handler)
+    warnings: logging.Handler = logging.StreamHandler()
+    if job.quiet:
+        warnings = MemoryHandler(1000, logging.CRITICAL, warnings)
+    logging.getLogger().addHandler(warnings)
     try:
-        yield
+        _meter(job)
     finally:
-        handler.flush()
+        warnings.flush()
+
+
+def _meter(job: Job) -> None:
+    if job.options.ci == {}:
+        warn_once("ci", "--ci adds nothing: neither GITHUB_ACTIONS nor GITLAB_CI is true")
+    ci, labels = job.options.ci or {}, job.options.labels
+    export = guarded(Export)({name: it for name, it in ci.items() if name not in labels})
+    price_file.configured()  # says now if the file is broken
+    recover_in_background()
+    summary = Summary() if job.options.summary else None
+    phase = _enter_scope(job, summary)
+    _read(job)
+    give_hint(job.plan)  # now, when no screen of the child's covers it
+    if phase is not None:
+        phase.set_outcome(_outcome(job))
+        phase.finish(None)
+    lifecycle.end_open()
+    if summary is not None:
+        guarded(summary.publish)(job.options.runtime.name, job.options.phase)
+    if export is not None:
+        export.finish(job.exited_at)
 
 
 def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
@@ -74,12 +72,6 @@ def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
     phase = Phase(job.options.phase, job.launch.started_ns)
     attach(phase.context)
     return phase
-
-
-def _span_attributes(ci: CiJob | None) -> Mapping[str, str]:
-    if ci is not None and not any(ci):
-        warn_once("ci", "--ci adds nothing: neither GITHUB_ACTIONS nor GITLAB_CI is true")
-    return {} if ci is None else ci.run
 
 
 def _read(job: Job) -> None:

@@ -1,12 +1,12 @@
 """Prints the cost for `--summary`. It needs no collector and no ledger."""
 
 import os
-import re
 from collections import Counter
 from math import inf
 from pathlib import Path
 
 from agent_spend._cli.run.child import say
+from agent_spend._cli.tables import escaped
 from agent_spend._cli.terminal import printable
 from agent_spend._engine.allowance import Allowance, Limits
 from agent_spend._model.budgets import money
@@ -62,13 +62,8 @@ class Summary(Allowance):
 
     def _markdown(self, name: str) -> str:
         """Begins with an empty line, because the file may hold what others wrote."""
-        lines = ["", "", f"**agent-spend:** {_text(name)} {_text(self._sentences())}", ""]
+        lines = ["", "", f"**agent-spend:** {escaped(name)} {escaped(self._sentences())}", ""]
         if rows := self._by_model.most_common():
             lines += ["| Model | Cost |", "|---|--:|"]
-            lines += [f"| {_text(model)} | {_text(money(cost))} |" for model, cost in rows]
+            lines += [f"| {escaped(model)} | {escaped(money(cost))} |" for model, cost in rows]
         return "\n".join([*lines, ""])
-
-
-def _text(plain: str) -> str:
-    """Escapes Markdown, and also dollar signs, which GitHub takes for a formula."""
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(plain))

@@ -13,10 +13,10 @@ from agent_spend._cli.run import child
 from agent_spend._cli.run.arguments import Options
 from agent_spend._cli.run.signals import Forwarder
 from agent_spend._cli.run.streams import Inbox, InputCopier, OutputCopier
-from agent_spend._cli.run.terminal import Terminal
 from agent_spend._contract.runtime import Launch, Plan
 from agent_spend._engine import preflight
 from agent_spend._sources.interrupter import Interrupter
+from agent_spend._sources.registry import is_own_program
 
 _METER_SECONDS = 30.0
 _BROKEN_PIPE = () if sys.platform == "win32" else (-signal.SIGPIPE, 128 + signal.SIGPIPE)
@@ -45,7 +45,7 @@ class Job:
         self.refusal: str | None = None
         """Why a budget stopped the child, or kept a prompt from it."""
 
-    def supervise(self, terminal: Terminal | None, meter: Callable[["Job"], None]) -> int:
+    def supervise(self, terminal: child.Terminal | None, meter: Callable[["Job"], None]) -> int:
         """Returns the code to exit with. A signal is negative."""
         output = self._copy_streams()
         signals = Forwarder(self._process)
@@ -90,7 +90,7 @@ class Job:
     def _describe_stop(self, reason: str) -> str:
         if self.interrupter.survivors:
             return reason
-        if self.options.is_wrapper:
+        if not is_own_program(self.options.runtime, self.options.command[0]):
             return (
                 "the command was stopped (an agent in a container or on another machine may still"
                 f" be running): {reason}"

@@ -54,8 +54,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _save_variables() -> Iterator[str]:
     """Copies this shell's settings into the settings file, since the watcher has no shell."""
+    from agent_spend._engine import webhook  # `status` loads this package, and needs no engine
+
     if mistakes := read_budgets(os.environ.get(BUDGETS, ""))[1]:
         raise SetupError(f"{BUDGETS} cannot be read: {'; '.join(mistakes)}")
+    if mistake := webhook.url_mistake(webhook.configured_url()):
+        raise SetupError(f"{webhook.SETTING} cannot be used: {mistake}")
     path, saved = Path(settings_file.path()), settings_file.read()[0]
     given = {
         name: settings_file.with_full_path(name, unquoted(value), str(Path.cwd()))
