@@ -80,7 +80,8 @@ def test_what_waits_is_counted_answered_and_written_once(fault, ledger):
     ledger.close()
     with closing(Ledger(open_store())) as adopter:
         [left] = adopter.adopt()
-    assert (left.row.cost, left.mark, [it.event.key for it in left.charges]) == (20, "m", ["own"])
+    assert (left.row.cost, left.progress) == (20, "m")
+    assert [it.event.key for it in left.charges] == ["own"]
 
 
 @pytest.mark.slow

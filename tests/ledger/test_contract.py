@@ -31,7 +31,7 @@ def test_an_inherited_total_only_sets_the_baseline(store, ledger):
 
 
 def test_what_was_recorded_without_a_total_is_taken_off_the_next(store, ledger):
-    first, killed = total(10), entry(own=3, credit=3, credit_estimated=True, reason="no_result")
+    first, killed = total(10), entry(own=3, ahead=3, ahead_estimated=True, reason="no_result")
     assert costs(ledger, first, killed, total(20), total(21)) == [10, 3, 7, 1]
     assert [found.estimated for found in store.history(*EVER)] == [False, False, True, False]
 
@@ -117,8 +117,8 @@ def random_claim(chance, scale):
         floor=chance.choice([0, amount()]),
         fallback=sometimes(),
         last=sometimes() if first is None else amount(),
-        credit=chance.choice([0, amount()]),
-        credit_estimated=chance.random() < 0.3,
+        ahead=chance.choice([0, amount()]),
+        ahead_estimated=chance.random() < 0.3,
         resumed=chance.random() < 0.5,
         restarts=chance.random() < 0.7,
         saved_state=chance.choice([None, None, "", str(amount())]),

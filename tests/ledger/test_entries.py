@@ -196,4 +196,4 @@ def test_only_the_first_caller_gets_a_marker_until_it_expires(store):
 
 def test_a_total_from_next_year_does_not_overtake_later_sends(ledger):
     ahead = total(10)._replace(at_us=(time.time_ns() + 365 * DAY_NS) // 1000)
-    assert costs(ledger, ahead, entry(own=2, credit=2), total(15), total(4)) == [10, 2, 3, 4]
+    assert costs(ledger, ahead, entry(own=2, ahead=2), total(15), total(4)) == [10, 2, 3, 4]

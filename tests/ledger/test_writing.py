@@ -72,9 +72,9 @@ def test_the_work_for_a_report_does_not_grow_with_its_send(exported, monkeypatch
 
 
 def test_a_send_that_cannot_be_written_spoils_no_other(exported, monkeypatch, caplog):
-    row_of = writer.row_of
+    row_of = writer._row_of
     monkeypatch.setattr(
-        writer, "row_of", lambda id_, it, *rest: row_of(id_, it.runtime != "bad" and it, *rest)
+        writer, "_row_of", lambda id_, it, *rest: row_of(id_, it.runtime != "bad" and it, *rest)
     )
     with ExitStack() as sends:
         for runtime in "acme", "bad", "other":

@@ -87,7 +87,7 @@ def _exports_are_stuck(store: Store) -> bool:
 
     def unconfirmed(ids: Iterable[str]) -> list[str]:
         sends = patiently(lambda: store.read(Wanted(tuple(ids)))).sends
-        return [it for it, send in sends.items() if send.pending and send.mark is not None]
+        return [it for it, send in sends.items() if send.pending and send.progress is not None]
 
     deadline = time.monotonic() + _RUNNING_SECONDS
     waiting = unconfirmed([*patiently(lambda: store.tables([UNDELIVERED]))[0]][:_SAMPLE])

@@ -133,7 +133,7 @@ class Engine:
         self.stoppable = {send: by for send, by in self.stoppable.items() if not send.ended}
         self._stopping = {send: due for send, due in self._stopping.items() if not send.ended}
         running = [send for send in self.stoppable if send not in self._stopping]
-        for send, name, refusal in self.limits.overdrawn(running):
+        for send, name, refusal in self.limits.over_limit(running):
             self._stopping[send] = _Stop(name, refusal)
         now = time.monotonic()
         for send, stop in self._stopping.items():

@@ -94,7 +94,7 @@ class Limits:
                 refusal = refusal or allowance.used_up(_billing(send))
         return refusal or next(_own_limits(send), None)
 
-    def overdrawn(self, sends: Iterable[Send]) -> Iterator[tuple[Send, str, BudgetExceeded]]:
+    def over_limit(self, sends: Iterable[Send]) -> Iterator[tuple[Send, str, BudgetExceeded]]:
         """Yields each of the sends that a budget stops, with its name and the error to raise."""
         running = dict.fromkeys(sends)
         idle = {it: was for it, was in self._checked.items() if it in running and it.record is was}

@@ -24,8 +24,8 @@ from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import Recovered, is_watched
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import Nested, Started
-from agent_spend._model.evidence import Evidence
 from agent_spend._model.record import Record, split
+from agent_spend._model.send_events import SendEvents
 
 _MAX_LATE = 10_000
 
@@ -172,7 +172,7 @@ class Recorder:
         self.open.pop(send_id, None)
         is_confirmed = _end_spans(send, record)
         spent = send.with_all_requests(record)
-        send.evidence = Evidence()
+        send.evidence = SendEvents()
         for phase in scope.phases:
             phase.open.discard(send_id)
             phase.add(record, innermost=phase is scope.phases[-1])
@@ -187,7 +187,7 @@ class Recorder:
         if self.writer.is_open:
             ledger = self.writer.ledger
             if shares := send.shares():
-                send.output.counters.watch_budgets(shared_budgets.after(ledger, shares, record))
+                send.output.counters.watch_budgets(shared_budgets.after(ledger, shares))
             if ledger.waiting(send.ledger_id):
                 self._late.put(send.ledger_id, send)
         for other in self._spending.get(send.session, ()):  # its baseline has moved

@@ -15,7 +15,7 @@ from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Exported, Pending
 from agent_spend._model.counting import Progress
 from agent_spend._model.events import Charge, Ended, Event, SendInfo, Unmetered
-from agent_spend._model.notes import read_notes
+from agent_spend._model.send_events import read_notes
 from agent_spend._model.usage import Report
 
 Recover = Callable[[str, SendInfo], Iterable[Report | Event]]
@@ -106,7 +106,7 @@ def revive(
 ) -> Send | None:
     """Rebuild an adopted send as its process left it."""
     try:
-        (started, events), progress = read_notes(pending.notes), Progress.loads(pending.mark)
+        (started, events), progress = read_notes(pending.notes), Progress.loads(pending.progress)
     except (ValueError, TypeError, LookupError):
         warn_once("notes", "a dead process's send is damaged in the ledger, and is left out")
         engine.writer.ledger.post([Exported(pending.send_id)])

@@ -32,9 +32,9 @@ from agent_spend._model.events import (
     Started,
     Trace,
 )
-from agent_spend._model.evidence import Evidence
 from agent_spend._model.record import Record
 from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._model.send_events import SendEvents
 from agent_spend._model.tally import is_about_cost
 from agent_spend._model.usage import Report, Usage, charge_of, check, events_of, id_text
 from agent_spend._pricing.charges import priced, priced_total
@@ -67,7 +67,7 @@ class Send:
         self.stopped_by: str | None = None
 
         self.about = SendInfo()
-        self.evidence = Evidence()
+        self.evidence = SendEvents()
         """All its reports but those in `about`."""
         self.has_evidence = self.ended = False
         self._on_change = on_change

@@ -20,7 +20,6 @@ from agent_spend._ledger.totals import (
 )
 from agent_spend._model import billing
 from agent_spend._model.budgets import Share, assumed_account, key_account, money
-from agent_spend._model.record import Record
 from agent_spend._model.refusal import BudgetExceeded
 
 _MAX_WARNED = 10_000
@@ -77,7 +76,7 @@ def read(ledger: Ledger, shares: Sequence[Share], *, admitting: bool = False) ->
     return [use_in(page, share, certain=certain) for share in shares]
 
 
-def after(ledger: Ledger, shares: Sequence[Share], record: Record) -> list[Use]:
+def after(ledger: Ledger, shares: Sequence[Share]) -> list[Use]:
     """Returns the use of the budgets that a send has just added to, without asking the store."""
     page = ledger.last_known(wanted_for(shares)) if shares else Page()
     return [use_in(page, share, certain=False) for share in shares]

@@ -6,17 +6,28 @@ ledger refuses the entry, and it is written again without that request.
 
 import time
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.records import record_of, row_of
 from agent_spend._engine.send import Send
 from agent_spend._ledger import open_store
-from agent_spend._ledger.entries import Closing, Destination, Open, Receipt, Recovered
+from agent_spend._ledger.entries import Closing, Destination, Open, Receipt, Recovered, Row
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.events import FREE, Charge, Event, Nested, Numbered, SendTotal, SessionTotal
-from agent_spend._model.notes import write_notes
-from agent_spend._model.record import UNKNOWN_MODEL, Record
+from agent_spend._model.events import (
+    FREE,
+    Charge,
+    Ended,
+    Event,
+    Nested,
+    Numbered,
+    SendTotal,
+    SessionTotal,
+    Started,
+)
+from agent_spend._model.parts import parts_of
+from agent_spend._model.record import UNKNOWN_MODEL, Record, Tokens, split
+from agent_spend._model.send_events import write_notes
 from agent_spend._model.tally import Tally, less_nested, tally
 from agent_spend._model.totals import Session, Settlement, settle
 
@@ -90,7 +101,7 @@ class LedgerWriter:
         )
         if send.ended:
             found = self._tally(send)
-            row = row_of(send_id, started, found, now_ns)
+            row = _row_of(send_id, started, found, now_ns)
             at_us = (now_ns if send.inherited is None else row.ended_ns) // 1000
             return _Draft(
                 Closing(send_id, row, found.claim, at_us, *common, _unpriced(found)), found
@@ -98,7 +109,7 @@ class LedgerWriter:
         found, so_far = self.cost_so_far(send)
         if found.claim.first is not None and so_far.cost:
             so_far = so_far._replace(cost=max(found.claim.own or 0, so_far.cost - shared(send)))
-        row = row_of(send_id, started, found, now_ns).settled(so_far)
+        row = _row_of(send_id, started, found, now_ns).settled(so_far)
         return _Draft(Open(send_id, started.started_ns, row, *common), found, so_far)
 
     def _tally(self, send: Send) -> Tally:
@@ -141,4 +152,57 @@ def _record(send: Send, draft: _Draft, receipt: Receipt) -> Record | None:
     settlement = so_far or receipt.settlement
     if receipt.lost or settlement is None:
         return None
-    return record_of(send.started, draft.found, draft.entry.row, settlement)
+    return _record_of(send.started, draft.found, draft.entry.row, settlement)
+
+
+def _row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
+    """Returns a send's row. One that is still open is described as if it had died now."""
+    ended_ns = found.ended.at_ns if found.ended else now_ns
+    return Row(
+        ended_ns=ended_ns,
+        runtime=started.runtime,
+        session_id=found.about.session_id,
+        phase=started.phase,
+        labels=started.labels,
+        weights=found.weights,
+        outcome=found.ended.outcome if found.ended else "died",
+        unprompted=started.unprompted,
+        reason=found.reason or (None if found.ended else "no_result"),
+        estimated=found.estimated,
+        send_id=send_id,
+        billing=found.about.billing or started.billing,
+        provider=found.about.provider,
+        parts=parts_of(found, started.started_ns, ended_ns),
+        project=found.about.project,
+        branch=found.about.branch or None,
+    )
+
+
+def _record_of(started: Started, found: Tally, row: Row, settlement: Settlement) -> Record:
+    row, ended = row.settled(settlement), found.ended or Ended("died")
+    spent = None if row.session_id is None or settlement.in_doubt else settlement.session.spent
+    failed = row.outcome in ("failed", "died")
+    return Record(
+        runtime=row.runtime,
+        session_id=row.session_id,
+        model=found.about.model,
+        provider=found.about.provider,
+        outcome=row.outcome,
+        error_type=ended.error_type or (row.outcome if failed else None),
+        reason=row.reason,
+        cost=row.cost,
+        estimated=row.estimated or (settlement.no_baseline and found.fallback_estimated),
+        cost_by_model={} if row.cost is None else split(row.cost, row.weights),
+        tokens_by_model=found.tokens,
+        tokens=reduce(Tokens.plus, found.tokens.values()) if found.tokens else None,
+        session_cost=spent if spent or row.cost is not None else None,
+        reported_total=found.claim.last,
+        unprompted=row.unprompted,
+        phase=row.phase,
+        labels=row.labels,
+        started_ns=started.started_ns,
+        ended_ns=row.ended_ns,
+        stopped_by=ended.stopped_by,
+        traced_elsewhere=bool(found.about.traced_elsewhere),
+        billing=row.billing,
+    )

@@ -241,9 +241,9 @@ class _Recovered(Telemetry):
             tracers = providers.sharing_processor(stored["traces"], extra, route.spans.processor)
         if route.metrics is not None:
             resource = stored["metrics"]
-            if not ("command" in stored and any(Progress.loads(it.mark).first for it in sends)):
+            if not ("command" in stored and any(Progress.loads(it.progress).first for it in sends)):
                 # The same sends give the same id, so an export that is repeated counts once.
-                state = sorted((it.send_id, Progress.loads(it.mark).counted) for it in sends)
+                state = sorted((it.send_id, Progress.loads(it.progress).counted) for it in sends)
                 resource[names.INSTANCE] = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(state)))
             meters = providers.sharing_exporter(resource, route.metrics.exporter)
         super().__init__(tracers, meters, Metrics(meters.get_meter(names.SCOPE, __version__)))

@@ -237,8 +237,8 @@ def _as_exported(claim: Claim, settlement: Settlement) -> Claim:
     return Claim(
         own=settlement.cost,
         last=None if claim.last is None else session.total,
-        credit=claim.credit if claim.last is None else session.credit,
-        credit_estimated=session.credit_estimated,
+        ahead=claim.ahead if claim.last is None else session.ahead,
+        ahead_estimated=session.ahead_estimated,
         resumed=claim.resumed,
         saved_state=claim.saved_state,
         began_us=claim.began_us,

@@ -129,10 +129,10 @@ class Closing(NamedTuple):
 
 
 class Counted(NamedTuple):
-    """Says how much of a pending send has been delivered. The ledger does not read the `mark`."""
+    """Says how much of a pending send has been delivered, in a form that only the engine reads."""
 
     send_id: str
-    mark: str
+    progress: str
 
 
 class Exported(NamedTuple):
@@ -169,7 +169,7 @@ class Pending(NamedTuple):
     notes: str
     accounts: tuple[Account, ...]
     charges: tuple[Numbered, ...]
-    mark: str | None
+    progress: str | None
     settlement: Settlement | None
     """Set if it was closed."""
     destination: Destination | None = None

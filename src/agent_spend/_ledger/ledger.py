@@ -305,7 +305,7 @@ class Ledger:
         return [
             Pending(
                 *(send_id, it.row, it.notes, it.accounts, tuple(charges[send_id])),
-                *(it.mark, it.settlement, it.destination if turn is None else self.destination),
+                *(it.progress, it.settlement, it.destination if turn is None else self.destination),
             )
             for send_id, it in sorted(ours.items(), key=lambda item: item[1].row.ended_ns)
         ]

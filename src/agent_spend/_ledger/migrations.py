@@ -106,7 +106,7 @@ class _Batch:
             self._subscriptions[key] += row.cost or 0
 
     def pending(self, send_id: str, kept: str | bytes) -> None:
-        owner, pending, _, started_ns, fields, notes, old, mark, settled = json.loads(kept)
+        owner, pending, _, started_ns, fields, notes, old, progress, settled = json.loads(kept)
         if not pending or fields is None:
             return
         row, keyed = _row(fields), tuple[Account, ...]()
@@ -118,7 +118,7 @@ class _Batch:
                 if not (charged_only and row.billing == "subscription"):
                     self.account(name, -(row.cost or 0))  # the old account has its cost so far
         self._changes.sends[send_id] = StoredSend(
-            owner, row, True, started_ns, _notes(notes), keyed, mark, settlement
+            owner, row, True, started_ns, _notes(notes), keyed, progress, settlement
         )
         if settlement is None:
             self._changes.totals.add_open(row, keyed)

@@ -21,7 +21,7 @@ class StoredSend(NamedTuple):
     started_ns: int = 0
     notes: str = ""
     accounts: tuple[Account, ...] = ()
-    mark: str | None = None
+    progress: str | None = None
     settlement: Settlement | None = None
     destination: Destination | None = None
     adopted: bool = False

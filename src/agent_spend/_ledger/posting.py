@@ -36,7 +36,7 @@ class Posting:
             return self._write(entry, send) if send is None or send.is_open else self._repeat(send)
         if send is not None and send.pending:
             if isinstance(entry, Counted):
-                self._store(entry.send_id, send._replace(mark=entry.mark))
+                self._store(entry.send_id, send._replace(progress=entry.progress))
             else:
                 self.finish(entry.send_id)
         return Receipt()
@@ -82,7 +82,9 @@ class Posting:
         if before is not None:
             page.changes.totals.add_open(before.row, before.accounts, -1)
             destination = before.destination if before.adopted else entry.destination
-            send = send._replace(mark=before.mark, adopted=before.adopted, destination=destination)
+            send = send._replace(
+                progress=before.progress, adopted=before.adopted, destination=destination
+            )
         if isinstance(entry, Closing):
             return Receipt(settlement=self._close(entry, send))
         page.changes.totals.add_open(entry.row, entry.accounts)

@@ -247,13 +247,13 @@ class Store(ABC):
         """Returns True to only one caller with this name, in any process, until `seconds` pass."""
         address, now_us, writes = (MARKERS, digest(name)), time.time_ns() // 1000, Writes()
 
-        def mark(found: Found) -> Writes:
+        def set_if_expired(found: Found) -> Writes:
             if (decode(found.records.get(address, b""), int) or 0) <= now_us:
                 expires_us = now_us + round(seconds * 10**6)
                 writes.records[address] = encode(expires_us), expires_us
             return writes
 
-        self.transact([address], mark)
+        self.transact([address], set_if_expired)
         return bool(writes.records)
 
     def set_markers(self, names: Sequence[str], seconds: float) -> None:
@@ -367,4 +367,4 @@ def _closed(send_id: str, value: bytes) -> StoredSend | None:
 def _session(value: bytes) -> Session:
     """Decodes a session. A damaged one is known to exist, but has no baseline."""
     it = decode(value, Session) or Session()
-    return it if min(it.spent, it.total or 0, it.credit, it.total_at_us) >= 0 else Session()
+    return it if min(it.spent, it.total or 0, it.ahead, it.total_at_us) >= 0 else Session()

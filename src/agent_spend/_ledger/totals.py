@@ -122,7 +122,6 @@ def accounts_of(row: Row, accounts: Iterable[Account]) -> list[Account]:
     return [*found, session_account(*row.session)] if row.session else found
 
 
-@lru_cache(maxsize=4096)
 def series_id(series: Series) -> str:
     return digest(tuple(series))
 

@@ -94,14 +94,8 @@ def _target(name: str, value: str, limit: int, per: Period | None) -> Rule:
 
 
 def _with_option(rule: Rule, option: str) -> Rule:
-    if option.replace("_", "-") == "warn-only":
-        return rule._replace(warn_only=True)
-    if option.replace("_", "-") == "fail-closed":
-        return rule._replace(fail_closed=True)
-    if option.replace("_", "-") == "charged-only":
-        return rule._replace(charged_only=True)
-    if option == "stop":
-        return rule._replace(stop=True)
+    if option.replace("_", "-") in _SWITCHES:
+        return rule._replace(**{option.replace("-", "_"): True})  # type: ignore[arg-type]
     if found := _ASSUMED.fullmatch(option):
         if _nanos(found) > MAX_USD * NANOS_PER_USD:
             raise ValueError(f"an unmetered send can count for ${MAX_USD:,} at most")

@@ -5,8 +5,8 @@ are part of the ledger's format: a new one goes last and has a default.
 """
 
 from binascii import b2a_base64
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, lru_cache
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -51,7 +51,8 @@ def storable(text: str) -> str:
     return encodable.replace("\0", "\\x00")
 
 
-def digest(value: object) -> str:
+@lru_cache(maxsize=8192)
+def digest(value: Hashable) -> str:
     """Returns 12 characters that identify a string, or plain tuples of strings and numbers."""
     hashed = blake2b(ascii(value).encode(), digest_size=9).digest()
     return b2a_base64(hashed, newline=False).decode()

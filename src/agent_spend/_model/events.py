@@ -1,6 +1,6 @@
 """Defines the events that describe a send. An event is made once, and then only read.
 
-Decoders and adapters make events. `evidence` keeps them, and `tally` turns them into a cost.
+Decoders and adapters make events. `send_events` keeps them, and `tally` turns them into a cost.
 Money is in nanodollars.
 """
 

@@ -151,7 +151,7 @@ class _Sums:
             self._total(event.amount, event.discount)
 
     def claim(self, about: SendInfo) -> Claim:
-        credit = _Subtotal() if about.covered_later is False else self.tail
+        ahead = _Subtotal() if about.covered_later is False else self.tail
         return Claim(
             own=self.own.joined(self.tail).cost,
             first=self._first,
@@ -159,8 +159,8 @@ class _Sums:
             floor=self.covered.reported,
             fallback=self.covered.cost,
             last=self._last,
-            credit=credit.cost or 0,
-            credit_estimated=bool(credit.cost) and credit.estimated,
+            ahead=ahead.cost or 0,
+            ahead_estimated=bool(ahead.cost) and ahead.estimated,
             resumed=about.resumed is True,
             restarts=about.restarts is not False,
             saved_state=about.saved_state,

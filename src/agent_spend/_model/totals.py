@@ -21,9 +21,9 @@ class Session(NamedTuple):
     """The cost of all its closed sends."""
     total: int | None = None
     """The runtime's last running total."""
-    credit: int = 0
+    ahead: int = 0
     """Dollars that are recorded, but that no running total has included yet."""
-    credit_estimated: bool = False
+    ahead_estimated: bool = False
     saved_state: str | None = None
     """See `SendInfo.saved_state`."""
     total_at_us: int = 0
@@ -49,9 +49,9 @@ class Claim(NamedTuple):
     """All that is known of what the totals cover, for when there is no baseline."""
     last: int | None = None
     """The running total to remember."""
-    credit: int = 0
+    ahead: int = 0
     """The part of `own` that a later total will cover."""
-    credit_estimated: bool = False
+    ahead_estimated: bool = False
     resumed: bool = False
     """The session began before this send, so a total that the ledger never saw is inherited."""
     restarts: bool = True
@@ -86,25 +86,25 @@ def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = F
     began_us = at_us if claim.began_us is None else claim.began_us
     if began_us < session.total_at_us and _falls(session.total, claim):
         return _settle_overtaken(session, claim, at_us)
-    if at_us < session.total_at_us and claim.last is None and claim.credit and session.subtracted:
-        cost = max(0, (claim.own or 0) - claim.credit)  # a later send's total has paid for the rest
+    if at_us < session.total_at_us and claim.last is None and claim.ahead and session.subtracted:
+        cost = max(0, (claim.own or 0) - claim.ahead)  # a later send's total has paid for the rest
         return Settlement(session._replace(spent=session.spent + cost), cost, no_baseline=True)
     return _settle_in_turn(session, claim, at_us)
 
 
 def _settle_in_turn(session: Session, claim: Claim, at_us: int) -> Settlement:
-    cost, first, credit = claim.own, claim.first, session.credit
+    cost, first, ahead = claim.own, claim.first, session.ahead
     no_baseline = estimated = False
     increase = None if first is None else _increase(session.total, first, claim)
     if increase is not None:
         if _falls(session.total, claim):
-            credit = 0  # the total that would have covered it is gone
-        derived = max(claim.floor, increase - credit)
-        estimated = session.credit_estimated and credit > 0
-        credit += derived - increase
+            ahead = 0  # the total that would have covered it is gone
+        derived = max(claim.floor, increase - ahead)
+        estimated = session.ahead_estimated and ahead > 0
+        ahead += derived - increase
         cost = (cost or 0) + derived
     elif claim.last is not None:
-        credit = 0
+        ahead = 0
         if first is not None:
             cost, no_baseline = known_cost(claim), True
     if claim.last is not None:
@@ -115,8 +115,8 @@ def _settle_in_turn(session: Session, claim: Claim, at_us: int) -> Settlement:
         )
     session = session._replace(
         spent=session.spent + (cost or 0),
-        credit=credit + claim.credit,
-        credit_estimated=(session.credit_estimated and credit > 0) or claim.credit_estimated,
+        ahead=ahead + claim.ahead,
+        ahead_estimated=(session.ahead_estimated and ahead > 0) or claim.ahead_estimated,
         saved_state=session.saved_state if claim.saved_state is None else claim.saved_state,
     )
     return Settlement(session, cost, no_baseline, estimated)
@@ -154,10 +154,10 @@ def _settle_exported(session: Session, claim: Claim) -> Settlement:
     If the later send was charged for this one too, the next increase gives that back.
     """
     cost = known_cost(claim)
-    charged_twice = claim.credit if claim.last is None else cost or 0
+    charged_twice = claim.ahead if claim.last is None else cost or 0
     session = session._replace(spent=session.spent + (cost or 0))
     if session.subtracted and charged_twice:
-        session = session._replace(credit=session.credit + charged_twice, credit_estimated=True)
+        session = session._replace(ahead=session.ahead + charged_twice, ahead_estimated=True)
     return Settlement(session, cost, claim.first is not None)
 
 

@@ -1,19 +1,37 @@
 """Holds the events of one send, and counts a request once however often it is reported.
 
 Between sends the ledger does that, by giving each request's key to one send only.
+
+A pending send's events are stored as JSON *notes*, for the process that may have to finish it.
+Another release may read them, so fields go by name, and one that is unknown is ignored.
 """
 
+import json
 from bisect import bisect
+from collections.abc import Iterable
 from operator import attrgetter
+from typing import Any, get_args
 
-from agent_spend._model.events import Charge, Event, Nested, Numbered, SessionTotal, Unmetered
+from agent_spend._model.events import (
+    Charge,
+    Event,
+    Nested,
+    Numbered,
+    SendTotal,
+    SessionTotal,
+    Started,
+    Trace,
+    Unmetered,
+)
 from agent_spend._model.parts import QUARTER_HOUR_NS
+from agent_spend._model.record import Tokens
 from agent_spend._model.totals import MAX_SEND_COST
 
 _PLACE = attrgetter("place")
+_KINDS = {kind.__name__: kind for kind in get_args(Event)}
 
 
-class Evidence:
+class SendEvents:
     """Events must be added in the order of their places."""
 
     def __init__(self) -> None:
@@ -96,3 +114,34 @@ def _plus(one: Charge, other: Charge) -> Charge:
         tokens=one.tokens and other.tokens and one.tokens.plus(other.tokens),
         cost=one.cost and other.cost and one.cost + other.cost,
     )
+
+
+def write_notes(started: Started, events: Iterable[Numbered]) -> str:
+    entries = [(place, type(event).__name__, _fields(event)) for place, event in events]
+    return json.dumps({"started": _fields(started), "facts": entries}, separators=(",", ":"))
+
+
+def read_notes(notes: str) -> tuple[Started, list[Numbered]]:
+    found = json.loads(notes)
+    started: Started = _make(Started, found["started"])
+    started = started._replace(
+        labels=tuple((name, value) for name, value in started.labels),
+        trace=started.trace and Trace(*started.trace),
+    )
+    known = (entry for entry in found["facts"] if entry[1] in _KINDS)
+    return started, [Numbered(place, _make(_KINDS[kind], fields)) for place, kind, fields in known]
+
+
+def _fields(value: Event | Started) -> dict[str, Any]:
+    if isinstance(value, SendTotal):
+        return {"parts": [_fields(part) for part in value.parts]}
+    defaults = value._field_defaults
+    return {k: v for k, v in value._asdict().items() if k not in defaults or v != defaults[k]}
+
+
+def _make(kind: Any, fields: dict[str, Any]) -> Any:
+    if kind is SendTotal:
+        return SendTotal(tuple(_make(Charge, part) for part in fields["parts"]))
+    if kind is Charge and fields.get("tokens"):
+        fields["tokens"] = Tokens(*fields["tokens"])
+    return kind(**{name: value for name, value in fields.items() if name in kind._fields})
