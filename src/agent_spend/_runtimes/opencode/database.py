@@ -10,23 +10,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from agent_spend._runtimes.opencode.history import SHELL_COMMAND, History, Idle, UserMessage, Window
-from agent_spend._runtimes.opencode.messages import (
-    ABORTED,
-    Request,
-    error_name,
-    millis,
-    read_step_2,
-)
+from agent_spend._runtimes.opencode import messages
+from agent_spend._runtimes.opencode.history import History
+from agent_spend._runtimes.opencode.messages import STEP_TYPES_2, Request, Step, millis
 from agent_spend.plugin import home_folder
 from agent_spend.plugin.tools import parse, read_sqlite, text, usd, warn_once
 
 T = TypeVar("T")
 Env = Mapping[str, str]
 
-_TABLES = {"session": ("message", "part"), "session_v2": ("session_message",)}
+SETTINGS = ("HOME", "USERPROFILE", "XDG_DATA_HOME", "OPENCODE_DB")
+"""The variables that say where the database is."""
+_TABLES = {"session_v2": ("session_message",), "session": ("message", "part")}
 """For each release, its table of sessions, and its others with that of the messages first."""
 _MAX_BYTES = 8 << 20
 
@@ -37,7 +34,11 @@ _FAMILY = """
     SELECT id FROM family
 """
 _ACTIVITY = """
-    SELECT id, parent_id, (SELECT max(time_created) FROM {1} WHERE session_id = {0}.id) FROM {0}
+    WITH RECURSIVE family(root, id) AS (
+        SELECT id, id FROM {0} WHERE parent_id IS NULL OR parent_id NOT IN (SELECT id FROM {0})
+        UNION SELECT root, child.id FROM {0} AS child JOIN family ON parent_id = family.id
+    )
+    SELECT root, (SELECT max(time_created) FROM {1} WHERE session_id = family.id) FROM family
 """
 _PROMPTS = {
     "session": """
@@ -68,7 +69,7 @@ _PARTS_1 = f"""
     WHERE message_id = ? AND (
         length(CAST(data AS BLOB)) < 4096
             AND (instr(data, '"type":"step-') OR instr(data, '"compaction')
-                OR instr(data, '"text":"{SHELL_COMMAND}"'))
+                OR instr(data, '"text":"{messages.SHELL_COMMAND}"'))
         OR instr(substr(data, 1, 256), '"tool":"task"') AND instr(data, '"background":true')
         OR instr(substr(data, 1, 256), '"status":"error"') AND instr(data, '"error":"The user ')
     ) ORDER BY id
@@ -84,7 +85,6 @@ _TOTALS_2 = """
         tokens_cache_write
     FROM session_v2 WHERE id = ? AND fork_session_id IS NULL AND version NOT LIKE '1.%'
 """
-_STEPS_2 = ("assistant", "compaction")
 _EVENTS_BETWEEN_TURNS = 10
 """A row's `seq` counts the session's events. Three or four lie between two turns, and at least
 twelve if another turn was undone there."""
@@ -114,42 +114,40 @@ class Database:
             message = "spend in %r may be missed: this agent-spend does not know that OpenCode"
             warn_once(("opencode schema", path), message, str(path))
 
-    def has(self, session_id: str) -> bool:
-        queries = (f"SELECT 1 FROM {table} WHERE id = ?" for table in self.releases)
-        return any(self._ask(query, (session_id,)).fetchone() for query in queries)
+    def rows(self, query: str, *values: object) -> list[Any]:
+        """Ask each release. In the query, {0} stands for its sessions, and {1} for its messages."""
+        queries = (query.format(table, *_TABLES[table]) for table in self.releases)
+        return [row for one in queries for row in self._ask(one, values)]
 
-    def history(self, session_id: str, window: Window) -> History | None:
-        """Read a session and its descendants. Return None if the database does not have it."""
-        history = History(session_id, whole=True)
-        for table in self.releases:
-            found = self._ask(f"SELECT * FROM {table} WHERE id = ?", (session_id,))
-            if (row := found.fetchone()) is None:
-                continue
-            session = dict(zip((column[0] for column in found.description), row, strict=True))
+    def tables_with(self, session_id: str) -> list[str]:
+        return [name for (name,) in self.rows("SELECT '{0}' FROM {0} WHERE id = ?", session_id)]
+
+    def fill(self, history: History) -> bool:
+        """Read what is new in a session and its descendants. Return False if it is not here.
+
+        An upgrade copies OpenCode 1's rows with their ids, less some costs. The originals count,
+        so they are read last.
+        """
+        tables = self.tables_with(history.session_id)
+        for table in tables[:1]:
+            found = self._ask(f"SELECT * FROM {table} WHERE id = ?", (history.session_id,))
+            session = dict(zip((it[0] for it in found.description), found.fetchone(), strict=True))
             history.created = millis(session.get("time_created")) or 0
             history.total = usd(session.get("cost"))  # early versions have none
             history.directory = text(session.get("directory"))
             history.is_served = table == "session_v2"
-            history.counted = self._counted(session_id) if history.is_served else None
-            for (member,) in self._ask(_FAMILY.format(table), (session_id,)):
+            history.counted = self._counted(history.session_id) if history.is_served else None
+        for table in tables:
+            read = self._read_2 if table == "session_v2" else self._read_1
+            for (member,) in self._ask(_FAMILY.format(table), (history.session_id,)):
                 history.sessions.add(member)
-                read = self._read_2 if history.is_served else self._read_1
-                read(history, member, max(window.of(member), history.created))
-        return history if history.sessions else None
+                for message in filter(None, read(member, history.start_of(member))):
+                    history.add(message)
+        return bool(tables)
 
     def activity(self) -> dict[str, int]:
         """Return when each main session, or a descendant of it, last began a message."""
-        queries = (_ACTIVITY.format(table, *_TABLES[table]) for table in self.releases)
-        rows = [row for query in queries for row in self._ask(query)]
-        parents, found = {key: parent for key, parent, _ in rows}, dict[str, int]()
-        for root, _, at in rows:
-            seen = set()
-            while parents[root] is not None and parents[root] in parents and root not in seen:
-                seen.add(root)
-                root = parents[root]
-            if text(root) and root not in seen:
-                found[root] = max(millis(at) or 0, found.get(root, 0))
-        return found
+        return dict(sorted((key, millis(at) or 0) for key, at in self.rows(_ACTIVITY) if text(key)))
 
     def prompts(self, since: int) -> list[StoredPrompt]:
         return [
@@ -158,40 +156,16 @@ class Database:
             for at, key, folder, said in self._ask(_PROMPTS[table], (since,))
         ]
 
-    def updated_in(self, folder: str) -> list[tuple[int, str]]:
-        """Return the main sessions of a folder, each with the time of its last change."""
-        query = "SELECT time_updated, id FROM {} WHERE parent_id IS NULL AND directory IN (?, ?)"
-        spellings = folder, Path(folder).as_posix()
-        rows = (row for table in self.releases for row in self._ask(query.format(table), spellings))
-        return [(millis(at) or 0, key) for at, key in rows if text(key)]
+    def _read_1(self, session_id: str, since: int) -> Iterator[messages.Message]:
+        for key, created, data in self._ask(_MESSAGES_1, (session_id, since)):
+            info = {**(parse(data or b"") or {}), "id": key}
+            parts = [parse(part) for (part,) in self._ask(_PARTS_1, (key,))]
+            message = messages.read_message_1(session_id, {"info": info, "parts": parts})
+            yield message or Step.damaged(key, session_id, millis(created) or since)
 
-    def _read_1(self, history: History, session_id: str, since: int) -> None:
-        for message_id, created, data in self._ask(_MESSAGES_1, (session_id, since)):
-            info = {**(parse(data or b"") or {}), "id": message_id}
-            parts = [parse(part) for (part,) in self._ask(_PARTS_1, (message_id,))]
-            history.add_message(session_id, info, parts, created)
-
-    def _read_2(self, history: History, session_id: str, since: int) -> None:
-        # An upgrade copies OpenCode 1's rows with their ids, less some costs. The originals count.
-        known = {step.id for step in history.steps} | {prompt.id for prompt in history.prompts}
-        for row_id, kind, created, updated, raw in self._ask(_MESSAGES_2, (session_id, since)):
-            if row_id in known:
-                continue
-            if (data := parse(raw or b"")) is None or not (text(row_id) and millis(created)):
-                history.add_damaged(created)
-                continue
-            if kind == "user" or (kind == "compaction" and data.get("reason") == "manual"):
-                history.prompts.append(UserMessage(row_id, session_id, created))
-            if kind == "idle":
-                stopped = data.get("outcome") == "interrupted"
-                error = ABORTED if stopped else error_name(data.get("error"))
-                history.idles.append(Idle(row_id, session_id, created, error))
-            elif kind in _STEPS_2 or "cost" in data or "tokens" in data:
-                step = read_step_2(session_id, row_id, created, data)
-                if kind != "assistant":  # it gives no time for its end, and sums its attempts
-                    step.completed = None if data.get("status") == "running" else millis(updated)
-                    step.is_sum = True
-                history.add_step(step)
+    def _read_2(self, session_id: str, since: int) -> Iterator[messages.Message | None]:
+        for row in self._ask(_MESSAGES_2, (session_id, since)):
+            yield messages.read_message_2(session_id, row, since)
 
     def _counted(self, session_id: str) -> tuple[Request, int] | None:
         """Return None if the totals may hold steps whose rows are gone: an undo lowers no total."""
@@ -200,13 +174,10 @@ class Database:
         rows = [("idle", 0), *self._ask(_ORDER_2, (session_id,))]
         for (before, earlier), (kind, seq) in pairwise(rows):
             follows = type(seq) is type(earlier) is int and seq - earlier <= _EVENTS_BETWEEN_TURNS
-            if (kind == "user" and before in _STEPS_2) or not (follows or before in _STEPS_2):
+            after_step = before in STEP_TYPES_2
+            if (after_step and kind == "user") or not (after_step or follows):
                 return None
-        cost, fresh, output, reasoning, hits, written = totals
-        cache = {"read": hits, "write": written}
-        tokens = {"input": fresh, "output": output, "reasoning": reasoning, "cache": cache}
-        steps = sum(kind in _STEPS_2 for kind, _ in rows)
-        return Request.read({"cost": cost, "tokens": tokens}), steps
+        return Request.of(*totals), sum(kind in STEP_TYPES_2 for kind, _ in rows)
 
 
 def paths(env: Env) -> list[Path]:
@@ -238,8 +209,11 @@ def read_each(env: Env, use: Callable[[Database], T], seconds: float = 1) -> Ite
             yield None
 
 
-def stored_history(env: Env, session_id: str, window: Window) -> History | None:
-    return next(filter(None, read_each(env, lambda it: it.history(session_id, window))), None)
+def update(env: Env, history: History) -> History:
+    """Read what is new in a session, from the first database that has it."""
+    if any(read_each(env, lambda it: it.fill(history))):
+        history.mark_read()
+    return history
 
 
 def stored_prompts(env: Env, since: int) -> list[StoredPrompt]:
@@ -249,8 +223,11 @@ def stored_prompts(env: Env, since: int) -> list[StoredPrompt]:
 
 
 def latest_session(env: Env, folder: str) -> str | None:
-    found = read_each(env, lambda it: it.updated_in(folder))
-    return max((row for rows in found for row in rows or ()), default=(0, None))[1]
+    """Return the main session of a folder that changed last."""
+    query = "SELECT time_updated, id FROM {0} WHERE parent_id IS NULL AND directory IN (?, ?)"
+    found = read_each(env, lambda it: it.rows(query, folder, Path(folder).as_posix()))
+    rows = ((millis(at) or 0, key) for some in found for at, key in some or () if text(key))
+    return max(rows, default=(0, None))[1]
 
 
 def is_release_2(env: Env) -> bool:

@@ -1,66 +1,39 @@
-"""Holds what one reading of a session found, and shares those steps out between live sends.
+"""Holds the recent messages of a session and of its subagents, and splits them into turns.
 
-Times are in milliseconds, by OpenCode's clock.
+The database and the server both fill a `History`. Times are in milliseconds, by OpenCode's clock.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from itertools import pairwise
+from operator import attrgetter
 
-from agent_spend._runtimes.opencode import NAME
-from agent_spend._runtimes.opencode.messages import Request, Step, millis, read_step_1, time_of
-from agent_spend.plugin import Ended, Host, Location, OpenSend, SendInfo, Tokens
-from agent_spend.plugin.tools import Json, obj, text
+from agent_spend._runtimes.opencode.messages import NS_PER_MS, Message, Request, Step, ended_by
+from agent_spend.plugin import Ended, Tokens
 
-SETTINGS = ("HOME", "USERPROFILE", "XDG_DATA_HOME", "OPENCODE_DB")
-"""The variables that say where the database is."""
-SHELL_COMMAND = "The following tool was executed by the user"
-"""The text of the message that OpenCode 1 stores for a person's `!command`."""
 CLOCK_SLACK = 3000
 """Clocks that differ by less count as equal, because a server's Date header is coarse."""
-
-
-class Window(NamedTuple):
-    """Says how far back to read."""
-
-    since: int
-    running: Mapping[str, int] = {}
-    """By session: the start of a step that had not finished at the last reading."""
-
-    def of(self, session_id: str) -> int:
-        return self.running.get(session_id, self.since)
-
-
-class UserMessage(NamedTuple):
-    id: str
-    session_id: str
-    created: int
-    automatic: bool = False
-    """Compaction puts messages of OpenCode's own between a prompt and its reply."""
-
-
-class Idle(NamedTuple):
-    """Says that a session of OpenCode 2 has finished its work."""
-
-    id: str
-    session_id: str
-    created: int
-    error: str | None
+_HANDOVER = 2000
+"""How soon after a step OpenCode takes up a prompt that has been waiting."""
+_CREATED = attrgetter("created")
 
 
 @dataclass(slots=True)
 class History:
-    """Holds the recent steps of a session and of its descendants."""
+    """Holds messages by id. A step changes while it runs, so a later reading replaces it."""
 
     session_id: str
-    steps: list[Step] = field(default_factory=list)
-    prompts: list[UserMessage] = field(default_factory=list)
-    idles: list[Idle] = field(default_factory=list)
-    damaged: list[int] = field(default_factory=list)
-    """The times of the messages that could not be read."""
+    since: int = 0
+    """How far back to read, by our clock."""
+    owed: int = 0
+    """If not zero, and earlier: how far back to read, by OpenCode's."""
+    skew: int = 0
+    """How far OpenCode's clock is ahead of ours."""
+    messages: dict[str, Message] = field(default_factory=dict)
     sessions: set[str] = field(default_factory=set)
-    whole: bool = False
-    """Nothing that was asked for is missing."""
+    is_read: bool = False
     created: int = 0
     """A fork's older steps are copies under new ids, so nothing from before this time counts."""
     total: int | None = None
@@ -70,141 +43,184 @@ class History:
     directory: str | None = None
     is_served: bool = False
     """It is OpenCode 2's, whose work is usually done by a service that outlives the CLI."""
-    skew: int = 0
-    """How far OpenCode's clock is ahead of ours."""
-
-    def add_message(
-        self, session_id: str, info: Json, parts: Sequence[object], at: object = None
-    ) -> None:
-        """Add a message of OpenCode 1. `at` is its time, in case it cannot be read."""
-        if (step := read_step_1(session_id, info, parts)) is not None:
-            self.add_step(step)
-        elif info.get("role") != "user":
-            self.add_damaged(at)
-        elif (created := time_of(info)) is not None:
-            message_id, automatic = text(info.get("id")) or "", any(map(_is_automatic, parts))
-            self.prompts.append(UserMessage(message_id, session_id, created, automatic))
-
-    def add_step(self, step: Step) -> None:
-        if step.session_id == self.session_id:
-            step.subagent = None
-        self.steps.append(step)
-
-    def add_damaged(self, at: object) -> None:
-        self.whole = False
-        self.damaged += filter(None, [millis(at)])
-
-    def since(self, start: int) -> list[Step]:
-        """Return the steps that began from then on, oldest first."""
-        start = max(start, self.created)
-        return sorted((s for s in self.steps if s.created >= start), key=lambda s: s.created)
+    running: dict[str, int] = field(default_factory=dict)
+    """By session: when its earliest unfinished step began."""
+    latest: dict[str, int] = field(default_factory=dict)
+    """By session: when its last step began."""
+    _taken: set[str] = field(default_factory=set)
 
     @property
-    def own_steps(self) -> list[Step]:
-        return [step for step in self.since(0) if step.session_id == self.session_id]
+    def start(self) -> int:
+        return max(min(self.since + self.skew, self.owed or 2**63), self.created)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_read and all(it.kind != "damaged" for it in self.in_order())
 
     @property
     def prompt_times(self) -> list[int]:
-        own = (prompt for prompt in self.prompts if prompt.session_id == self.session_id)
-        return sorted(prompt.created for prompt in own if not prompt.automatic)
+        prompts = (it for it in self.in_order() if it.kind == "prompt")
+        return [it.created for it in prompts if it.session_id == self.session_id]
 
-    def title(self, since: int) -> list[Step]:
+    def in_order(self) -> list[Message]:
+        """Copy the messages, oldest first. At exit, a reading on another thread may still add."""
+        return sorted(self.messages.values(), key=_CREATED)
+
+    def start_of(self, session_id: str) -> int:
+        """Return the time from which to read one session next."""
+        return self.running.get(session_id) or self.latest.get(session_id) or self.start
+
+    def add(self, message: Message) -> None:
+        if isinstance(message, Step) and message.session_id == self.session_id:
+            message.subagent = None
+        if message.created >= self.created:
+            self.messages[message.id] = message
+
+    def mark_read(self) -> None:
+        """Note that a reading has succeeded, so that the next one goes on from here."""
+        steps, self.is_read = self.steps(self.start), True
+        self.latest = {step.session_id: step.created for step in steps}
+        self.running = {it.session_id: it.created for it in reversed(steps) if not it.completed}
+
+    def steps(self, since: int = 0) -> list[Step]:
+        """Return the steps that began from then on, oldest first."""
+        steps = (it for it in self.in_order() if isinstance(it, Step) and it.kind != "damaged")
+        return [step for step in steps if step.created >= since]
+
+    def own_steps(self) -> list[Step]:
+        return [step for step in self.steps() if step.session_id == self.session_id]
+
+    def take_new(self, steps: Iterable[Step]) -> list[Step]:
+        """Return these steps, without those that were already taken after they had finished."""
+        new = [step for step in steps if step.id not in self._taken]
+        self._taken.update(step.id for step in new if step.completed)
+        return new
+
+    def forget(self, ids: Container[str]) -> None:
+        """Drop these messages, and all that are older than `since`."""
+        recent = (it for it in self.messages.values() if it.created >= self.since)
+        self.messages = {it.id: it for it in recent if it.id not in ids}
+        self._taken &= self.messages.keys()
+
+    def title(self, since: int = 0) -> list[Step]:
         """Return the request for the title, if the session's first step is from then on.
 
         It has no message and names no model. It is what OpenCode 2 has counted beyond the steps.
         """
-        own = self.own_steps
-        if not own or own[0].created < since or self.counted is None:
+        (cost, tokens), steps = self.counted or (Request(None, None), 0)
+        own = self.own_steps()
+        if len(own) != steps or not own or own[0].created < since:
             return []
-        (cost, tokens), steps = self.counted
-        if len(own) != steps or any(step.completed is None for step in own):
+        if cost is None or tokens is None or not all(step.completed for step in own):
             return []
         for request in (request for step in own for request in step.requests):
-            if cost is None or tokens is None or request.cost is None or request.tokens is None:
+            if request.cost is None or request.tokens is None:
                 return []
             cost, tokens = cost - request.cost, tokens.minus(request.tokens)
-        if cost is None or tokens is None or tokens == Tokens() or not tokens.consistent:
+        if tokens == Tokens() or not tokens.consistent:
             return []
         # With no price beyond rounding, it was no model of the catalogue, so the session's own.
         priced, at = cost > len(own), own[0].created
         model, requests = "unknown" if priced else own[0].model, [Request(cost * priced, tokens)]
-        return [Step("title", self.session_id, model, None, at, at, requests=requests, is_sum=True)]
+        return [Step("title", self.session_id, at, at, model, requests=requests, is_sum=True)]
 
-    def next_window(self, window: Window) -> Window:
-        """Return where the next reading can start, if this one was of `window`."""
-        if not self.whole:
-            return window
-        read = [step for step in self.since(0) if step.created >= window.of(step.session_id)]
-        latest = {step.session_id: step for step in read}
-        return Window(
-            max([window.since, *(step.created for step in read)]),
-            {key: step.created for key, step in latest.items() if step.completed is None},
-        )
+    def turns(self, busy_until: float) -> list["Turn"]:
+        """Split the messages into turns. The main session was busy with earlier ones until then.
+
+        A subagent's work joins the turn that started it, unless a person prompted the subagent.
+        """
+        by_session = defaultdict(list)
+        for message in self.in_order():
+            by_session[message.session_id].append(message)
+        main, alone = _merge(_split(by_session.pop(self.session_id, [])), busy_until), []
+        others = (turn for its in by_session.values() for turn in _merge(_split(its), 0))
+        for other in sorted(others, key=_CREATED):
+            if parent := next((turn for turn in main if turn.may_have_started(other)), None):
+                parent.add_subagent(other)
+            else:
+                alone.append(other)
+        return sorted([*main, *alone], key=_CREATED)
 
 
-def _is_automatic(given: object) -> bool:
-    part = obj(given)
-    compacts = part.get("type") == "compaction" and part.get("auto")
-    shell = part.get("synthetic") and part.get("text") == SHELL_COMMAND
-    return bool(compacts or shell or obj(part.get("metadata")).get("compaction_continue"))
+@dataclass(eq=False)
+class Turn:
+    """Holds what was done for one prompt, or else from one step on."""
 
-
-class Progress(NamedTuple):
-    """Says how far a session's steps are recorded. The ledger keeps it between sends."""
-
-    recorded: int = 0
-    """Earlier sends have had the steps that were completed by then."""
-    owed: int = 0
-    """If not zero: the start of a send that ended while the server was still working on it."""
-
-    @classmethod
-    def load(cls, host: Host, send: OpenSend) -> Self:
-        session = host.stored_session(send.started.runtime, send.about.session_id)
-        done, _, owed = ((session and session.saved_state) or "").partition(" ")
-        return cls(int(done), int(owed)) if done.isdecimal() and owed.isdecimal() else cls()
+    first: Message
+    created: int
+    messages: list[Message] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    subagents: list["Turn"] = field(default_factory=list)
+    detaches: bool = False
+    """It started a subagent in the background, which may run for longer than its own agent."""
+    stopped: Ended | None = None
+    """How its own agent finished."""
+    until: float = math.inf
+    """When its own agent was free again."""
 
     @property
-    def info(self) -> SendInfo:
-        return SendInfo(saved_state=f"{self.recorded} {self.owed}")
+    def ended(self) -> Ended | None:
+        """How it ended, once its subagents have finished too."""
+        if self.stopped is None or self.stopped.outcome == "died":
+            return self.stopped
+        unstopped = [other for other in self.subagents if not other.stopped]
+        if self.detaches and (unstopped or not self.subagents):
+            return None
+        if not all(step.completed for other in unstopped for step in other.steps):
+            return None
+        ends = (turn.stopped.at_ns for turn in (self, *self.subagents) if turn.stopped)
+        return self.stopped._replace(at_ns=max(ends))
 
-    def location(
-        self, env: Mapping[str, str], session_id: str, since: int, prompted: int | None
-    ) -> SendInfo:
-        """Describe a send for recovery. The prompts stored up to `prompted` are its own."""
-        where = {name: env[name] for name in SETTINGS if name in env}
-        options = {"since": since, "prompted": prompted, "progress": list(self)}
-        return SendInfo(location=Location(where, session_id, 0, runtime=NAME, options=options))
+    def may_have_started(self, other: "Turn") -> bool:
+        awaits_one = self.detaches and not (self.subagents or self.ended)
+        return self.created <= other.created and (other.created <= self.until or awaits_one)
 
-    def checked(self, now: int) -> "Progress":
-        """Drop a time in the future: the clock was set back, and it would hide new steps."""
-        return self if self.recorded <= now + CLOCK_SLACK else Progress()
-
-    def start(self, since: int) -> int:
-        """Return how far back to read for a send that began at `since`."""
-        return min(since, self.owed or since)
-
-    def due(self, steps: Iterable[Step]) -> list[Step]:
-        return [s for s in steps if s.completed is None or s.completed > self.recorded]
-
-    def after(self, steps: Iterable[Step], owed: int = 0) -> "Progress":
-        return Progress(max([self.recorded, *(step.completed or 0 for step in steps)]), owed)
-
-    def report_late(
-        self, host: Host, send: OpenSend, steps: Iterable[Step], since: int, owner: OpenSend | None
-    ) -> list[Step]:
-        """Put what the server finished for earlier sends on an unprompted one, and return it."""
-        late = [s for s in self.due(steps) if s.completed and 0 < self.owed <= s.created < since]
-        if any(step.requests for step in late):
-            other = host.unprompted(send.started.runtime, send.about.session_id, after=owner)
-            other.report(SendInfo(covered_later=False))
-            report_steps(other, late, are_over=True)
-            other.report(Ended("passed"))
-        return late
+    def add_subagent(self, other: "Turn") -> None:
+        self.subagents.append(other)
+        self.messages += other.messages
+        self.steps += other.steps
+        self.detaches |= other.detaches
 
 
-def report_steps(send: OpenSend, steps: Iterable[Step], *, are_over: bool = False) -> None:
-    """Put steps on a send. Its model and provider are those of the first."""
-    for step in steps:
-        known = SendInfo(model=send.about.model, provider=send.about.provider)
-        send.report(step.info.updated(known), *step.usages())
-        send.report(*(step.gaps() if are_over else ()))
+def _split(messages: Iterable[Message]) -> list[Turn]:
+    """Give each message of one session to the latest prompt, or start a turn that has none."""
+    turns, turn, compacting = [], None, False
+    for message in messages:
+        if message.kind in ("prompt", "automatic"):
+            compacting = message.kind == "automatic"
+        is_work = isinstance(message, Step) and message.has_begun
+        if message.kind == "prompt" or (is_work and turn is None):
+            turns.append(turn := Turn(message, message.created))
+        if turn is None:
+            continue
+        turn.messages.append(message)
+        error, end = message.error, None
+        if isinstance(message, Step):
+            turn.steps.append(message)
+            turn.detaches |= message.detaches
+            goes_on = compacting and message.is_summary and error is None
+            end = message.completed if message.is_last and not goes_on else None
+        elif message.kind == "idle":
+            error, end = error or (turn.steps[-1].error if turn.steps else None), message.created
+        if end:
+            turn.stopped, turn.until = ended_by(error, end * NS_PER_MS), end
+            turn = None
+    return turns
+
+
+def _merge(turns: list[Turn], busy_until: float) -> list[Turn]:
+    """End each turn that OpenCode left for a later one: it merged their prompts, or it died.
+
+    The prompts that are still waiting are left out.
+    """
+    last = max((at for at, turn in enumerate(turns) if turn.steps or turn.stopped), default=0)
+    for turn, later in pairwise(turns[: last + 1]):
+        at = turn.steps[-1].paid_at if turn.steps else turn.created
+        if turn.stopped is None:
+            busy_until = max(busy_until, at)
+            is_lost = any(step.cut and step.error is None for step in turn.steps[-1:])
+            died = is_lost or later.created > busy_until + _HANDOVER
+            turn.stopped = Ended("died" if died else "passed", None, at * NS_PER_MS)
+            turn.until = max(busy_until, later.created)
+        busy_until = max(busy_until, turn.until)
+    return turns[: last + 2 if turns and turns[last].stopped else last + 1]

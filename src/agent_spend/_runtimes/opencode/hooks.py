@@ -8,8 +8,9 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, detach, set_value
@@ -33,38 +34,49 @@ _SENDS = re.compile(r"/?session/([^/?]+)/(message|summarize|init|command|prompt_
 _MAX_SESSIONS = 1000
 
 
-class _Call(NamedTuple):
+@dataclass
+class _Call:
     channel: Channel[CallMeter]
     session_id: str
     server: Server
     waits: bool
     """The answer comes when the work is done."""
+    result: object = None
+    error: BaseException | None = None
 
-    def began(self, send: OpenSend) -> None:
-        self.channel.post(self.channel.decoder.began, send, self.server)
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether its task was cancelled, or Ctrl-C was pressed."""
+        return not isinstance(self.error, Exception | None)
 
-    def returned(self, send: OpenSend, result: object) -> None:
-        ended = Ended("passed", at_ns=time.time_ns())
-        self._end(send, Ending(ended, goes_on=not self.waits, reply=_reply(result)))
+    @contextmanager
+    def metered(self, send: OpenSend) -> Iterator[None]:
+        meter = self.channel.decoder
+        self.channel.post(meter.began, send, self.server)
+        try:
+            with send.current():
+                yield
+        except BaseException as error:
+            self.error = error
+            raise
+        finally:
+            self.channel.post(meter.returned, send, self._ending(time.time_ns()))
 
-    def raised(self, send: OpenSend, error: BaseException) -> None:
-        name, response = type(error).__qualname__, getattr(error, "response", None)
-        if not isinstance(error, Exception):  # a cancellation, or Ctrl-C
-            ending = Ending(Ended("cancelled", None, time.time_ns()), goes_on=True)
-        elif not isinstance(response, httpx.Response):
-            ending = Ending(Ended("died", name, time.time_ns()), goes_on=True)
-        else:
-            retried = response.request.headers.get("x-stainless-retry-count", "0") != "0"
-            ending = Ending(
-                Ended("failed", name, time.time_ns()),
-                # Any other server error is a gateway's, which may have given up on a busy server.
-                goes_on=response.status_code > 500,
-                refused=response.is_client_error and not retried,
-            )
-        self._end(send, ending)
-
-    def _end(self, send: OpenSend, ending: Ending) -> None:
-        self.channel.post(self.channel.decoder.returned, send, ending)
+    def _ending(self, at_ns: int) -> Ending:
+        if self.error is None:
+            return Ending(Ended("passed", None, at_ns), not self.waits, reply=_reply(self.result))
+        if self.is_cancelled:
+            return Ending(Ended("cancelled", None, at_ns), goes_on=True)
+        name, response = type(self.error).__qualname__, getattr(self.error, "response", None)
+        if not isinstance(response, httpx.Response):
+            return Ending(Ended("died", name, at_ns), goes_on=True)
+        retried = response.request.headers.get("x-stainless-retry-count", "0") != "0"
+        return Ending(
+            Ended("failed", name, at_ns),
+            # Any other server error is a gateway's, which may have given up on a busy server.
+            goes_on=response.status_code > 500,
+            refused=response.is_client_error and not retried,
+        )
 
 
 def hooks() -> Sequence[Hook]:
@@ -91,7 +103,7 @@ def hooks() -> Sequence[Hook]:
         )
         channels.put(session_id, channel)
         params = {**httpx.URL(url).params, **(params or {})}
-        server = Server(partial(_connect, client, params, dict(headers or {})))
+        server = partial(_connect, client, params, dict(headers or {}))
         return _Call(channel, session_id, server, waits=match[2] != "prompt_async")
 
     def hook(name: str, meter: Callable[[_Call, Callable[[], Any]], Any]) -> Hook:
@@ -107,45 +119,31 @@ def hooks() -> Sequence[Hook]:
 
 def _meter(call: _Call, request: Callable[[], object]) -> object:
     send = call.channel.begin(NAME, call.session_id)
-    call.began(send)
     try:
-        with send.current():
-            result = request()
-    except BaseException as error:
-        call.raised(send, error)
+        with call.metered(send):
+            call.result = request()
+    finally:
         call.channel.wait()
-        if send.refusal is not None and isinstance(error, Exception):
-            raise send.refusal from error
-        raise
-    call.returned(send, result)
-    call.channel.wait()
-    if send.refusal is not None:
-        if (response := _response(result)) is not None:
-            response.close()
-        raise send.refusal
-    return result
+        if send.refusal is not None and not call.is_cancelled:
+            if (response := _response(call.result)) is not None:
+                response.close()
+            raise send.refusal from call.error
+    return call.result
 
 
 async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) -> object:
     send = await call.channel.begin_async(NAME, call.session_id)
-    call.began(send)
     try:
-        with send.current():
-            result = await request()
-    except BaseException as error:
-        call.raised(send, error)
-        if isinstance(error, Exception):
+        with call.metered(send):
+            call.result = await request()
+    finally:
+        if not call.is_cancelled:
             await call.channel.settled()
             if send.refusal is not None:
-                raise send.refusal from error
-        raise
-    call.returned(send, result)
-    await call.channel.settled()
-    if send.refusal is not None:
-        if (response := _response(result)) is not None:
-            await response.aclose()
-        raise send.refusal
-    return result
+                if (response := _response(call.result)) is not None:
+                    await response.aclose()
+                raise send.refusal from call.error
+    return call.result
 
 
 def _response(result: object) -> httpx.Response | None:

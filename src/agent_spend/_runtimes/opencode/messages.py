@@ -1,16 +1,22 @@
-"""Reads OpenCode's assistant messages into steps, and says what each step cost."""
+"""Reads the messages of both releases of OpenCode, and says what each step cost.
+
+Times are in milliseconds, by OpenCode's clock.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from agent_spend._runtimes.opencode import NAME
 from agent_spend.plugin import FREE, Ended, Report, SendInfo, Tokens, Unmetered, Usage
-from agent_spend.plugin.tools import Json, count, items, obj, quote, request_key, text, usd
+from agent_spend.plugin.tools import Json, count, items, obj, parse, quote, request_key, text, usd
 
 ABORTED = "MessageAbortedError"
 NS_PER_MS = 10**6
+SHELL_COMMAND = "The following tool was executed by the user"
+"""The text of the message that OpenCode 1 stores for a person's `!command`."""
+STEP_TYPES_2 = ("assistant", "compaction")
 
 # After one of these errors of a tool, OpenCode 1 waits for the next prompt.
 _DECLINED = (
@@ -38,15 +44,19 @@ class Request(NamedTuple):
     tokens: Tokens | None
 
     @classmethod
+    def of(cls, cost: object, *counts: object) -> "Request":
+        """Check a cost and OpenCode's five counts, which do not overlap."""
+        if None in map(count, counts):
+            return cls(usd(cost), None)
+        fresh, output, reasoning, read, written = (count(number) or 0 for number in counts)
+        return cls(usd(cost), Tokens(fresh + read + written, output + reasoning, read, written))
+
+    @classmethod
     def read(cls, holder: Json) -> "Request":
-        """Read `cost` and `tokens`. OpenCode's five counts do not overlap."""
-        usage, cost = obj(holder.get("tokens")), usd(holder.get("cost"))
-        given = [*map(usage.get, ("input", "output", "reasoning"))]
-        given += map(obj(usage.get("cache")).get, ("read", "write"))
-        if None in map(count, given):
-            return cls(cost, None)
-        fresh, output, reasoning, read, written = (count(number) or 0 for number in given)
-        return cls(cost, Tokens(fresh + read + written, output + reasoning, read, written))
+        tokens = obj(holder.get("tokens"))
+        cached = map(obj(tokens.get("cache")).get, ("read", "write"))
+        uncached = map(tokens.get, ("input", "output", "reasoning"))
+        return cls.of(holder.get("cost"), *uncached, *cached)
 
     @property
     def was_paid(self) -> bool:
@@ -59,11 +69,10 @@ class Step:
 
     id: str
     session_id: str
+    created: int
+    completed: int | None = None
     model: str | None = None
     provider: str | None = None
-    created: int = 0
-    """In milliseconds, by OpenCode's clock, as is `completed`."""
-    completed: int | None = None
     error: str | None = None
     subagent: str | None = None
     starts: int = 0
@@ -79,6 +88,18 @@ class Step:
     is_last: bool = False
     """OpenCode 1 stops after it, unless it is a summary that OpenCode itself asked for."""
     is_summary: bool = False
+    kind: Literal["step", "prompt", "damaged"] = "step"
+    """OpenCode 2's `/compact` is its own prompt."""
+
+    @classmethod
+    def damaged(cls, key: object, session_id: str, at: int) -> "Step":
+        """Stand in for a message that cannot be read, and may have been a step."""
+        return cls(str(key), session_id, at, at, kind="damaged")
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has asked a model. A shell command that a person types never does."""
+        return bool(self.starts or self.requests or self.error) or self.kind == "damaged"
 
     @property
     def cut(self) -> bool:
@@ -128,7 +149,9 @@ class Step:
         for request in self.requests:
             if not request.was_paid:
                 yield Unmetered("invalid" if request.tokens is None else "no_usage")
-        if self.cut:
+        if self.kind == "damaged":
+            yield Unmetered("invalid")
+        elif self.cut:
             yield Unmetered("cut_request")
         elif not self.requests:  # the provider refused it, or it only holds a subagent
             yield FREE
@@ -164,6 +187,19 @@ class Step:
         return is_long and not self.is_sum and (length <= _LONG_INPUT or tier is not None)
 
 
+class Boundary(NamedTuple):
+    """A message that begins or ends work. OpenCode writes `automatic` prompts when it compacts."""
+
+    id: str
+    session_id: str
+    created: int
+    kind: Literal["prompt", "automatic", "idle"]
+    error: str | None = None
+
+
+Message = Step | Boundary
+
+
 def millis(value: object) -> int | None:
     return value if type(value) is int and 0 < value < 2**63 // NS_PER_MS else None
 
@@ -194,34 +230,54 @@ def is_answer(finish: object) -> bool:
     return finish not in (None, "tool-calls", "unknown")
 
 
-def read_step_1(session_id: str, info: Json, parts: Iterable[object]) -> Step | None:
-    """Read a message of OpenCode 1. Return None for a user's message, and for a malformed one."""
-    message_id, created = text(info.get("id")), time_of(info)
-    if info.get("role") != "assistant" or message_id is None or created is None:
+def read_message_1(session_id: str, message: Json) -> Message | None:
+    """Read the `info` and `parts` of a message of OpenCode 1. Return None if it is malformed."""
+    info, parts = obj(message.get("info")), map(obj, items(message.get("parts")))
+    key, created = text(info.get("id")), time_of(info)
+    if key is None or created is None or info.get("role") not in ("user", "assistant"):
         return None
-    step = Step(message_id, session_id, text(info.get("modelID")), text(info.get("providerID")))
-    step.created, step.completed = created, time_of(info, "completed")
+    if info["role"] == "user":
+        is_automatic = any(map(_is_automatic, parts))
+        return Boundary(key, session_id, created, "automatic" if is_automatic else "prompt")
+    step = Step(key, session_id, created, time_of(info, "completed"))
+    step.model, step.provider = text(info.get("modelID")), text(info.get("providerID"))
     step.error, step.subagent = error_name(info.get("error")), text(info.get("agent"))
     step.is_last = step.error is not None or is_answer(info.get("finish"))
     step.is_summary = info.get("summary") is True
     for part in parts:
-        step.add_part(obj(part))
+        step.add_part(part)
     if not step.requests and (summed := Request.read(info)) != (0, Tokens()):
         step.requests.append(summed)
     return step
 
 
-def read_step_2(session_id: str, row_id: str, created: int, data: Json) -> Step:
-    """Read a row of OpenCode 2, which holds a whole step."""
-    model = obj(data.get("model"))
-    step = Step(row_id, session_id, text(model.get("id")), text(model.get("providerID")), created)
-    step.completed, step.error = time_of(data, "completed"), error_name(data.get("error"))
-    step.subagent = text(data.get("agent"))
+def _is_automatic(part: Json) -> bool:
+    compacts = part.get("type") == "compaction" and part.get("auto")
+    shell = part.get("synthetic") and part.get("text") == SHELL_COMMAND
+    return bool(compacts or shell or obj(part.get("metadata")).get("compaction_continue"))
+
+
+def read_message_2(session_id: str, row: Sequence[Any], start: int) -> Message | None:
+    """Read a row of OpenCode 2 from `start` on. Return None if it is of no use to us."""
+    key, kind, created, updated, raw = row
+    if (data := parse(raw or b"")) is None or not (text(key) and millis(created)):
+        return Step.damaged(key, session_id, millis(created) or start)
+    error, has_usage = error_name(data.get("error")), "cost" in data or "tokens" in data
+    if kind in ("user", "idle"):
+        error = ABORTED if data.get("outcome") == "interrupted" else error
+        return Boundary(key, session_id, created, "idle" if kind == "idle" else "prompt", error)
+    if kind not in STEP_TYPES_2 and not has_usage:
+        return None
+    step = Step(key, session_id, created, time_of(data, "completed"), error=error)
+    if kind != "assistant":  # it gives no time for its end, and sums its attempts
+        step.completed = None if data.get("status") == "running" else millis(updated)
+        step.is_sum, step.kind = True, "prompt" if data.get("reason") == "manual" else "step"
+    model, step.subagent = obj(data.get("model")), text(data.get("agent"))
+    step.model, step.provider = text(model.get("id")), text(model.get("providerID"))
     step.tier = text(obj(data.get("native")).get("serviceTier"))
-    step.starts = int(step.error is None or "streamed" in obj(data.get("time")))  # else refused
-    if "cost" in data or "tokens" in data:
-        step.requests.append(Request.read(data))
-    calls = (obj(part) for part in items(data.get("content")))
-    states = (obj(call.get("state")) for call in calls if call.get("name") == "subagent")
-    step.detaches = any(obj(state.get("metadata")).get("status") == "running" for state in states)
+    step.starts = int(error is None or "streamed" in obj(data.get("time")))  # else refused
+    step.requests = [Request.read(data)] if has_usage else []
+    calls = (it for it in map(obj, items(data.get("content"))) if it.get("name") == "subagent")
+    results = (obj(obj(call.get("state")).get("metadata")) for call in calls)
+    step.detaches = any(result.get("status") == "running" for result in results)
     return step

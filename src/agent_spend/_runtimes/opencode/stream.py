@@ -9,10 +9,10 @@ import re
 import signal
 import time
 
-from agent_spend._runtimes.opencode import database
+from agent_spend._runtimes.opencode import database, server
 from agent_spend._runtimes.opencode.command import CommandLine
 from agent_spend._runtimes.opencode.files import session_files
-from agent_spend._runtimes.opencode.history import SETTINGS, History, Progress, Window, report_steps
+from agent_spend._runtimes.opencode.history import History
 from agent_spend._runtimes.opencode.messages import (
     ABORTED,
     NS_PER_MS,
@@ -22,6 +22,7 @@ from agent_spend._runtimes.opencode.messages import (
     is_answer,
     millis,
 )
+from agent_spend._runtimes.opencode.progress import Progress, report_steps, report_total
 from agent_spend.plugin import (
     Ended,
     Exit,
@@ -31,9 +32,7 @@ from agent_spend.plugin import (
     OpenSend,
     Reason,
     SendInfo,
-    SessionTotal,
     Unmetered,
-    lazy,
 )
 from agent_spend.plugin.tools import Json, obj, text, warn_once
 
@@ -43,7 +42,6 @@ _SLOW_START = 120_000
 """Milliseconds in which a command has surely stored its prompt."""
 _TWIN_WAIT = 15_000
 """Milliseconds in which the same command, launched at the same time, may store the same prompt."""
-_abort_attached = lazy(f"{__package__}.server", "abort_attached")
 
 
 class UiDecoder(FileDecoder):
@@ -51,7 +49,7 @@ class UiDecoder(FileDecoder):
 
     def __init__(self, host: Host, line: CommandLine, session_id: str | None) -> None:
         files = session_files(line.launch.env)
-        super().__init__(host, line.launch, files, settings=SETTINGS, interactive=True)
+        super().__init__(host, line.launch, files, settings=database.SETTINGS, interactive=True)
         self._folder, self._groups = line.folder, [session_id] if session_id else []
 
     def find_groups(self, pid: int | None) -> list[str]:
@@ -73,7 +71,7 @@ class RunDecoder(LineDecoder):
         self._session_id: str | None = None
         self._hides_steps = launch.has("--standalone", "--server")
         """It is OpenCode 2, which does not print a compaction."""
-        self._progress, self._window = Progress(), Window(self._started)
+        self._progress, self._polled = Progress(), History("")
         self._printed: dict[str, Step] = {}
         self._fresh: dict[str, Step] = {}
         """The steps that were printed since the last poll."""
@@ -116,17 +114,16 @@ class RunDecoder(LineDecoder):
             await self._search(None)
         if self._send.ended or self._session_id is None or self._is_replayed:
             return
-        history = await self._read(self._window)
-        if self._fresh and not history.whole:
+        history = await self._update(self._polled)
+        if self._fresh and not history.is_whole:
             self._send.warn_cannot_stop("without OpenCode's database, its subagents cannot be seen")
-        stored = self._progress.due(history.since(self._started))
+        stored = history.take_new(self._progress.due(history.steps()))
         report_steps(self._send, _merged(self._fresh, stored))
-        self._fresh, self._window = {}, history.next_window(self._window)
+        self._fresh = {}
 
     async def stop(self, send: OpenSend, attempt: int) -> None:
         if self._launch.has("--attach") and self._session_id is not None:
-            sessions = list({self._session_id: 0, **self._window.running})
-            await self._host.in_thread(_abort_attached, self._launch, sessions)
+            await self._host.in_thread(server.abort_attached, self._launch, self._polled)
 
     async def close(self, how: Exit) -> None:
         if self._send.ended:
@@ -144,9 +141,8 @@ class RunDecoder(LineDecoder):
         elif signalled or (code is None and not (self._answered or self._error)):
             self._send.report(Ended("died", None, how.at_ns))
         else:
-            self._send.report(
-                Ended("failed" if code or self._error else "passed", self._error, how.at_ns)
-            )
+            has_failed = code or self._error
+            self._send.report(Ended("failed" if has_failed else "passed", self._error, how.at_ns))
 
     @property
     def _is_replayed(self) -> bool:
@@ -157,11 +153,12 @@ class RunDecoder(LineDecoder):
         if session_id is None:
             return
         self._session_id, send = session_id, self._send
+        self._polled = History(session_id, self._started)
         send.report(SendInfo(session_id))
         now = max(self._started, self._last_line)
         progress = self._progress = Progress.load(self._host, send).checked(now)
         if self._launch.has("--attach"):
-            progress = progress._replace(owed=progress.start(self._started))
+            progress = progress.owing(self._started)
         send.report(progress.location(self._launch.env, session_id, self._started, prompted))
 
     async def _search(self, how: Exit | None) -> None:
@@ -196,7 +193,7 @@ class RunDecoder(LineDecoder):
         elif part_id not in self._parts:
             self._parts.add(part_id)
             model, provider = text(self._line.model), text(self._line.provider)
-            blank = Step(message_id, self._session_id, model, provider, stored=False)
+            blank = Step(message_id, self._session_id, 0, None, model, provider, stored=False)
             step = self._fresh[message_id] = self._printed.setdefault(message_id, blank)
             step.add_part(part)
             step.created = printed_at or 0
@@ -204,23 +201,22 @@ class RunDecoder(LineDecoder):
             if self._answered:
                 self._error = None  # OpenCode got past it, as it does after an overflow
 
-    async def _read(self, window: Window) -> History:
-        if (key := self._session_id) is None:
-            return History("")
-        found = await self._host.in_thread(database.stored_history, self._launch.env, key, window)
-        return found or History(key)
+    async def _update(self, history: History) -> History:
+        if not history.session_id:
+            return history
+        found = await self._host.in_thread(database.update, self._launch.env, history)
+        return found or History(history.session_id)
 
     async def _report_all(self, until: int, code: int | None, *, signalled: bool) -> None:
         send, progress, printed = self._send, self._progress, self._printed
-        history = await self._read(Window(progress.start(self._started)))
-        if history.sessions and not printed.keys() <= {step.id for step in history.steps}:
-            history = await self._read(Window(0))  # it began before we did
-        known = [step for step in history.steps if step.id in printed]
+        history = await self._update(History(self._session_id or "", self._started, progress.owed))
+        if history.is_read and not printed.keys() <= history.messages.keys():
+            history = await self._update(History(history.session_id))  # it began before we did
+        known = [step for step in history.steps() if step.id in printed]
         since = max(min([self._started, *(step.created for step in known)]), history.created)
-        unprinted = [step for step in progress.due(history.since(since)) if step.created <= until]
+        unprinted = [step for step in progress.due(history.steps(since)) if step.created <= until]
         steps = _merged(printed, [*known, *unprinted])
-        others = (step for step in history.steps if step.id not in printed)
-        late = progress.report_late(self._host, send, others, since, None)
+        progress = progress.report_late(self._host, send, history, since, None).after(steps)
 
         own = [step for step in steps if step.session_id == history.session_id]
         if self._line.is_plain and own:
@@ -229,32 +225,29 @@ class RunDecoder(LineDecoder):
             message = "this run's session was not found in OpenCode's database; add `--format json`"
             warn_once("opencode plain", message)
         stopped = signalled or (bool(code) and not self._error)
-        if printed and not history.sessions:
+        if printed and not history.is_read:
             databases = database.read_each(self._launch.env, lambda it: it.is_known)
             self._has_gaps |= not await self._host.in_thread(all, databases)
 
         report_steps(send, [*steps, *history.title(since)], are_over=True)
         if reason := self._why_incomplete(history, stopped=stopped):
             send.report(Unmetered(reason))
-        if history.total is not None:
-            send.report(SessionTotal(history.total, baseline_only=True))
+        report_total(send, history)
+        recorded = max(progress.recorded, 0 if history.is_whole else self._last_line)
         # A server may be doing the work, and go on after this process has exited.
         served = self._launch.has("--attach") or history.is_served
         if goes_on := served and (stopped or any(step.detaches for step in steps)):
             send.report(Unmetered("no_result"))
-        progress = progress.after([*late, *steps], since if goes_on else 0)
-        if not history.whole:
-            progress = progress._replace(recorded=max(progress.recorded, self._last_line))
-        send.report(progress.info)
+        send.report(Progress(recorded, since if goes_on else 0).info)
 
     def _why_incomplete(self, history: History, *, stopped: bool) -> Reason | None:
-        if stopped and not (self._answered and history.whole):
+        if stopped and not (self._answered and history.is_whole):
             return "no_result"
-        if history.whole:
-            has_all = self._printed.keys() <= {step.id for step in history.steps}
+        if history.is_whole:
+            has_all = self._printed.keys() <= history.messages.keys()
             return None if has_all and self._children - {None} <= history.sessions else "no_usage"
         hidden = self._children or (self._hides_steps and self._printed)
-        if history.damaged or self._has_gaps or hidden:
+        if history.is_read or self._has_gaps or hidden:  # if it was read, a row is damaged
             return "no_usage"
         return "no_result" if self._printed and not (self._answered or self._error) else None
 
