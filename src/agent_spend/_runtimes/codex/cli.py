@@ -9,34 +9,21 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from agent_spend import plugin
+from agent_spend._runtimes.codex import usage
 from agent_spend._runtimes.codex.command import NAME, CommandLine, ModelSettings, read_settings
-from agent_spend._runtimes.codex.files import CodexFiles, Follower, TurnSelection
-from agent_spend._runtimes.codex.messages import (
-    NOTHING,
-    created_ms,
-    is_search,
-    provider_name,
-    tokens_of,
-)
+from agent_spend._runtimes.codex.files import CodexFiles, LiveLog, LiveSend, closing_reports
 from agent_spend._runtimes.codex.rollout import RecordedTurn
-from agent_spend._runtimes.codex.usage import Baseline, Tiers, report_free
-from agent_spend.plugin import (
-    Ended,
-    Exit,
-    FileDecoder,
-    Host,
-    Outcome,
-    Report,
-    SendInfo,
-    Tokens,
-    Turn,
-    Unmetered,
-    Usage,
-)
+from agent_spend._runtimes.codex.usage import NOTHING, Baseline, Tiers, created_ms
+from agent_spend.plugin import Ended, Exit, Host, Outcome, SendInfo, Tokens, Unmetered, Usage
 from agent_spend.plugin.tools import Json, obj, quote, text, warn_once
 
 _NO_ROLLOUT = "its session files are out of reach; set CODEX_HOME, and leave out --ephemeral"
 _NO_THREAD = "its session was not found; add --json after `codex exec`, or set CODEX_HOME"
+_NO_MODEL = (
+    "Codex's output names no model and its session files are out of reach; "
+    "pass --model, or set CODEX_HOME to the folder that Codex writes to"
+)
 _TOOLS = ("collab_tool_call", "command_execution", "file_change", "mcp_tool_call")
 _POLLS_FOR_A_ROLLOUT = 20
 _CLOCK_SLACK_MS = 1000
@@ -44,7 +31,7 @@ _MAY_HAVE_COMPACTED = 200_000
 """Input tokens of a turn. Codex compacts a context that is near 272,000, its smallest window."""
 
 
-class _PlainDecoder(FileDecoder):
+class _PlainDecoder(plugin.FileDecoder):
     """Meters the UI, or a run that prints no JSON, from the rollouts alone."""
 
     def __init__(self, host: Host, line: CommandLine) -> None:
@@ -67,7 +54,7 @@ class _PlainDecoder(FileDecoder):
         # A script may have run Codex again, which makes the known cost a lower bound.
         return None if known and (line.is_direct or self.interactive) else super().find_groups(None)
 
-    def may_be_own(self, turn: Turn) -> bool:
+    def may_be_own(self, turn: plugin.Turn) -> bool:
         if self.interactive or self._exit is None:
             return turn.typed
         has_passed = turn.ended is not None and turn.ended.outcome == "passed"
@@ -79,7 +66,7 @@ class _PlainDecoder(FileDecoder):
             and not self.home.is_running(turn)
         )
 
-    def take(self, reports: Sequence[Report]) -> None:
+    def take(self, reports: Sequence[plugin.Report]) -> None:
         """Name the real session, since the one that `resume --last` opens was only predicted."""
         self.send.report(SendInfo(next(iter(self.turns)).session_id), *reports)
 
@@ -120,14 +107,14 @@ class _Output:
             case "turn.started", _:
                 self.turns, self.outcome = self.turns + 1, None
             case "turn.completed", _:
-                self.outcome, self.total = "passed", tokens_of(message.get("usage"))
+                self.outcome, self.total = "passed", usage.tokens_of(message.get("usage"))
             case "turn.failed", _:
                 self.outcome = "failed"
                 self.has_overflowed = "context window" in str(message.get("error"))
             case "error", _:
                 self.has_reconnected |= str(message.get("message")).startswith("Reconnecting")
             case "item.completed", "web_search":
-                self.searches += is_search(item.get("action"))
+                self.searches += usage.is_search(item.get("action"))
             case _, "error":
                 self.tiers.take_warning(item.get("message"))
             case _, kind if kind in _TOOLS:
@@ -140,7 +127,8 @@ class ExecDecoder(_PlainDecoder):
     def __init__(self, host: Host, line: CommandLine) -> None:
         super().__init__(host, line)
         self._output, self._settings = _Output(), ModelSettings()
-        self._follower: Follower | None = None
+        self._log: LiveLog | None = None
+        self._is_fresh = False
         self._polls = 0
 
     @property
@@ -149,167 +137,128 @@ class ExecDecoder(_PlainDecoder):
 
     @property
     def _is_plain(self) -> bool:
-        return self._follower is None and self.line.mode not in ("json", "other")
+        return self._log is None and self.line.mode not in ("json", "other")
+
+    @property
+    def _printed_total(self) -> Tokens | None:
+        """The thread's total after this run. A review prints that of another thread."""
+        is_own = self._output.outcome == "passed" and not self.line.has("review")
+        return self._output.total if is_own else None
 
     async def received(self, message: Json, at_ns: int) -> None:  # type: ignore[override]
         output, line = self._output, self.line
         output.take(message)
-        if self._follower is None and (thread_id := output.thread_id):
+        if self._log is None and (thread_id := output.thread_id):
             self.send.report(SendInfo(session_id=thread_id))
             found = await self.host.in_thread(read_settings, line.home, line)
             self._settings = found or read_settings(None, line)
-            is_new = self._is_new(thread_id) and (line.is_fresh or line.has("fork"))
-            since_ms = (is_new and created_ms(thread_id)) or self.launch.started_ns // 10**6
-            self._follow(TurnSelection(thread_id, since_ms, output.tiers, tier=self._settings.tier))
-        if self._follower:
+            born_ms, launch_ms = created_ms(thread_id), self.launch.started_ns // 10**6
+            # A script has resumed a thread that is older than the launch, whatever we see.
+            is_new = not 0 < born_ms < launch_ms - _CLOCK_SLACK_MS
+            self._is_fresh = is_new and line.is_fresh
+            since_ms = born_ms if is_new and (line.is_fresh or line.has("fork")) else 0
+            live = LiveSend(thread_id, since_ms or launch_ms, output.tiers)
+            live.tier, self._log = self._settings.tier, LiveLog(self.home, live)
+        if self._log:
             if message.get("type") == "turn.started" and output.turns == 1:
-                self._follower.selection.begun_by_ms = at_ns // 10**6 + _CLOCK_SLACK_MS
-            self._follower.save_location()
+                self._log.live.begun_by_ms = at_ns // 10**6 + _CLOCK_SLACK_MS
+            self.send.report(self._log.location())
 
     async def poll(self) -> None:
         if self._is_plain:
             await super().poll()
-        elif (follower := self._follower) and self._output.turns and not self.send.ended:
-            await follower.read()
-            self._claim(follower, self._proven(follower) or self._running(follower))
+        elif (log := self._log) and self._output.turns and not self.send.ended:
+            await self.host.in_thread(log.update)
+            self._claim(log, has_exited=False)
             self._polls += 1
-            if self._polls == _POLLS_FOR_A_ROLLOUT and not follower.selection.roots:
+            if self._polls == _POLLS_FOR_A_ROLLOUT and not log.live.roots:
                 self.send.warn_cannot_stop(_NO_ROLLOUT)
 
     async def close(self, how: Exit) -> None:
-        send, output = self.send, self._output
+        send, output, was_aborted = self.send, self._output, False
         if self._is_plain or send.ended:
             await super().close(how)
             return
-        if (
-            self._follower
-            and self.line.has("fork")
-            and how.code == 0
-            and not (output.turns or output.outcome)
-        ):
-            report_free(send)
-        elif self._follower:
-            await self._finish(self._follower, how.at_ns)
+        is_idle = how.code == 0 and not (output.turns or output.outcome)
+        if self._log and is_idle and self.line.has("fork"):
+            usage.report_free(send)
+        elif self._log:
+            was_aborted = await self._finish(self._log, how.at_ns) == "cancelled"
+        outcome: Outcome = "failed" if how.code else "passed"
+        if how.code == -signal.SIGINT or (how.code == 1 and was_aborted):  # its code after SIGINT
+            outcome = "cancelled"
+        elif how.code is None or how.code < 0 or output.turns:
+            outcome = "died"
         if output.outcome or not how.is_ours:
-            send.report(Ended(output.outcome or self._outcome_of(how.code), at_ns=how.at_ns))
+            send.report(Ended(output.outcome or outcome, at_ns=how.at_ns))
 
-    def _outcome_of(self, exit_code: int | None) -> Outcome:
-        """Return the outcome of a run that printed none. Codex exits with 1 after SIGINT."""
-        last = _claimed(self._follower)[-1:] if self._follower else []
-        is_aborted = any(turn.outcome == "cancelled" for turn in last)
-        if exit_code == -signal.SIGINT or (exit_code == 1 and is_aborted):
-            return "cancelled"
-        if exit_code is None or exit_code < 0 or self._output.turns:
-            return "died"
-        return "failed" if exit_code else "passed"
-
-    def _is_new(self, thread_id: str) -> bool:
-        """Return False for a thread that is older than the launch, whatever the arguments show."""
-        return not 0 < created_ms(thread_id) < self.launch.started_ns // 10**6 - _CLOCK_SLACK_MS
-
-    def _follow(self, selection: TurnSelection) -> Follower:
-        self._follower = Follower(self.host, self.send, self.home, selection)
-        return self._follower
-
-    async def _finish(self, follower: Follower, at_ns: int) -> None:
-        send, output, selection = self.send, self._output, follower.selection
+    async def _finish(self, log: LiveLog, at_ns: int) -> Outcome | None:
+        """Report the rest of the cost. Return the last turn's outcome, if a rollout has it."""
+        send, output, live = self.send, self._output, log.live
         if output.outcome is None:
             send.report(Unmetered("no_result"))
-        await follower.read()
-        if self.line.is_fresh and self._has_total and not _recent(follower):
+        await self.host.in_thread(log.update)
+        if self.line.is_fresh and self._printed_total and not _recent_turns(log):
             # Codex's clock may be behind ours. The total will show which turn is this run's.
-            selection.since_ms = created_ms(selection.thread) or selection.since_ms
-            await (follower := self._follow(selection)).read()
-        proven = self._proven(follower)
-        turns = self._claim(follower, proven if self._has_total else self._first(follower))
-        own = _claimed(follower)
+            live.since_ms = created_ms(live.thread) or live.since_ms
+            await self.host.in_thread((log := LiveLog(self.home, live)).update)
+        self._claim(log, has_exited=True)
+        turns = log.own_turns() if live.roots else []
+        last = next((turn for turn in reversed(turns) if turn.thread == live.thread), None)
         # Turns that passed with no request at all may have records of another form.
-        if not own or (output.outcome == "passed" and not follower.request_ids):
+        if last is None or (output.outcome == "passed" and not any(it.counts for it in turns)):
             send.warn_cannot_stop(_NO_ROLLOUT)
             self._report_growth(at_ns)
-            return
-        if not all(turn.is_complete for turn in turns if turn not in own):
-            send.report(Unmetered("cut_request"))
-        for turn in turns:
-            send.report(*turn.flags(was_cut=output.has_reconnected))
-        if output.outcome == "passed" and not any(turn.requests for turn in turns):
+            return None
+        is_short = self._printed_total not in (None, last.total)
+        last.outcome, last.total = output.outcome or last.outcome, self._printed_total or last.total
+        send.report(*closing_reports(turns, last, was_cut=output.has_reconnected))
+        if is_short:  # the rollout stops short of what was printed
             send.report(Unmetered("no_usage"))
-        if self._has_total and not proven:  # the rollout stops short of what was printed
-            send.report(Unmetered("no_usage"))
-            own[-1].total = output.total
-        send.report(own[-1].baseline())
-        if output.outcome and not any(turn.without_usage or turn.is_damaged for turn in own):
-            report_free(send)
+        return last.outcome
 
-    # Which of the thread's turns are this run's
-
-    @property
-    def _has_total(self) -> bool:
-        """Whether the thread's total was printed. A review prints that of another thread."""
-        has_passed = self._output.outcome == "passed" and self._output.total is not None
-        return has_passed and not self.line.has("review")
-
-    def _claim(self, follower: Follower, own: list[RecordedTurn]) -> list[RecordedTurn]:
-        """Take these turns as this run's, and report them. Return its subagents' turns too."""
-        roots = follower.selection.roots
+    def _claim(self, log: LiveLog, *, has_exited: bool) -> None:
+        """Tell this run's turns from those of other processes, and report what is new in them."""
+        turns, roots, begun = _recent_turns(log), log.live.roots, max(1, self._output.turns)
+        own: list[RecordedTurn] = []
+        if total := self._printed_total:  # the turns that led to it
+            end = next((at for at, turn in enumerate(turns, 1) if turn.total == total), 0)
+            own = turns[:end][-begun:]
+        elif has_exited:  # as many as the run began, from the first that may be its own
+            start = next((at for at, turn in enumerate(turns) if turn.root in roots), 0)
+            own = turns[start:][:begun]
+        elif turns and self._output.outcome is None and len(roots) < begun:
+            # The one unfinished turn, since Codex lets only one process write to a thread.
+            unfinished = {turn.root for turn in turns if turn.outcome in (None, "died")}
+            own = turns[-1:] if unfinished == {turns[-1].root} else []
         roots += {turn.root for turn in own}.difference(roots)
-        for last in _claimed(follower)[-1:]:
-            self.send.report(SendInfo(model=last.model, provider=last.provider))
-        return follower.report_recorded() if roots else []
-
-    def _proven(self, follower: Follower) -> list[RecordedTurn]:
-        """Return the turns that led to the printed total."""
-        turns = _recent(follower) if self._has_total else []
-        for end, turn in enumerate(turns, 1):
-            if turn.total == self._output.total:
-                return turns[max(0, end - max(1, self._output.turns)) : end]
-        return []
-
-    def _running(self, follower: Follower) -> list[RecordedTurn]:
-        """Return the one unfinished turn. Codex lets only one process write to a thread."""
-        turns, output = _recent(follower), self._output
-        is_wanted = output.outcome is None and len(follower.selection.roots) < output.turns
-        unfinished = {turn.root for turn in turns if turn.outcome in (None, "died")}
-        return turns[-1:] if is_wanted and turns and unfinished == {turns[-1].root} else []
-
-    def _first(self, follower: Follower) -> list[RecordedTurn]:
-        """Return as many turns as the run began, from the first that may be its own."""
-        turns, claimed = _recent(follower), _claimed(follower)[:1]
-        start = next((at for at, turn in enumerate(turns) if turn in claimed), 0)
-        return turns[start : start + max(1, self._output.turns)]
+        if roots:
+            self.send.report(*log.new_reports())
 
     # Without rollouts
 
     def _report_growth(self, at_ns: int) -> None:
         """Report the growth of the thread's total over the one in the ledger."""
-        send, line, output, total = self.send, self.line, self._output, self._output.total
-        is_fresh = line.is_fresh and self._is_new(output.thread_id or "")
-        before = self._baseline() or (Baseline(NOTHING) if is_fresh else None)
+        send, line, output, before = self.send, self.line, self._output, self._baseline()
         model, tier, provider = self._settings if line.is_direct else read_settings(None, line)
-        provider = provider_name(provider)
-        if before is not None and not (is_fresh or line.has("fork")):
+        provider = usage.provider_name(provider)
+        if before and not (self._is_fresh or line.has("fork")):
             tier = before.tier
         send.report(SendInfo(model=model, provider=provider))
         self._save_baseline(before, model, tier)
         if output.searches:
             send.report(Usage(model=model, web_searches=output.searches, at_ns=at_ns))
-        if total is None or before is None or (tokens := total.since(before.total)) is None:
-            send.report(Unmetered("no_usage" if total is None else "no_baseline"))
+        tokens = output.total and before and output.total.since(before.total)
+        if before is None or tokens in (None, NOTHING):
+            send.report(Unmetered("no_baseline" if output.total and not tokens else "no_usage"))
             return
         growth = output.tiers.as_sent(Usage.of(tokens, model=model, at_ns=at_ns, is_sum=True), tier)
-        if model and before.model not in (None, model):
+        if model is None:
+            warn_once("codex model", _NO_MODEL)
+        elif before.model not in (None, model):
             send.report(Unmetered("no_usage"))  # an unknown part is a compaction, on the old model
             choices = growth, growth.replace(model=before.model)
-            growth = min(choices, key=lambda usage: quote(usage, provider).cost or 0)
-        if tokens == NOTHING:
-            send.report(Unmetered("no_usage"))
-            return
-        if model is None:
-            warn_once(
-                "codex model",
-                "Codex's output names no model and its session files are out of reach; "
-                "pass --model, or set CODEX_HOME to the folder that Codex writes to",
-            )
+            growth = min(choices, key=lambda choice: quote(choice, provider).cost or 0)
         if before.stale:  # it includes an earlier send's spend, so it goes on neither send
             send.report(Unmetered("no_baseline"))
             started_ns = self.launch.started_ns + 1
@@ -321,38 +270,33 @@ class ExecDecoder(_PlainDecoder):
         if output.has_reconnected:
             send.report(Unmetered("cut_request"))
         # The total leaves out a reviewer, a compaction by the server, and subagents.
-        is_full = tokens.input >= _MAY_HAVE_COMPACTED or (before.total == NOTHING and not is_fresh)
+        has_overflowed = before.total == NOTHING and not self._is_fresh
+        is_full = has_overflowed or (growth.input_tokens or 0) >= _MAY_HAVE_COMPACTED
         is_compacted = is_full and provider in (None, "openai", "azure.ai.openai")
         is_reviewed = line.launch.has("--approve-for-me") and output.tools
         if is_compacted or is_reviewed or "collab_tool_call" in output.tools:
             send.report(Unmetered("no_usage"))
         send.report(growth)
 
-    def _save_baseline(self, before: Baseline | None, model: str | None, tier: str | None) -> None:
-        output = self._output
-        if output.has_overflowed:  # Codex counts from zero again
-            self.send.report(Baseline(NOTHING, False, model, tier).saved())
-        elif output.total is not None:
-            self.send.report(
-                Baseline(output.total, output.outcome != "passed", model, tier).saved()
-            )
-        elif before is not None:
-            self.send.report(before._replace(stale=True, tier=tier).saved())
-
     def _baseline(self) -> Baseline | None:
         if not self.line.has("fork"):
-            return Baseline.load(self.host, self._output.thread_id)
+            stored = Baseline.load(self.host, self._output.thread_id)
+            return stored or (Baseline(NOTHING) if self._is_fresh else None)
         # What the parent has not reported yet is for its own next total to cover.
         inherited = Baseline.load(self.host, self.line.thread_after("fork"))
         return None if inherited is None or inherited.stale else inherited
 
+    def _save_baseline(self, before: Baseline | None, model: str | None, tier: str | None) -> None:
+        send, output = self.send, self._output
+        if output.has_overflowed:  # Codex counts from zero again
+            send.report(Baseline(NOTHING, False, model, tier).saved())
+        elif output.total:
+            send.report(Baseline(output.total, output.outcome != "passed", model, tier).saved())
+        elif before:
+            send.report(before._replace(stale=True, tier=tier).saved())
 
-def _recent(follower: Follower) -> list[RecordedTurn]:
-    it = follower.selection
-    own = (turn for turn in follower.turns if turn.thread == it.thread)
-    return [turn for turn in own if created_ms(turn.root) >= it.since_ms]
 
-
-def _claimed(follower: Follower) -> list[RecordedTurn]:
-    it = follower.selection
-    return [turn for turn in follower.turns if turn.thread == it.thread and turn.root in it.roots]
+def _recent_turns(log: LiveLog) -> list[RecordedTurn]:
+    """Return the thread's turns that are new enough to be the run's."""
+    own = (turn for turn in log.parser.turns if turn.thread == log.live.thread)
+    return [turn for turn in own if created_ms(turn.root) >= log.live.since_ms]

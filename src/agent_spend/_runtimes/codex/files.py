@@ -1,4 +1,4 @@
-"""Finds the rollouts of a session, and reports the requests in them.
+"""Finds the rollouts of a session, and turns them into events for the core to split into sends.
 
 Rollouts are in `sessions/YYYY/MM/DD/`, and archiving moves them to `archived_sessions/`. A subagent
 has a file of its own, and going back in a thread begins another. Only these files show the approval
@@ -11,60 +11,48 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 
+from agent_spend import plugin
+from agent_spend._runtimes.codex import rollout
 from agent_spend._runtimes.codex.command import NAME, CommandLine, codex_home, read_settings
-from agent_spend._runtimes.codex.messages import agent_name, created_ms
-from agent_spend._runtimes.codex.rollout import (
-    CONTEXT,
-    RecordedTurn,
-    Rollout,
-    header,
-    last_lines,
-    thread_of,
-)
-from agent_spend._runtimes.codex.usage import NO_COST, STANDARD_TIERS, ThreadTurn, Tiers
-from agent_spend.plugin import (
-    Ended,
-    FileEvent,
-    Host,
-    InTurn,
-    Location,
-    OpenSend,
-    Parser,
-    Prompt,
-    Report,
-    SendInfo,
-    SessionFiles,
-    Tokens,
-    Turn,
-    Unmetered,
-    Usage,
-    home_folder,
-)
-from agent_spend.plugin.tools import (
-    Recent,
-    command_line,
-    descendants,
-    has_changed,
-    modified_ns,
-    obj,
-    open_files,
-    processes_named,
-    read_backwards,
-    size,
-    text,
-)
+from agent_spend._runtimes.codex.rollout import RecordedTurn, Rollout, header, thread_of
+from agent_spend._runtimes.codex.usage import NO_COST, STANDARD_TIERS, Baseline, Tiers, created_ms
+from agent_spend.plugin import InTurn, Location, Report, SendInfo, Turn, Unmetered, Usage, tools
+from agent_spend.plugin.tools import has_changed, obj, open_files, size, text
 
 _XCODE = "Library/Developer/Xcode/CodingAssistant/codex"
 _LOCKS = "thread-writer-locks"
 _MAX_FILES = 10_000
 
 
+@dataclass
+class LiveSend:
+    """Holds what Codex's output has shown of a send. It is stored in the ledger for recovery."""
+
+    thread: str
+    since_ms: int
+    tiers: Tiers
+    roots: list[str] = field(default_factory=list)
+    """The turns that the send consists of, each with the turns that it led to."""
+    begun_by_ms: int = 0
+    """Until `roots` are known, the send is the first turn between `since_ms` and this time."""
+    tier: str | None = None
+    """The thread's service tier, for requests whose rollout names none."""
+    turn_tiers: dict[str, str] = field(default_factory=dict)
+    """Tiers that were given to one turn alone. No rollout shows them, and no subagent has them."""
+
+    def as_sent(self, turn_id: str, usage: Usage) -> Usage:
+        tier = self.turn_tiers.get(turn_id) or usage.service_tier or self.tier
+        return self.tiers.as_sent(usage, tier)
+
+
 def find_files(env: Mapping[str, str]) -> list["CodexFiles"]:
-    homes = codex_home(env), home_folder(env) / ".codex", home_folder(env) / _XCODE
+    user = plugin.home_folder(env)
+    homes = codex_home(env), user / ".codex", user / _XCODE
     return [CodexFiles(home) for home in dict.fromkeys(home.resolve() for home in homes)]
 
 
@@ -72,29 +60,31 @@ def resumed_thread(line: CommandLine) -> str | None:
     """Return the thread that `resume --last` or `resume NAME` will open, by Codex's own rules."""
     if not line.launch.has("--last"):
         name = line.word_after("resume")
-        names = read_backwards(line.home / "session_index.jsonl") if name else ()
+        names = tools.read_backwards(line.home / "session_index.jsonl") if name else ()
         return next((text(it.get("id")) for it in names if it.get("thread_name") == name), None)
     provider = read_settings(line.home, line).provider or "openai"
     takes_exec = line.mode != "ui" or line.launch.has("--include-non-interactive")
-    for path in sorted(line.home.glob("sessions/*/*/*/rollout-*.jsonl"), key=modified_ns)[::-1]:
+    paths = line.home.glob("sessions/*/*/*/rollout-*.jsonl")
+    for path in sorted(paths, key=tools.modified_ns)[::-1]:
         with suppress(OSError):
             meta = obj(header(path))
-            if agent_name(meta) or meta.get("model_provider", provider) != provider:
+            if rollout.agent_name(meta) or meta.get("model_provider", provider) != provider:
                 continue
-            cwd = next((it.payload.cwd for it in last_lines(path, CONTEXT)), meta.get("cwd"))
-            is_here = line.launch.has("--all") or line.folder.samefile(text(cwd) or "")
+            folders = (it.payload.cwd for it in rollout.last_lines(path, rollout.CONTEXT))
+            cwd = text(next(folders, meta.get("cwd"))) or ""
+            is_here = line.launch.has("--all") or line.folder.samefile(cwd)
             if is_here and (takes_exec or meta.get("source") != "exec"):
                 return thread_of(path)
     return None
 
 
-class CodexFiles(SessionFiles):
+class CodexFiles(plugin.SessionFiles):
     """Describes one Codex home. A group is a user's thread with the threads of its subagents."""
 
     def __init__(self, home: Path, line: CommandLine | None = None) -> None:
         super().__init__(home / "sessions", home / "archived_sessions")
-        self.home, self._line = home, line
-        self._groups: Recent[str, str] = Recent(_MAX_FILES)
+        self.home, self.line = home, line
+        self._groups: tools.Recent[str, str] = tools.Recent(_MAX_FILES)
 
     def is_session_file(self, path: str) -> bool:
         return path.endswith(".jsonl") and path.rpartition(os.sep)[2].startswith("rollout-")
@@ -104,8 +94,8 @@ class CodexFiles(SessionFiles):
             self._groups.put(path.name, text(meta.get("session_id")) or thread_of(path))
         return self._groups.get(path.name)
 
-    def parser(self, group: str, since_ns: int) -> Parser:
-        return _SessionParser(_Rollouts(self, since_ns), read_settings(self.home, self._line).tier)
+    def parser(self, group: str, since_ns: int) -> "SessionParser":
+        return SessionParser(self, since_ns)
 
     def paths_of(self, group: str, since_ns: int) -> list[Path]:
         """Return a thread's files, and those of its session that have changed since then."""
@@ -124,7 +114,7 @@ class CodexFiles(SessionFiles):
 
     def is_running(self, turn: Turn) -> bool | None:
         """Ask which files Codex's processes have open. A kill leaves the lock file behind."""
-        held = [open_files(pid) for pid in processes_named(NAME)]
+        held = [open_files(pid) for pid in tools.processes_named(NAME)]
         if any(turn.session_id in path.name for paths in held for path in paths):
             return True
         locks = self.home / _LOCKS
@@ -135,23 +125,20 @@ class CodexFiles(SessionFiles):
     def groups_held_by(self, pid: int) -> set[str]:
         """Return the sessions that a process has locked, or else its nearest descendant that has
         any. The process may be a wrapper, and Codex may start another Codex as a tool."""
-        for process in pid, *descendants(pid):
+        for process in pid, *tools.descendants(pid):
             threads = [it.stem for it in open_files(process) if it.parent.name == _LOCKS]
-            if threads and "--managed-daemon" not in command_line(process):  # it serves every UI
+            # The daemon serves every UI.
+            if threads and "--managed-daemon" not in tools.command_line(process):
                 paths = (path for thread in threads for path in self.paths_of(thread, 0)[:1])
                 return set(filter(None, map(self.group_of, paths)))
         return set()
 
     def recover(self, location: Location) -> Iterable[Report]:
         if location.options is None:
-            yield from super().recover(location)
-            return
-        selection = msgspec.convert(location.options, TurnSelection)
-        paths = self.paths_of(location.group, location.since_ns)
-        for turn in selection.of(_Rollouts(self, location.since_ns).read(paths)):
-            if turn.agent is None:
-                yield SendInfo(provider=turn.provider, billing=turn.billing)
-            yield from (selection.as_sent(turn, usage) for usage in turn.usages)
+            return super().recover(location)
+        log = LiveLog(self, msgspec.convert(location.options, LiveSend))
+        log.update()
+        return log.new_reports()
 
     def _made_since(self, identifier: str, archived_ns: int) -> list[Path]:
         """List the rollouts that are no older than an id, the oldest first."""
@@ -169,19 +156,40 @@ class CodexFiles(SessionFiles):
         return [folder / name for _, folder, name in found]
 
 
-class _Rollouts:
-    """Reads the files of one session together."""
+class SessionParser(plugin.Parser):
+    """Reads the files of one session together. A send is named after its first turn."""
 
     def __init__(self, files: CodexFiles, since_ns: int) -> None:
+        self.live: LiveSend | None = None
+        """Set if Codex's output is read as well. That decides the tiers, and ends the send."""
+        self.turns: list[RecordedTurn] = []
+        """All turns so far: the user's in their order, and then those of subagents."""
         self._files, self._since_ns = files, since_ns
         self._rollouts: dict[str, Rollout] = {}  # by name, which stays when a file is archived
+        self._sends: dict[str, list[RecordedTurn]] = {}
+        self._begun: set[str] = set()
+        self._ended: set[str] = set()
 
-    def read(self, paths: Sequence[Path]) -> list[RecordedTurn]:
-        """Return all turns so far: the user's in their order, and then those of subagents.
+    def read(self, paths: Sequence[Path]) -> Iterator[plugin.FileEvent]:
+        self.turns = self._read_turns(paths)
+        for turn in self.turns:
+            # A review begins in its own file a moment before it does in the user's.
+            is_early = turn.agent and not (turn.root in self._sends or turn.counts or turn.outcome)
+            if turn.send_id is None and not is_early:
+                turn.send_id = self._send_id_for(turn)
+                self._sends.setdefault(turn.send_id, []).append(turn)
+        for send_id, turns in self._sends.items():
+            # A shell command of the user's own is a turn with no model, and is no send.
+            if not any(turn.model or turn.counts or turn.without_usage for turn in turns):
+                continue
+            if send_id not in self._begun:
+                self._begun.add(send_id)
+                yield _prompt(send_id, turns[0])
+            yield from (InTurn(send_id, report) for report in self._new_reports(send_id, turns))
 
-        The user's file is the oldest, so it is read first. Once a turn has ended there, its
-        subagents' turns have begun in theirs.
-        """
+    def _read_turns(self, paths: Sequence[Path]) -> list[RecordedTurn]:
+        """Read the user's file first, which is the oldest. Once a turn has ended there, its
+        subagents' turns have begun in theirs."""
         for path in paths:
             if path.name not in self._rollouts:
                 self._rollouts[path.name] = Rollout(path, self._since_ns, self._files.file_with_id)
@@ -198,187 +206,115 @@ class _Rollouts:
                 turn.root = own[at - 1].root
         return own + others
 
+    def _send_id_for(self, turn: RecordedTurn) -> str:
+        """Choose its root's send. A subagent that wakes after that send gets one of its own."""
+        if (earlier := self._sends.get(turn.root)) is None:
+            return turn.id if turn.agent else turn.root
+        overlaps = any(not it.outcome or turn.started_ns <= it.last_ns for it in earlier)
+        return turn.root if overlaps and turn.root not in self._ended else turn.id
 
-@dataclass(eq=False)
-class _Send:
-    """Holds a thread's turn, and then the turns that it led to."""
-
-    id: str
-    turns: list[RecordedTurn]
-    has_begun: bool = False
-    has_ended: bool = False
-
-    @property
-    def last_ns(self) -> int:
-        return max(turn.last_ns for turn in self.turns)
-
-
-class _SessionParser(Parser):
-    """Turns a session's files into events, where nothing that Codex printed is known."""
-
-    def __init__(self, rollouts: _Rollouts, configured_tier: str | None) -> None:
-        self._rollouts, self._configured_tier = rollouts, configured_tier
-        self._sends: dict[str, _Send] = {}
-        self._placed: set[RecordedTurn] = set()
-
-    def read(self, paths: Sequence[Path]) -> Iterator[FileEvent]:
-        for turn in self._rollouts.read(paths):
-            # A review begins in its own file a moment before it does in the user's.
-            is_early = turn.agent and not (turn.root in self._sends or turn.usages or turn.outcome)
-            if turn not in self._placed and not is_early:
-                self._placed.add(turn)
-                self._place(turn)
-        for send in self._sends.values():
-            first = send.turns[0]
-            # A shell command of the user's own is a turn with no model, and is no send.
-            if not send.has_begun and any(
-                it.model or it.usages or it.without_usage for it in send.turns
-            ):
-                send.has_begun = True
-                yield Prompt(
-                    send.id,
-                    first.started_ns,
-                    unprompted=bool(first.agent) or first.trigger == "goal",
-                    typed=first.trigger == "user",
-                    cwd=first.cwd,
-                    branch=first.branch,
-                    overlaps=True,
-                )
-            if send.has_begun:
-                yield from (InTurn(send.id, report) for report in self._new_reports(send))
-
-    def _place(self, turn: RecordedTurn) -> None:
-        """Add a turn to its root's send. A subagent that wakes after that gets one of its own."""
-        send = self._sends.get(turn.root)
-        if (
-            send
-            and not send.has_ended
-            and (turn.started_ns <= send.last_ns or not all(it.outcome for it in send.turns))
-        ):
-            send.turns.append(turn)
-        else:
-            name = turn.id if turn.agent or send else turn.root
-            self._sends.setdefault(name, _Send(name, [])).turns.append(turn)
-
-    def _new_reports(self, send: _Send) -> Iterator[Report]:
-        first, turns = send.turns[0], send.turns
-        if not send.has_ended:
+    def _new_reports(self, send_id: str, turns: list[RecordedTurn]) -> Iterator[Report]:
+        first, is_open = turns[0], send_id not in self._ended
+        if is_open:
             billing = next((turn.billing for turn in turns if turn.billing), None)
             yield SendInfo(model=first.model, provider=first.provider, billing=billing)
         for turn in turns:
             for usage in turn.take_new():
                 # A subagent has its parent's tier, also where its own rollout names none.
                 yield from self._with_tier(usage, usage.service_tier or first.tier, turn)
-        if send.has_ended or not (first.outcome == "died" or all(it.outcome for it in turns)):
-            return
-        send.has_ended = True
-        if first.outcome == "died":
-            yield Unmetered("no_result")
-        if not all(turn.is_complete for turn in turns):
-            yield Unmetered("cut_request")
-        yield from (flag for turn in turns for flag in turn.flags())
-        if first.outcome == "passed" and not any(turn.requests for turn in turns):
-            yield Unmetered("no_usage")
-        elif first.outcome == "failed" and not any(it.usages or it.without_usage for it in turns):
-            yield NO_COST.replace(at_ns=first.last_ns)
-        if not first.agent:
-            yield first.baseline()
-        yield Ended(first.outcome or "died", first.error_type, send.last_ns)
+        is_over = first.outcome == "died" or all(turn.outcome for turn in turns)
+        if is_open and is_over and not self.live:
+            self._ended.add(send_id)
+            yield from closing_reports(turns, first)
+            last_ns = max(turn.last_ns for turn in turns)
+            yield plugin.Ended(first.outcome or "died", first.error_type, last_ns)
 
     def _with_tier(self, usage: Usage, tier: str | None, turn: RecordedTurn) -> Iterator[Report]:
         """Price a request at its tier only if Codex surely sent it. Otherwise flag the send."""
+        if self.live:
+            yield self.live.as_sent(turn.id, usage)
+            return
         likely = None if usage.web_searches else tier or self._configured_tier
         is_offered = likely == "flex" or (tier == "priority" and usage.model in turn.catalogued)
         yield usage.replace(service_tier=likely if is_offered or likely in STANDARD_TIERS else None)
         if likely not in STANDARD_TIERS and not (tier and is_offered):
             yield Unmetered("unpriced")
 
+    @cached_property
+    def _configured_tier(self) -> str | None:
+        return read_settings(self._files.home, self._files.line).tier
 
-@dataclass
-class TurnSelection:
-    """Says which recorded turns are a live send's. It is stored in the ledger for recovery."""
 
-    thread: str
-    since_ms: int
-    tiers: Tiers
-    roots: list[str] = field(default_factory=list)
-    """The turns that the send consists of, each with the turns that it led to."""
-    begun_by_ms: int = 0
-    """Until `roots` are known, the send is the first turn between `since_ms` and this time."""
-    tier: str | None = None
-    """The thread's service tier, for requests whose rollout names none."""
-    turn_tiers: dict[str, str] = field(default_factory=dict)
-    """Tiers that were given to one turn alone. No rollout shows them, and no subagent has them."""
+def _prompt(send_id: str, first: RecordedTurn) -> plugin.Prompt:
+    return plugin.Prompt(
+        send_id,
+        first.started_ns,
+        unprompted=bool(first.agent) or first.trigger == "goal",
+        typed=first.trigger == "user",
+        cwd=first.cwd,
+        branch=first.branch,
+        overlaps=True,
+    )
 
-    def of(self, turns: Sequence[RecordedTurn]) -> list[RecordedTurn]:
-        begun = (
-            it.root for it in turns if self.since_ms <= created_ms(it.root) <= self.begun_by_ms
-        )
-        roots = self.roots or [next(begun, "")]
+
+def closing_reports(
+    turns: list[RecordedTurn], main: RecordedTurn, *, was_cut: bool = False
+) -> Iterator[Report]:
+    """Say what a finished send lacks, and where its thread's total stands."""
+    if main.outcome == "died":
+        yield Unmetered("no_result")
+    if any(turn.outcome not in ("passed", "failed") for turn in turns):
+        yield Unmetered("cut_request")
+    yield from (flags := [flag for turn in turns for flag in turn.flags(was_cut=was_cut)])
+    if main.outcome == "passed" and not any(turn.requests for turn in turns):
+        yield Unmetered("no_usage")
+    elif main.outcome == "failed" and not (flags or any(turn.counts for turn in turns)):
+        yield NO_COST.replace(at_ns=main.last_ns)
+    if main.total and not main.agent:
+        yield Baseline(main.total, False, main.model, main.tier).saved()
+
+
+class LiveLog(plugin.SessionLog):
+    """Gives a send whose output we see the events of its own turns, and of no others."""
+
+    parser: SessionParser
+
+    def __init__(self, files: CodexFiles, live: LiveSend) -> None:
+        super().__init__(files, live.thread, live.since_ms * 10**6)
+        self.live = self.parser.live = live
+        self._env = {"CODEX_HOME": str(files.home)}
+        self._paths: Sequence[Path] = ()
+        self._found: dict[str | None, Turn] = {}
+        self._passed_on: dict[Turn, int] = {}
+
+    def update(self, with_subagents: bool = True) -> None:
+        """Read what is new. Search only if needed, since a day can hold thousands of files."""
+        if with_subagents or not (self.own_turns() and all(map(size, self._paths))):
+            self._paths = self.files.paths_of(self.group, self.live.since_ms * 10**6)
+        with suppress(OSError):
+            self._found |= {turn.id: turn for turn in self.read(self._paths)}
+
+    def own_turns(self) -> list[RecordedTurn]:
+        live, turns = self.live, self.parser.turns
+        begun = (it for it in turns if live.since_ms <= created_ms(it.root) <= live.begun_by_ms)
+        roots = live.roots or [turn.root for turn in begun][:1]
         return [turn for turn in turns if turn.root in roots or turn.id in roots]
 
-    def as_sent(self, turn: ThreadTurn, usage: Usage) -> Usage:
-        tier = self.turn_tiers.get(turn.id) or usage.service_tier or self.tier
-        return self.tiers.as_sent(usage, None if usage.web_searches else tier)
+    def new_reports(self) -> list[Report]:
+        reports: list[Report] = [self.location()]
+        for own in self.own_turns():
+            reports.append(SendInfo(billing=own.billing, project=own.cwd))
+            if turn := self._found.get(own.send_id):
+                new = turn.events[self._passed_on.get(turn, 0) :]
+                self._passed_on[turn] = len(turn.events)
+                # The model of a subagent that began late is not the send's.
+                reports += [it for it in new if isinstance(it, Usage) or not own.agent]
+        return reports
 
-
-class Follower:
-    """Puts requests on a live send whose output we also see, from that and from the rollouts."""
-
-    def __init__(
-        self, host: Host, send: OpenSend, files: CodexFiles, selection: TurnSelection
-    ) -> None:
-        self._host, self._send, self._files, self.selection = host, send, files, selection
-        self._rollouts = _Rollouts(files, selection.since_ms * 10**6)
-        self._paths: Sequence[Path] = ()
-        self.turns: list[RecordedTurn] = []
-        """The session's recent turns, which include those of other sends."""
-        self.request_ids: set[str | None] = set()
-        self._tokens: dict[str, Tokens] = {}  # what has been reported, by turn
-
-    def save_location(self) -> None:
-        it, env = self.selection, {"CODEX_HOME": str(self._files.home)}
-        location = Location(env, it.thread, it.since_ms * 10**6, options=msgspec.to_builtins(it))
-        self._send.report(SendInfo(location=location))
-
-    async def read(self, *, with_subagents: bool = True) -> None:
-        self.turns = await self._host.in_thread(self._read, with_subagents) or self.turns
-
-    def report_recorded(self) -> list[RecordedTurn]:
-        """Report the new requests of the selected turns, and return those turns."""
-        self.save_location()
-        turns = self.selection.of(self.turns)
-        for turn in turns:
-            self._send.report(SendInfo(billing=turn.billing, project=turn.cwd))
-            for usage in turn.take_new():
-                self._report(turn, self.selection.as_sent(turn, usage))
-        return turns
-
-    def report_streamed(self, turn: ThreadTurn) -> bool:
-        """Add what the rollout lacks. Return False if the sum would be above the stream's."""
-        for usage in turn.usages[turn.reported :]:
-            after = Tokens.sum([self._tokens.get(turn.id), usage.tokens])
-            if usage.request_id not in self.request_ids and not turn.tokens.since(after):
-                return False
-            turn.reported += 1
-            self._report(turn, self.selection.tiers.as_sent(usage, usage.service_tier))
-        return True
-
-    def _report(self, turn: ThreadTurn, usage: Usage) -> None:
-        if usage.request_id not in self.request_ids:
-            self.request_ids.add(usage.request_id)
-            self._tokens[turn.id] = Tokens.sum([self._tokens.get(turn.id), usage.tokens])
-            self._send.report(usage)
-
-    def _read(self, with_subagents: bool) -> list[RecordedTurn]:
-        """Search the folder only if needed, since a day can hold many thousands of files."""
-        is_known = self.selection.of(self.turns) and all(map(size, self._paths))
-        if with_subagents or not is_known:
-            since_ns = self.selection.since_ms * 10**6
-            self._paths = self._files.paths_of(self.selection.thread, since_ns)
-        with suppress(OSError):
-            return self._rollouts.read(self._paths)
-        return []
+    def location(self) -> SendInfo:
+        options = msgspec.to_builtins(self.live)
+        since_ns = self.live.since_ms * 10**6
+        return SendInfo(location=Location(self._env, self.group, since_ns, options=options))
 
 
 def _days(folder: Path, first: list[str]) -> Iterator[Path]:

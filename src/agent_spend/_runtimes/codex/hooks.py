@@ -15,7 +15,14 @@ from openai_codex.errors import TransportClosedError
 from opentelemetry.context import get_current
 
 from agent_spend._runtimes.codex.command import NAME
-from agent_spend._runtimes.codex.stream import SENDS, Call, Connection, matters, turn_named_in
+from agent_spend._runtimes.codex.stream import (
+    SENDS,
+    VITAL,
+    Call,
+    Connection,
+    matters,
+    turn_named_in,
+)
 from agent_spend.plugin import BudgetExceeded, Exit, Hook, OpenSend, connect
 from agent_spend.plugin.tools import Json, Recent, guarded, obj, text
 
@@ -78,8 +85,7 @@ class _Link:
         send = None if method else self._by_call.pop(text(message.get("id")) or "", None)
         if send and (turn_id := turn_named_in(message)):
             self._by_turn.put(turn_id, [*self._by_turn.get(turn_id, ()), send])
-        vital = method in (None, "turn/started", "turn/completed", "thread/closed")
-        pass_on = self.channel.post if vital else self.channel.offer
+        pass_on = self.channel.post if method in VITAL else self.channel.offer
         pass_on(self.channel.decoder.received, message, time.time_ns())
 
     @guarded

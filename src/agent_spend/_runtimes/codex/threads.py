@@ -1,14 +1,19 @@
-"""Keeps the state of the app-server's threads, and of the sends that run on them."""
+"""Follows the app-server's threads, and the work that one prompt leads to.
 
+Notifications give each thread's running token total. They are used for what the rollouts lack,
+which is everything if the thread is ephemeral or its files are out of reach.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opentelemetry.context import Context
 
-from agent_spend._runtimes.codex.files import Follower
-from agent_spend._runtimes.codex.messages import NOTHING, SUBAGENT, provider_name, tokens_of
-from agent_spend._runtimes.codex.rollout import RecordedTurn
-from agent_spend._runtimes.codex.usage import Baseline, ThreadTurn, report_free
-from agent_spend.plugin import Ended, Exit, OpenSend, Outcome, Reason, SendInfo, Tokens, Unmetered
+from agent_spend import plugin
+from agent_spend._runtimes.codex import usage
+from agent_spend._runtimes.codex.files import LiveLog
+from agent_spend._runtimes.codex.usage import NOTHING, SUBAGENT, Baseline, ThreadTurn, tokens_of
+from agent_spend.plugin import Ended, Exit, Host, OpenSend, Reason, SendInfo, Tokens, Unmetered
 from agent_spend.plugin.tools import Json, text
 
 
@@ -22,6 +27,7 @@ class StreamedTurn(ThreadTurn):
     """Why it may lack a request that the rollout has."""
     compacting_from: int | None = None
     """During a compaction, the number of requests before it."""
+    is_interrupted: bool = False
 
     def grow(self, tokens: Tokens, at_ns: int) -> None:
         if tokens != NOTHING:
@@ -29,10 +35,9 @@ class StreamedTurn(ThreadTurn):
         elif self.compacting_from is None:
             self.without_usage += 1
 
-    def full_copies(self, recorded: list[RecordedTurn]) -> list[RecordedTurn]:
-        """Return its records, if they lack nothing. A review is also in its parent's file."""
-        copies = [turn for turn in recorded if turn.id == self.id]
-        return copies if any(it.requests and it.tokens.since(self.tokens) for it in copies) else []
+    def is_covered_by(self, recorded: ThreadTurn) -> bool:
+        streamed = Tokens.sum(self.counts.elements())
+        return bool(recorded.requests and Tokens.sum(recorded.counts.elements()).since(streamed))
 
 
 @dataclass(slots=True)
@@ -60,30 +65,24 @@ class Thread:
     def configure(self, settings: Json) -> None:
         self.model = text(settings.get("model")) or self.model
         self.tier = text(settings.get("serviceTier")) or "default"
-        self.provider = provider_name(settings.get("modelProvider")) or self.provider
+        self.provider = usage.provider_name(settings.get("modelProvider")) or self.provider
 
-    def take_usage(self, turn_id: object, usage: Json, at_ns: int) -> None:
+    def take_usage(self, turn_id: object, counts: Json, at_ns: int) -> None:
         """Take the growth of `total`, because `last` is stale after a request that is cut off."""
-        total, last = tokens_of(usage.get("total")), tokens_of(usage.get("last"))
-        # A resume or a fork replays the inherited total under the id of an old turn.
-        turn = self.turn if self.turn and self.turn.id == turn_id else None
-        if total is None:
-            if turn:
-                turn.gap = "invalid"
-            self.total_is_guess = True
-            return
+        total, last = tokens_of(counts.get("total")), tokens_of(counts.get("last"))
         before, was_guess, may_lag = self.total, self.total_is_guess, self.total_may_lag
-        self.total, self.total_is_guess, self.total_may_lag = total, False, False
-        if turn is None:
-            return
-        growth = before and total.since(before)
-        if total == NOTHING and before != NOTHING:  # the refused request of an overflow
+        self.total, self.total_is_guess = total or before, total is None
+        self.total_may_lag &= total is None
+        if (turn := self.turn) is None or turn.id != turn_id:
+            return  # a resume or a fork replays the inherited total under the id of an old turn
+        growth = total and before and total.since(before)
+        if total is None:
+            turn.gap = "invalid"
+        elif total == NOTHING and before != NOTHING:  # the refused request of an overflow
             turn.without_usage = max(0, turn.without_usage - 1)
-        elif growth and growth in (last, NOTHING):
-            turn.grow(growth, at_ns)
-        elif growth is None or was_guess:
+        elif growth is None or (was_guess and growth not in (last, NOTHING)):
             turn.gap = turn.gap or "no_baseline"
-        elif may_lag and last and growth.since(last):
+        elif may_lag and last and growth not in (last, NOTHING) and growth.since(last):
             turn.grow(last, at_ns)
             turn.gap = turn.gap or "no_baseline"
         else:
@@ -93,51 +92,36 @@ class Thread:
 class Job:
     """Meters a user's turn, with the turns of the subagents and reviewers that it leads to."""
 
-    def __init__(
-        self, thread: Thread, send: OpenSend, tier: str | None, follower: Follower
-    ) -> None:
-        """`tier` is a service tier for this turn alone."""
-        self.root, self.thread, self.send = follower.selection.roots[0], thread, send
+    def __init__(self, host: Host, thread: Thread, send: OpenSend, log: LiveLog) -> None:
+        self.root, self.thread, self.send = log.live.roots[0], thread, send
         self.sends = [send]
         """The first, which gets the cost, and those that joined its turn."""
-        self.running = {thread.id}
+        self.running = {thread.id: thread}
         """The threads that may still spend for it."""
-        self.interrupted: set[str] = set()
         self.reviews = 0
         self.has_subagents = self.has_retried = False
-        self.outcome: Outcome | None = None
-        self.error_type: str | None = None
-        self._tier, self._follower = tier, follower
-        self._has_files = bool(follower.selection.since_ms) and not thread.is_ephemeral
+        self.ended: Ended | None = None
+        self._host, self._log = host, log
+        self._has_files = bool(log.live.since_ms) and not thread.is_ephemeral
         self._turns: dict[str, StreamedTurn] = {}
-        self._begun: set[str] = set()  # the threads that have begun a turn for it
-        if self._has_files:
-            follower.save_location()
+        self._request_ids: set[str | None] = set()
+        self._save_location()
 
     def begin_turn(self, thread: Thread, turn_id: str) -> None:
-        is_own, selection = thread is self.thread, self._follower.selection
-        thread.turn = self._turns[turn_id] = StreamedTurn(
-            turn_id,
-            self.root,
-            thread.model,
-            SUBAGENT if thread.session_id else None,
-            (self._tier if is_own else None) or thread.tier,
-            opening_model=thread.last_model or thread.model,
-        )
-        thread.last_model = thread.model
-        self.running.add(thread.id)
-        self._begun.add(thread.id)
-        if not is_own:
+        agent = SUBAGENT if thread.session_id else None
+        turn = StreamedTurn(turn_id, self.root, thread.id, thread.model, agent, thread.tier)
+        turn.opening_model, thread.last_model = thread.last_model or thread.model, thread.model
+        thread.turn = self._turns[turn_id] = turn
+        self.running[thread.id] = thread
+        if thread is not self.thread:
             self.has_subagents = True
             return
         self.send.report(SendInfo(model=thread.model, provider=thread.provider))
-        selection.tier = thread.tier
-        if self._tier:
-            selection.turn_tiers[turn_id] = self._tier
+        live = self._log.live
+        live.tier = thread.tier
         if self.send.started.unprompted and self.root not in self._turns:
-            selection.roots = list(self._turns)  # a subagent woke after its root's send had ended
-        if self._has_files:
-            self._follower.save_location()
+            live.roots = list(self._turns)  # a subagent woke after its root's send had ended
+        self._save_location()
 
     def add_subagent(self, parent: Thread, child: Thread, model: str | None) -> None:
         """Take a subagent, whose turn may have begun, or may begin after its parent's has ended."""
@@ -147,64 +131,77 @@ class Job:
         if turn := child.turn:
             turn.model = turn.opening_model = child.model
             turn.tier, turn.agent = child.tier, SUBAGENT
-            turn.usages = [
-                usage.replace(model=child.model, service_tier=child.tier, subagent=SUBAGENT)
-                for usage in turn.usages
+            turn.unreported = [
+                request.replace(model=child.model, service_tier=child.tier, subagent=SUBAGENT)
+                for request in turn.unreported
             ]
-        if child.id not in self._begun:
-            self.running.add(child.id)
+        if all(turn.thread != child.id for turn in self._turns.values()):
+            self.running[child.id] = child
 
     def awaits(self, thread_id: str) -> bool:
         """Return whether a subagent's first turn has yet to begin."""
-        return thread_id in self.running - self._begun and thread_id != self.thread.id
+        begun = self.thread.id, *(turn.thread for turn in self._turns.values())
+        return thread_id in self.running and thread_id not in begun
 
-    async def poll(self) -> None:
-        """Report the requests so far. A subagent's requests wait until its model is known."""
-        recorded = await self._read(with_subagents=self.has_subagents or self.reviews > 0)
+    async def poll(self, *, is_last: bool = False) -> None:
+        """Report the requests in the rollouts, and then those that only notifications show."""
+        if self._has_files:
+            may_have_others = self.has_subagents or self.reviews or (is_last and self.running)
+            await self._host.in_thread(self._log.update, bool(may_have_others))
+            self._report(self._log.new_reports())
+        recorded = self._log.own_turns()
         for turn in self._turns.values():
-            if turn.model and not turn.full_copies(recorded):
-                self._follower.report_streamed(turn)
+            copies = [copy for copy in recorded if copy.id == turn.id]
+            # If the two sources count differently, their requests could overlap.
+            turn.is_damaged = any(copy.counts - turn.counts for copy in copies)
+            is_recorded = any(map(turn.is_covered_by, copies))
+            if (turn.model or is_last) and not (is_recorded or turn.is_damaged):
+                self._report(self._log.live.as_sent(turn.id, it) for it in turn.take_new())
 
     async def finish(self, how: Exit) -> None:
         """End its sends. `how` is used if the turn has not reported its own end."""
         send, thread = self.send, self.thread
-        ended = Ended(how.outcome, how.error_type, how.at_ns)
-        if self.outcome:
-            ended = Ended(self.outcome, self.error_type, how.at_ns)
         if self.running:
-            send.report(Unmetered("cut_request" if self.outcome else "no_result"))
-        with_subagents = bool(self.has_subagents or self.reviews or self.running)
-        self._report_rest(await self._read(with_subagents=with_subagents))
+            send.report(Unmetered("cut_request" if self.ended else "no_result"))
+        await self.poll(is_last=True)
+        self._report_gaps()
         if thread.total and not (thread.total_is_guess or thread.session_id):
-            is_stale = self.outcome is None
+            is_stale = self.ended is None
             send.report(Baseline(thread.total, is_stale, thread.last_model, thread.tier).saved())
+        ended = (self.ended or Ended(how.outcome, how.error_type))._replace(at_ns=how.at_ns)
         send.report(ended)
         for joined in self.sends[1:]:
-            joined.report(SendInfo(model=send.about.model, provider=send.about.provider))
-            report_free(joined, ended)
+            usage.report_free(joined)
+            joined.report(SendInfo(model=send.about.model, provider=send.about.provider), ended)
 
-    async def _read(self, *, with_subagents: bool) -> list[RecordedTurn]:
-        if not self._has_files:
-            return []
-        await self._follower.read(with_subagents=with_subagents)
-        return self._follower.report_recorded()
+    def _report(self, reports: Iterable[plugin.Report]) -> None:
+        """Keep a request's first copy. The send would keep the one with the higher price."""
+        for report in reports:
+            if isinstance(report, plugin.Usage):
+                if report.request_id in self._request_ids:
+                    continue
+                self._request_ids.add(report.request_id)
+            self.send.report(report)
 
-    def _report_rest(self, recorded: list[RecordedTurn]) -> None:
+    def _report_gaps(self) -> None:
         """Go by each turn's rollout, unless the notifications have shown more."""
-        send, was_cut = self.send, self.has_retried or len(self.sends) > 1
+        send, recorded = self.send, self._log.own_turns()
+        was_cut = self.has_retried or len(self.sends) > 1
         for turn in self._turns.values():
-            if copies := turn.full_copies(recorded):
-                send.report(*(flag for copy in copies for flag in copy.flags(was_cut=was_cut)))
-                continue
-            is_whole = self._follower.report_streamed(turn)
-            if turn.without_usage:
-                send.report(Unmetered("cut_request" if was_cut else "no_usage"))
-            if turn.gap or not is_whole:
-                send.report(Unmetered(turn.gap or "invalid"))
-        hidden = [turn for turn in recorded if turn.id not in self._turns]
-        send.report(*(flag for turn in hidden for flag in turn.flags()))
-        if sum(turn.requests > 0 and not turn.is_spawned for turn in hidden) < self.reviews:
+            copies = [copy for copy in recorded if copy.id == turn.id]  # a review has two
+            is_recorded = any(map(turn.is_covered_by, copies))
+            for source in copies if is_recorded else [turn]:
+                send.report(*source.flags(was_cut=was_cut))
+            if turn.gap and not is_recorded:
+                send.report(Unmetered(turn.gap))
+        reviews = [turn for turn in recorded if turn.id not in self._turns]
+        send.report(*(flag for turn in reviews for flag in turn.flags()))
+        if sum(turn.requests > 0 for turn in reviews) < self.reviews:
             send.report(Unmetered("no_usage"))
         has_gap = any(turn.without_usage or turn.gap for turn in self._turns.values())
-        if self.outcome == "failed" and not has_gap:
-            report_free(send)
+        if self.ended and self.ended.outcome == "failed" and not has_gap:
+            usage.report_free(send)
+
+    def _save_location(self) -> None:
+        if self._has_files:
+            self.send.report(self._log.location())
