@@ -7,26 +7,16 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from agent_spend._runtimes.acp import NAME
-from agent_spend._runtimes.acp.session import Ending
-from agent_spend._runtimes.acp.stream import SESSION_METHODS, ConnectionDecoder
-from agent_spend.plugin import Channel, Ended, Hook, connect
+from agent_spend._runtimes.acp.stream import REOPENS, ConnectionDecoder, Ending
+from agent_spend.plugin import Ended, Hook, connect
 from agent_spend.plugin.tools import Json, count, guarded, obj, text
 
 _Request = Callable[[], Awaitable[object]]
-_FOLLOWED = ("initialize", "session/prompt", *SESSION_METHODS)
-
-
-@dataclass(slots=True)
-class _Link:
-    """Holds what the hooks keep for one connection."""
-
-    channel: Channel[ConnectionDecoder]
-    agent: str | None = None
+_FOLLOWED = ("initialize", *REOPENS, "session/new", "session/fork", "session/set_config_option")
 
 
 def hooks() -> Sequence[Hook]:
@@ -34,18 +24,16 @@ def hooks() -> Sequence[Hook]:
 
     @guarded
     def link_of(connection: object) -> _Link:
-        return links.get(connection) or links.setdefault(
-            connection, _Link(connect(ConnectionDecoder))
-        )
+        return links.get(connection) or links.setdefault(connection, _Link())
 
     def send_request(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: Json) -> Any:
         given = dict(zip(("method", "params"), args, strict=False), **kwargs)
-        method, params = text(given.get("method")), dict(obj(given.get("params")))
-        if method is None or method not in _FOLLOWED or not (link := link_of(connection)):
-            return wrapped(*args, **kwargs)
-        if method == "session/prompt":
-            return _prompt(link, connection, params, lambda: wrapped(*args, **kwargs))
-        return _follow(link, method, params, lambda: wrapped(*args, **kwargs))
+        method, params = given.get("method"), dict(obj(given.get("params")))
+        if method == "session/prompt" and (link := link_of(connection)):
+            return link.prompt(connection, params, lambda: wrapped(*args, **kwargs))
+        if method in _FOLLOWED and (link := link_of(connection)):
+            return link.follow(str(method), params, lambda: wrapped(*args, **kwargs))
+        return wrapped(*args, **kwargs)
 
     def process_message(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: Json) -> Any:
         """Take updates here, in the agent's order. The client's handlers run later."""
@@ -61,53 +49,59 @@ def hooks() -> Sequence[Hook]:
     )
 
 
-async def _follow(link: _Link, method: str, params: Json, ask: _Request) -> object:
-    channel = link.channel
-    channel.post(channel.decoder.asking, method, params)
-    result = await ask()
-    answer = dict(obj(result))
-    if method == "initialize":
-        info = obj(answer.get("agentInfo") or answer.get("info"))
-        link.agent = text(info.get("name"))
-        channel.post(channel.decoder.introduced, link.agent, text(info.get("version")))
-    else:
-        channel.post(channel.decoder.answered, method, params, answer)
-    return result
+class _Link:
+    """Passes one connection's requests, and their answers, to its decoder."""
 
+    def __init__(self) -> None:
+        self.channel = connect(ConnectionDecoder)
+        self._agent: str | None = None
 
-async def _prompt(link: _Link, connection: Any, params: Json, ask: _Request) -> object:
-    channel, session_id = link.channel, text(params.get("sessionId"))
-    send = await channel.begin_async(NAME, session_id, agent_name=link.agent)
-    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
+    async def follow(self, method: str, params: Json, ask: _Request) -> object:
+        channel = self.channel
+        if method in REOPENS:
+            channel.post(channel.decoder.reopening, text(params.get("sessionId")) or "")
+        result = await ask()
+        answer = dict(obj(result))
+        if method == "initialize":
+            info = obj(answer.get("agentInfo") or answer.get("info"))
+            self._agent = text(info.get("name"))
+            channel.post(channel.decoder.introduced, self._agent, text(info.get("version")))
+        else:
+            channel.post(channel.decoder.answered, method, params, answer)
+        return result
 
-    async def interrupt(attempt: int) -> None:
-        with suppress(ConnectionError, RuntimeError):  # the prompt has ended meanwhile
-            if attempt:  # the SDK then withdraws the request, with `$/cancel_request`
-                deadline.reschedule(loop.time())
-            await connection.send_notification("session/cancel", {"sessionId": session_id})
+    async def prompt(self, connection: Any, params: Json, ask: _Request) -> object:
+        channel, session_id = self.channel, text(params.get("sessionId"))
+        send = await channel.begin_async(NAME, session_id, agent_name=self._agent)
+        loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
 
-    def stop(attempt: int) -> None:
-        """Interrupt the prompt. This is called on the worker's thread."""
-        if not loop.is_closed():
-            asyncio.run_coroutine_threadsafe(interrupt(attempt), loop)
+        async def interrupt(attempt: int) -> None:
+            with suppress(ConnectionError, RuntimeError):  # the prompt has ended meanwhile
+                if attempt:  # the SDK then withdraws the request, with `$/cancel_request`
+                    deadline.reschedule(loop.time())
+                await connection.send_notification("session/cancel", {"sessionId": session_id})
 
-    channel.post(channel.decoder.prompted, send, stop)
-    try:
-        async with deadline:
-            result = await ask()
-    except BaseException as error:
-        ending = _ending_of_error(error, time.time_ns())
-        channel.post(channel.decoder.ended, send, ending)
-        if ending.ended.outcome != "cancelled":  # a task that is cancelled may await nothing
-            await channel.settled()
-            if send.refusal is not None:
-                raise send.refusal from error
-        raise
-    channel.post(channel.decoder.ended, send, _ending_of_result(obj(result), time.time_ns()))
-    await channel.settled()
-    if send.refusal is not None:
-        raise send.refusal
-    return result
+        def stop(attempt: int) -> None:
+            """Interrupt the prompt. This is called on the worker's thread."""
+            if not loop.is_closed():
+                asyncio.run_coroutine_threadsafe(interrupt(attempt), loop)
+
+        channel.post(channel.decoder.prompted, send, stop)
+        try:
+            async with deadline:
+                result = await ask()
+        except BaseException as error:
+            channel.post(channel.decoder.ended, send, _ending_of_error(error, time.time_ns()))
+            if isinstance(error, Exception):  # a task that is cancelled may await nothing
+                await channel.settled()
+                if send.refusal is not None:
+                    raise send.refusal from error
+            raise
+        channel.post(channel.decoder.ended, send, _ending_of_result(obj(result), time.time_ns()))
+        await channel.settled()
+        if send.refusal is not None:
+            raise send.refusal
+        return result
 
 
 def _ending_of_result(result: Json, at_ns: int) -> Ending:
