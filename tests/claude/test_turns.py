@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend._runtimes.claude import RUNTIME
-from agent_spend.plugin import Ended, SessionLog, Unmetered, Usage
+from agent_spend.plugin import Ended, SessionLog, Unmetered, Usage, find_runtime
 from tests.claude.written import SECRET, Session
 from tests.fuzz import damaged_file
 
@@ -18,7 +17,7 @@ NAMESPACE = Path("/proc/self/ns/pid")
 class Watch:
     def __init__(self, session):
         config = str(session.path.parents[2])
-        self.files = RUNTIME.files({"CLAUDE_CONFIG_DIR": config, "HOME": config})[0]
+        self.files = find_runtime("claude").files({"CLAUDE_CONFIG_DIR": config, "HOME": config})[0]
         self._log, self.turns = SessionLog(self.files, session.id), {}
 
     def read(self):

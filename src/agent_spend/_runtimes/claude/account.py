@@ -5,131 +5,33 @@ replaces them. Requests that another send already has are taken off that total.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
-from agent_spend._runtimes.claude import sessions
-from agent_spend._runtimes.claude.files import Transcript, requests_in
-from agent_spend._runtimes.claude.messages import VERTEX, ApiUsage, Line, Replies, cloud_of, convert
+from agent_spend import plugin
+from agent_spend._runtimes.claude import messages, sessions
+from agent_spend._runtimes.claude.messages import VERTEX, ApiUsage, Known, Line, Replies, convert
 from agent_spend._runtimes.claude.pricing import Pricer, add_up
 from agent_spend._runtimes.claude.start import CONFIG, Start
-from agent_spend._runtimes.claude.totals import Growth, Result, Spend, Totals
-from agent_spend.plugin import (
-    Billing,
-    Host,
-    Location,
-    OpenSend,
-    Reason,
-    SendInfo,
-    SessionTotal,
-    Tokens,
-    Unmetered,
-    Usage,
-)  # fmt: skip
-from agent_spend.plugin.tools import Json, size, text, time_ns, usd
+from agent_spend._runtimes.claude.totals import Result, Spend, Totals
+from agent_spend._runtimes.claude.transcript import Transcript
+from agent_spend.plugin import Host, OpenSend, SendInfo, SessionTotal, Tokens, Unmetered, Usage
+from agent_spend.plugin.tools import Json, obj, size, text, time_ns, usd
 
 _KEYS = ("ANTHROPIC_API_KEY", "apiKeyHelper", "/login managed key")
-
-
-class Session:
-    """Finds the session that one process is in, and follows its files."""
-
-    def __init__(self, host: Host, start: Start) -> None:
-        self._host, self._start = host, start
-        self.id = start.session_id
-        self.files: Transcript | None = None
-        """Set while the transcript is within reach."""
-        self.main_replies: dict[object, Usage] = {}
-        self.agent_replies: dict[object, Usage] = {}
-        self.prompted_ns = 0
-        """A time by which the process had been given its prompts so far."""
-        self.unfinished: dict[str | None, Usage] = {}
-        """The replies in the files that may still be running."""
-        self._is_guessed = False
-        self._listed: str | None = None
-        """What the process last listed. A process that resumes begins under an id that it then
-        drops, so this counts only once it has a transcript."""
-
-    def named(self, session_id: str | None) -> bool:
-        """Take the id that the process printed. Return False if it shows a guess to be wrong."""
-        was_right = not self._is_guessed or session_id in (None, self.id)
-        if session_id is not None:
-            self.id, self._is_guessed = session_id, False
-        return was_right
-
-    def may_be(self, session_id: object) -> bool:
-        return (self.id or self._listed) in (None, session_id)
-
-    async def guess(self, pid: int | None) -> None:
-        def search() -> tuple[str | None, str | None]:
-            listed, others = sessions.listed_session(self._start, pid, is_ui=False)
-            is_known = listed or self._listed
-            return listed, None if is_known else sessions.prompted_session(self._start, but=others)
-
-        if self.id is None and self._start.args:
-            listed, self.id = await self._host.in_thread(search) or (None, None)
-            self._listed, self._is_guessed = listed or self._listed, self.id is not None
-            await self._take_listed()
-
-    async def _take_listed(self) -> None:
-        if self._listed is not None:
-            path = await self._host.in_thread(sessions.find, self._start.configs, self._listed)
-            self.id = self._listed if path else None
-
-    async def confirm(self, exit_code: int | None) -> bool:
-        """Search again at the end. Return False if another command also fits the guess."""
-        if self.id is None and self._start.resumed:
-            await self._take_listed()
-        elif self.id is None:
-            self.id = self._listed  # even if it saved nothing: a transcript that fits is another's
-        if not self._start.args or (self.id and not self._is_guessed):
-            return True
-
-        def search() -> tuple[str | None]:  # in a tuple, as None means that there was no time
-            return (sessions.prompted_session(self._start, passed=exit_code == 0),)
-
-        (found,) = await self._host.in_thread(search) or (self.id,)
-        self.id = self.id or found
-        return self.id == found
-
-    async def read(self, after_ns: int, model: str | None) -> list[Usage]:
-        """Return the requests after a time that have ended since the last call."""
-        if self.id is None:
-            return []
-        if (files := self.files) is None or files.session_id != self.id:
-            main = Replies(self.main_replies)
-            files = Transcript(self.id, after_ns, model, main, self.agent_replies)
-            self.unfinished = {}
-        found = await self._host.in_thread(self._read, files)
-        self.files = None if found is None else files  # a read that timed out may still be using it
-        if found is None:
-            return []
-        own = [at_ns for at_ns in files.prompts_ns if at_ns > self._start.started_ns]
-        self.prompted_ns, files.prompts_ns = max([self.prompted_ns, *own]), []
-        found, running = [*self.unfinished.values(), *found], files.unfinished
-        found = [request for request in found if request.at_ns > after_ns]
-        self.unfinished = {it.request_id: it for it in found if it.request_id in running}
-        return [request for request in found if request.request_id not in running]
-
-    def _read(self, files: Transcript) -> list[Usage] | None:
-        path = files.path
-        if path is None or not size(path):
-            path = sessions.find(self._start.configs, files.session_id)
-        with suppress(OSError):
-            return requests_in(files.read([path])) if path else None
-        return None
-
-    def ended_by_itself(self, exit_code: int | None) -> bool:
-        if self.files is None or not self.files.is_headless:
-            return False
-        return exit_code == 0 or (exit_code == 1 and self.files.has_stopped)
 
 
 class Account:
     """Collects a process's requests and totals, and reports each to the send that pays."""
 
     def __init__(self, host: Host, start: Start) -> None:
-        self.start = start
-        self.session, self.totals = Session(host, start), Totals(host, start)
+        self._host, self.start = host, start
+        self.session, self.totals = sessions.SessionFinder(host, start), Totals(host, start)
+        self.transcript: Transcript | None = None
+        """Set while it is within reach."""
+        self.printed: list[Json] = []
+        """The stream's replies, and its signs that one has ended, until `read_requests`."""
         self.seen: dict[str | None, Usage] = {}
         """The requests that no result has covered yet."""
         self.unreported: dict[str | None, Usage] = {}
@@ -138,75 +40,112 @@ class Account:
         """An open send's requests that were taken off another send's total."""
         self._later: list[Usage] = []
         """The requests that were read with a result, but made after it."""
+        self._unfinished: list[Usage] = []
+        """The replies in the files that may still be running."""
         self._streams: dict[str | None, Replies] = {}
         """By `parent_tool_use_id`, which is None in the main loop."""
+        self._main_replies: Known = {}
+        self._agent_replies: Known = {}
         self._model: str | None = None
         self._provider = "anthropic"
-        self._billing: Billing | None = None
+        self._billing: plugin.Billing | None = None
         self._on_vertex = start.env.get("CLAUDE_CODE_USE_VERTEX", "").lower() in ("1", "true")
         self._covered_ns = start.started_ns
         """The requests up to here belong to earlier results, or to earlier processes."""
-        self._printed_ns = 0
+        self._printed_ns = self._prompted_ns = 0
 
     def turn_started(self, init: Json, at_ns: int) -> None:
-        self._named(init)
+        self._take_session_id(init)
         # Without a key there may be a login, a bearer token or a cloud.
         self._billing = self._billing or ("api" if init.get("apiKeySource") in _KEYS else None)
         self._model = text(init.get("model")) or self._model
-        self.session.prompted_ns = at_ns
-        self.totals.set_version(init.get("claude_code_version"))
+        self._prompted_ns = at_ns
+        self.totals.version = text(init.get("claude_code_version")) or self.totals.version
 
-    def _named(self, line: Json) -> None:
-        if not self.session.named(text(line.get("session_id"))):
-            self.seen, self.unreported, self._reported = {}, {}, {}
+    def result_came(self, result: Result) -> None:
+        self._take_session_id(result.line)
+        self._provider = result.provider or self._provider
+
+    def _take_session_id(self, line: Json) -> None:
+        if (named := text(line.get("session_id"))) is not None:
+            if self.session.is_guessed and named != self.session.id:
+                self.seen, self.unreported, self._reported = {}, {}, {}
+            self.session.id, self.session.is_guessed = named, False
+
+    def describe(self, send: OpenSend, **more: Any) -> None:
+        more["billing"] = self._billing if self._provider == "anthropic" else "api"
+        more["covered_later"] = False  # no total is left for the ledger to subtract
+        known = self.session.id, self._model, self._provider, self.start.resumed
+        send.report(SendInfo(*known, **more))
+
+    @property
+    def location(self) -> plugin.Location | None:
+        """Where another process finds the running send's requests, should this one die."""
+        if not (self.session.id and self._prompted_ns):
+            return None
+        path = self.transcript.path if self.transcript else None
+        env = {CONFIG: str(path.parents[2] if path else self.start.configs[-1])}
+        return plugin.Location(env, self.session.id, self._covered_ns, self._prompted_ns)
 
     def _pricer(self, main: str | None = None) -> Pricer:
         return Pricer(main, VERTEX if self._on_vertex else self._provider, self.start.env)
 
-    def describe(self, send: OpenSend, *, for_recovery: bool = False) -> None:
-        session, location = self.session, None
-        if for_recovery and session.id and session.prompted_ns:
-            path = session.files.path if session.files else None
-            env = {CONFIG: str(path.parents[2] if path else self.start.configs[-1])}
-            location = Location(env, session.id, self._covered_ns, session.prompted_ns)
-        send.report(
-            SendInfo(
-                session.id,
-                self._model,
-                self._provider,
-                self.start.resumed,
-                covered_later=False,  # no total is left for the ledger to subtract
-                billing=self._billing if self._provider == "anthropic" else "api",
-                location=location,
-                project=None if for_recovery else self.start.cwd,
-            )
-        )
-
     # Requests
 
-    def replied(self, message: Json) -> None:
-        """Take an `assistant` line. A reply counts once it is known to have ended."""
-        if (line := convert(message, Line)) is None:
-            return
-        self._printed_ns = max(self._printed_ns, line.at_ns)
-        if (stream := self._streams.get(agent := text(line.parent_tool_use_id))) is None:
-            known = self.session.agent_replies if agent else self.session.main_replies
-            stream = self._streams[agent] = Replies(known)
-        before = stream.unfinished
-        if found := stream.read(self.session.id or "", line, self._model):
-            if before is not None and before.request_id != found[0].request_id:
+    async def read_requests(self) -> None:
+        """Add the requests that have ended. The stream only fills in what the files lack."""
+        had_files = self.transcript is not None
+        if self.session.id is not None:
+            await self._read_files(self.session.id)
+        printed, self.printed = self.printed, []
+        for message in printed:
+            self._printed_ns = max(self._printed_ns, time_ns(message.get("timestamp")))
+            agent = text(message.get("parent_tool_use_id"))
+            if message["type"] == "assistant":
+                self._replied(agent, message)
+            elif stream := self._streams.get(agent):
+                if final := obj(message.get("event")).get("usage"):
+                    self._add(stream.finish(convert(final, ApiUsage)))
+                elif not had_files:  # those are surer, as a tool can end before its reply
+                    self._add(stream.finish())
+
+    def _replied(self, agent: str | None, message: Json) -> None:
+        known = self._agent_replies if agent else self._main_replies
+        ids = text(obj(message.get("message")).get("id")), text(message.get("request_id"))
+        if self.transcript and ids in known and known[ids].is_final:
+            self._streams.pop(agent, None)  # the files have this reply, and all before it
+        elif line := convert(message, Line):
+            stream = self._streams.setdefault(agent, Replies(known))
+            before = stream.unfinished
+            found = stream.read(self.session.id or "", line, self._model)
+            if before and found and before.request_id != found[0].request_id:
                 self._add([before])
-            if found[0].is_final:
-                self._add(found)
+            self._add(request for request in found if request.is_final)
 
-    def reply_ended(self, message: Json, final_usage: object = None) -> None:
-        """Take a sign that a reply has ended. A transcript is surer, as a tool can end first."""
-        self._printed_ns = max(self._printed_ns, time_ns(message.get("timestamp")))
-        stream = self._streams.get(text(message.get("parent_tool_use_id")))
-        if stream is not None and (final_usage or self.session.files is None):
-            self._add(stream.finish(convert(final_usage, ApiUsage) if final_usage else None))
+    async def _read_files(self, session_id: str) -> None:
+        if (files := self.transcript) is None or files.session_id != session_id:
+            known = self._main_replies, self._agent_replies
+            files = Transcript(session_id, self._covered_ns, self._model, *known)
+            self._unfinished = []
+        found = await self._host.in_thread(self._read, files)
+        self.transcript = None if found is None else files  # a late read may still be using it
+        if found is not None:
+            found = [it for it in (*self._unfinished, *found) if it.at_ns > self._covered_ns]
+            running = files.unfinished
+            self._unfinished = [it for it in found if it.request_id in running]
+            self._add(it for it in found if it.request_id not in running)
+            self._prompted_ns = max([self._prompted_ns, *files.prompts_ns[-1:]])
+            self._billing = files.info.billing or self._billing
+            self.totals.version = text(files.version) or self.totals.version
 
-    def _add(self, requests: list[Usage]) -> None:
+    def _read(self, files: Transcript) -> list[Usage] | None:
+        if (path := files.path) is None or not size(path):
+            path = sessions.find(self.start, files.session_id)
+        with suppress(OSError):
+            return files.read_requests([path]) if path else None
+        return None
+
+    def _add(self, requests: Iterable[Usage]) -> None:
         for request in requests:
             if not (request.is_final or request.input_tokens):
                 continue  # a gateway may give the counts only as the reply ends
@@ -228,23 +167,12 @@ class Account:
     def _held_by_others(self, send: OpenSend | None) -> list[Usage]:
         return [request for holder, request in self._reported.values() if holder is not send]
 
-    async def read_transcripts(self) -> bool:
-        """Add the new requests in the transcripts. Return False if those are out of reach."""
-        self._add(await self.session.read(self._covered_ns, self._model))
-        if (files := self.session.files) is not None:
-            self._billing = files.info.billing or self._billing
-            self.totals.set_version(files.version)
-        return files is not None
-
     # Totals
 
-    async def read_requests(self, result: Result) -> None:
-        self._named(result.line)
-        self._provider = result.provider or self._provider
-        await self.read_transcripts()
-
-    def lacks_last_reply(self, result: Result) -> bool:
-        return self.session.files is not None and self._unseen(result).input > 0
+    def unseen(self, result: Result) -> Tokens:
+        """Return the main loop's tokens that are in a result, but in no known request."""
+        own = (request for request in self.seen.values() if request.subagent is None)
+        return (result.tokens or Tokens()).minus(add_up(own))
 
     def close_turn(self, result: Result, idle_since_ns: int, *, cut: bool) -> None:
         """Decide which requests a result covers.
@@ -262,16 +190,12 @@ class Account:
                 del self.seen[key]
         # The last reply is written after the result, whose sum gives the rest of its counts.
         begun = [it for it in self.seen.values() if it.subagent is None and not it.is_final]
-        if len(begun) == 1 and (rest := self._unseen(result)).consistent and not rest.input:
+        if len(begun) == 1 and (rest := self.unseen(result)).consistent and not rest.input:
             self._add([begun[0].replace(tokens=rest.plus(add_up(begun)), is_final=True)])
 
-    def _unseen(self, result: Result) -> Tokens:
-        own = (request for request in self.seen.values() if request.subagent is None)
-        return (result.tokens or Tokens()).minus(add_up(own))
-
-    def is_free(self, growth: Growth) -> bool:
+    def is_free(self, result: Result) -> bool:
         """Return whether a total adds nothing to what the sends already have."""
-        rest = growth.spend and self._net(growth.spend, None)
+        rest = result.spend and self._net(result.spend, None)
         return rest is not None and not rest.cost and not any(rest.tokens)
 
     def _net(self, spend: Spend, payer: OpenSend | None) -> Spend:
@@ -279,29 +203,28 @@ class Account:
             spend = spend.minus(*request)
         return spend
 
-    def charge(self, send: OpenSend, growth: Growth, result: Result) -> None:
-        total, spend, is_certain = growth
+    def charge(self, send: OpenSend, result: Result) -> None:
+        total, spend = result.total, result.spend
         self.describe(send)
         self.report_requests(send)
         if result.lacks_usage:
             send.report(Unmetered("no_usage"))
         named = spend if spend and spend.models else total
-        main = self._model or (named.main_model if named and named.models else None)
+        pricer = self._pricer(self._model or (named.main_model if named and named.models else None))
         elsewhere = {request.request_id for request in self._held_by_others(send)}
         seen = [request for key, request in self.seen.items() if key not in elsewhere]
         # Without a breakdown, a made-up price cannot be separated from the rest.
         shares = total.models.values() if total and spend and spend.cost else ()
         if spend is not None and (spend.models or not any(share.guessed for share in shares)):
-            parts = self._pricer(main).from_spend(self._net(spend, send), result, seen)
+            parts = pricer.from_spend(self._net(spend, send), result, seen)
         else:
-            reason: Reason = "invalid" if total is None else "unpriced" if spend else "no_baseline"
-            send.report(Unmetered(reason))
-            parts = self._pricer(main).from_tokens(result, seen)
-        if not is_certain:
+            send.report(Unmetered("unpriced" if spend else "no_baseline" if total else "invalid"))
+            parts = pricer.from_tokens(result, seen)
+        if not result.is_certain:
             parts.append(Usage(cost_usd=0, cost_source="estimated"))
         # An older CLI saves no total, so the next resume will not start from this one.
         state = total.to_state() if total and total.cost and self.totals.are_saved else None
-        send.report(SendInfo(model=main, saved_state=state))
+        send.report(SendInfo(model=pricer.main, saved_state=state))
         send.report_total([*parts, *self._kept.pop(send, ())])
         report_baseline(send, result)
 
@@ -311,29 +234,28 @@ class Account:
             if not send.ended:
                 self._kept[send].append(request)
         self.seen, self.unreported, self._reported, self._streams = {}, {}, {}, {}
-        self.session.main_replies.clear()
+        self._main_replies.clear()
         later, self._later = self._later, []
         self._add(later)
 
     # After the process has ended
 
-    async def read_saved_total(self, exit_code: int | None) -> Growth:
-        await self.read_transcripts()
-        growth = await self.totals.at_exit(self.session.id or "", exit_code)
-        names = growth.spend.models if growth.spend else ()
-        self._provider = next(filter(None, map(cloud_of, names)), self._provider)
-        if growth.spend is not None and (growth.spend.cost or not self.seen):  # it may lag
-            return growth
-        self._add(list(self.session.unfinished.values()))  # their input is known
-        return Growth()
+    async def read_saved_total(self, exit_code: int | None) -> Result:
+        await self.read_requests()
+        result = await self.totals.at_exit(self.session.id or "", exit_code)
+        names = result.spend.models if result.spend else ()
+        self._provider = next(filter(None, map(messages.cloud_of, names)), self._provider)
+        if result.spend is not None and (result.spend.cost or not self.seen):  # it may lag
+            return result
+        self._add(self._unfinished)  # their input is known
+        return Result({})
 
-    def charge_rest(self, send: OpenSend, growth: Growth, exit_code: int | None) -> None:
+    def charge_rest(self, send: OpenSend, result: Result, exit_code: int | None) -> None:
         """Report the spend after the last result: by the saved total, or request by request."""
         self.describe(send)
-        total, spend, _ = growth
-        if total is not None and spend is not None:
-            if spend.cost or self.session.ended_by_itself(exit_code):
-                self.charge(send, growth, Result({}))
+        if (total := result.total) and result.spend:
+            if result.spend.cost or self.ended_by_itself(exit_code):
+                self.charge(send, result)
             send.report(SessionTotal(total.cost, baseline_only=True))
         else:
             self.report_requests(send)
@@ -342,13 +264,18 @@ class Account:
         if total is not None:
             send.report(SendInfo(saved_state=total.to_state()))
 
-    def doubt(self, growth: Growth) -> Reason | None:
+    def ended_by_itself(self, exit_code: int | None) -> bool:
+        if (files := self.transcript) is None or not files.is_headless:
+            return False
+        return exit_code == 0 or (exit_code == 1 and files.has_stopped)
+
+    def why_unmetered(self, result: Result) -> plugin.Reason | None:
         """Say why the files alone do not give the cost of a process that ended by itself."""
-        if (files := self.session.files) is None or "cut_request" in files.flags:
+        if (files := self.transcript) is None or "cut_request" in files.flags:
             return "cut_request"
         placeholders = not all(request.is_final for request in self.seen.values())
         lacking = self.totals.are_saved or placeholders or files.flags
-        return "no_usage" if lacking and growth.spend is None else None
+        return "no_usage" if lacking and result.spend is None else None
 
 
 def report_baseline(send: OpenSend, result: Result) -> None:

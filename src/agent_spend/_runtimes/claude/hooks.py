@@ -10,19 +10,12 @@ import os
 import signal
 import time
 from collections import ChainMap, deque
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Sequence,
-)  # fmt: skip
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -31,33 +24,15 @@ import sniffio
 from agent_spend._runtimes.claude.command import is_prompt
 from agent_spend._runtimes.claude.start import Start, expected_session
 from agent_spend._runtimes.claude.stream import StreamDecoder
-from agent_spend.plugin import (
-    FREE,
-    BudgetExceeded,
-    Channel,
-    Ended,
-    Exit,
-    Hook,
-    OpenSend,
-    Outcome,
-    connect,
-)
-from agent_spend.plugin.tools import (
-    Json,
-    guarded,
-    is_cancellation,
-    log_fault,
-    obj,
-    parse,
-    restore,
-    text,
-)  # fmt: skip
+from agent_spend.plugin import FREE, BudgetExceeded, Ended, Exit, Hook, OpenSend, connect, tools
+from agent_spend.plugin.tools import Json, guarded, is_cancellation, obj, text
 
 _Args = tuple[Any, ...]
 _Keywords = dict[str, Any]
-_Job = Callable[[], Awaitable[object]]
+_Job = Callable[[], Awaitable[Any]]
 
 _SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+_SHADOWED = ("write", "read_messages", "close")
 _REQUEST_ID = "agent-spend-stop"
 # The SDK's own `interrupt()` lets a queued prompt start.
 _INTERRUPT = {
@@ -66,15 +41,8 @@ _INTERRUPT = {
     "request": {"subtype": "interrupt", "cancel_queued": True},
 }
 
-
-class _Opening(NamedTuple):
-    """Carries the options and the connection from an entry point to its `Query`."""
-
-    options: Any = None
-    connection: "Connection | None" = None
-
-
-_opening: ContextVar[_Opening | None] = ContextVar("agent_spend.claude", default=None)
+_opening: ContextVar["Connection | None"] = ContextVar("agent_spend.claude", default=None)
+"""Carries the connection from an entry point to its `Query`."""
 _connections: WeakKeyDictionary[Any, "Connection"] = WeakKeyDictionary()
 
 
@@ -106,33 +74,27 @@ def _start(options: Any) -> Start:
     )
 
 
-@guarded
-def _connection(options: Any) -> "Connection":
-    return Connection(_start(options))
-
-
-async def _open(options: Any, prompt: object, opening: Callable[[], Awaitable[Any]]) -> Any:
-    connection = _connection(options) if isinstance(prompt, str) else None
-    if connection is not None:
+async def _open(options: Any, prompt: object, opening: _Job) -> Any:
+    if (connection := guarded(Connection)(options)) is None:
+        return await opening()
+    if isinstance(prompt, str):
         await connection.admit()
-    token, failure = _opening.set(_Opening(options, connection)), None
+    token, failure = _opening.set(connection), None
     try:
         return await opening()
     except BaseException as error:
         failure = error
         raise
     finally:
-        restore(token)
-        if connection is not None and not connection.is_attached:
+        tools.restore(token)
+        if not connection.is_attached:
             await connection.never_started(failure)
 
 
 class _Messages:
     """Stands in for the generator of `query()`, in order to wrap the step that connects."""
 
-    def __init__(
-        self, inner: AsyncGenerator[Any, Any], first: Callable[[], Awaitable[Any]]
-    ) -> None:
+    def __init__(self, inner: AsyncIterator[Any], first: _Job) -> None:
         self._inner, self._next = inner, first
 
     def __aiter__(self) -> "_Messages":
@@ -166,13 +128,9 @@ async def _begin(wrapped: Any, query: Any, args: _Args, kwargs: _Keywords) -> An
 
 @guarded
 def _attach(query: Any) -> None:
-    options, connection = _opening.get() or _Opening()
-    if _is_built_in(query.transport):  # it has the options as rewritten for a session store
-        options = getattr(query.transport, "_options", options)
-    start = _start(options)
-    if connection is None or connection.is_attached:
-        connection = Connection(start)
-    connection.attach(query.transport, start)
+    if (connection := _opening.get()) is None or connection.is_attached:
+        connection = Connection(None)
+    connection.attach(query.transport)
     _connections[query] = connection
 
 
@@ -200,34 +158,28 @@ class Connection:
     process that fails to start still leaves a span.
     """
 
-    def __init__(self, start: Start) -> None:
-        self._start = start
-        self._channel: Channel[StreamDecoder] = connect(
-            lambda host: StreamDecoder(host, start, self)
-        )
+    def __init__(self, options: Any) -> None:
+        self._options, self._start = options, _start(options)
+        self._channel = connect(lambda host: StreamDecoder(host, self._start, self))
         self._admitted: deque[OpenSend] = deque()  # sends whose prompt is not yet written
-        self._transport: Any = None
-        self._shadowed: dict[str, object] = {}
+        self.is_attached = False
         self._failure: Exception | None = None
         self._refused: BudgetExceeded | None = None  # it has ended a stream of prompts
         self._error: Json | None = None  # what the program reads next, once a send is stopped
         self._unprompted_error: Json = {}
         self._was_closed_by_us = False
 
-    def attach(self, transport: Any, start: Start) -> None:
+    def attach(self, transport: Any) -> None:
         """Shadow the transport's own methods until it closes, since it can be of any class."""
-        self._start, self._spawn = start, _spawner()
+        if _is_built_in(transport):  # it has the options as rewritten for a session store
+            self._options = getattr(transport, "_options", self._options)
+        self._start, self._spawn = _start(self._options), _spawner()
         self._write, self._close = transport.write, transport.close
         self._read = transport.read_messages
-        shadows = {"write": self.write, "read_messages": self.read_messages, "close": self.close}
-        self._shadowed = {name: vars(transport).get(name) for name in shadows}
-        self._transport = transport
-        vars(transport).update(shadows)
-        self._channel.post(self._channel.decoder.launched, start)
-
-    @property
-    def is_attached(self) -> bool:
-        return self._transport is not None
+        self._replaced = {name: it for name, it in vars(transport).items() if name in _SHADOWED}
+        self._transport, self.is_attached = transport, True
+        vars(transport).update({name: getattr(self, name) for name in _SHADOWED})
+        self._channel.post(self._channel.decoder.launched, self._start)
 
     async def settled(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -256,7 +208,7 @@ class Connection:
             yield prompt
 
     async def write(self, data: str) -> Any:
-        line = parse(data) if isinstance(data, str) else None
+        line = tools.parse(data) if isinstance(data, str) else None
         if line is None or not is_prompt(line):
             return await self._write(data)
         if not self._admitted:
@@ -267,14 +219,14 @@ class Connection:
         try:
             return await self._write(data)
         except Exception as error:
-            channel.post(channel.decoder.withdrawn, send, _ending(error))
+            channel.post(channel.decoder.finish, send, _ending(error))
             await self.settled()
             raise
 
     def _end_unsent(self, error: BaseException | None) -> None:
         while self._admitted:
             send = self._admitted.popleft()
-            self._channel.post(self._channel.decoder.withdrawn, send, FREE, _ending(error))
+            self._channel.post(self._channel.decoder.finish, send, FREE, _ending(error))
 
     async def never_started(self, error: BaseException | None) -> None:
         """End the sends. Without an error, the SDK went on in a way that we do not know."""
@@ -309,7 +261,7 @@ class Connection:
             self._failure = error
             if not (hasattr(error, "exit_code") or self._was_closed_by_us):
                 raise  # the process is still running
-        channel.close(self._exit("died"))
+        self._exited()
         await self.settled()
         if stopped := self._take_error():
             yield stopped
@@ -320,30 +272,25 @@ class Connection:
 
     async def close(self) -> Any:
         """End the sends afterwards, since the CLI spends until this returns."""
-        self._detach()
-        outcome: Outcome = "died" if self._failure else "cancelled"
+        for name in _SHADOWED:
+            vars(self._transport).pop(name, None)
+        vars(self._transport).update(self._replaced)
+        self._end_unsent(self._failure)
+        was_cancelled = self._failure is None
         try:
             closed = await self._close()
         except BaseException:
-            self._channel.close(self._exit(outcome))
+            self._exited(was_cancelled=was_cancelled)
             self._channel.wait()
             raise
-        self._channel.close(self._exit(outcome))
+        self._exited(was_cancelled=was_cancelled)
         await self.settled()
         return closed
 
-    def _detach(self) -> None:
-        while self._shadowed:
-            name, own = self._shadowed.popitem()
-            if own is None:
-                vars(self._transport).pop(name, None)
-            else:
-                vars(self._transport)[name] = own
-        self._end_unsent(self._failure)
-
-    def _exit(self, outcome: Outcome) -> Exit:
+    def _exited(self, *, was_cancelled: bool = False) -> None:
         error_type = type(self._failure).__qualname__ if self._failure else None
-        return Exit(outcome, error_type, getattr(self._failure, "exit_code", None))
+        code = getattr(self._failure, "exit_code", None)
+        self._channel.close(Exit("cancelled" if was_cancelled else "died", error_type, code))
 
     # Stopping. The decoder calls these on the worker, but the transport belongs to the event loop.
 
@@ -355,6 +302,7 @@ class Connection:
             self._on_loop(self._force_close)
 
     def refuse(self, refusal: BudgetExceeded, *, unprompted: bool) -> None:
+        """Make the program's stream raise, as a stopped send has ended."""
         self._error = _error_message(refusal)
         if unprompted:
             self._unprompted_error = self._error
@@ -390,7 +338,7 @@ class Connection:
             try:
                 await job()
             except Exception as fault:  # it would end a trio program
-                log_fault(job, fault)
+                tools.log_fault(job, fault)
 
         with suppress(RuntimeError):  # the loop has ended
             self._spawn(guarded_job)

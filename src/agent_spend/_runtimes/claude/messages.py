@@ -17,7 +17,10 @@ from agent_spend.plugin.tools import text, time_ns
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**10)]
+Known = dict[object, Usage]
+"""The replies that have been read, by the ids that their lines give."""
 
+MESSAGES = ("user", "assistant", "system", "attachment")
 BEDROCK, VERTEX = "aws.bedrock", "gcp.vertex_ai"
 
 _ANTHROPIC_ID = re.compile(r"msg_(?:[a-z]+_)?01[0-9A-Za-z]{22}")
@@ -51,21 +54,40 @@ class ApiUsage(Struct, gc=False):
     def tokens(self) -> Tokens | None:
         if self.input_tokens is None:
             return None
-        return api_tokens(
-            self.input_tokens,
-            self.output_tokens or 0,
-            self.cache_read_input_tokens or 0,
-            self.cache_creation_input_tokens or 0,
-            (self.cache_creation and self.cache_creation.ephemeral_1h_input_tokens) or 0,
-            (self.server_tool_use and self.server_tool_use.web_search_requests) or 0,
-        )
+        hour = self.cache_creation and self.cache_creation.ephemeral_1h_input_tokens
+        searches = self.server_tool_use and self.server_tool_use.web_search_requests
+        return _tokens(self, hour or 0, searches or 0)
+
+
+class ModelUsage(Struct, rename="camel", gc=False):
+    """One model's entry in a running total."""
+
+    input_tokens: Count = 0
+    output_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    hour: Count | None = field(default=None, name="cacheCreationEphemeral1hInputTokens")
+    web_search_requests: Count | None = None
+    cost_usd: Any = field(default=None, name="costUSD")
+    cost_basis: Any = None
+
+    @property
+    def tokens(self) -> Tokens:
+        return _tokens(self, self.hour or 0, self.web_search_requests or 0)
+
+
+def _tokens(usage: ApiUsage | ModelUsage, hour: int, searches: int) -> Tokens:
+    """Convert Anthropic's counts, whose input leaves the cache out."""
+    read, write = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+    whole = (usage.input_tokens or 0) + read + write
+    return Tokens(whole, usage.output_tokens or 0, read, write, min(hour, write), searches)
 
 
 class _Block(Struct, gc=False):
     text: Any = None
 
 
-class _Message(Struct, gc=False):
+class _Message(Struct, frozen=True, gc=False):
     id: Any = None
     model: Any = None
     stop_reason: Any = None
@@ -73,7 +95,7 @@ class _Message(Struct, gc=False):
     content: str | list[_Block | str] | None = None
 
 
-class _Extra(Struct, rename="camel", gc=False):
+class Extra(Struct, rename="camel", frozen=True, gc=False):
     """The fields that matter in a line's attachment, tool result or other small objects."""
 
     type: Any = None
@@ -89,9 +111,6 @@ class _Extra(Struct, rename="camel", gc=False):
     came: Any = None
 
 
-_NO_MESSAGE, _NO_EXTRA = _Message(), _Extra()
-
-
 class Line(Struct, rename="camel", gc=False):
     """A line of a transcript, or an `assistant` line of the stream."""
 
@@ -104,7 +123,7 @@ class Line(Struct, rename="camel", gc=False):
     entrypoint: Any = None
     cwd: Any = None
     git_branch: Any = None
-    given_message: _Message | None = field(default=None, name="message")
+    message: _Message = _Message()
     # Replies
     request_id: Any = None
     streamed_request_id: Any = field(default=None, name="request_id")
@@ -119,18 +138,18 @@ class Line(Struct, rename="camel", gc=False):
     prompt_source: Any = None
     is_meta: Any = None
     is_compact_summary: Any = None
-    origin: _Extra | str | None = None
+    origin: Extra | str | None = None
     # Signs of a copy
     forked_from: Any = None
     request_session_id: Any = None
     turn_prompt_id: Any = None
     session_kind: Any = None
-    snapshot: _Extra | None = None
+    snapshot: Extra | None = None
     message_id: Any = None
     # Other kinds of line
-    attachment: _Extra | None = None
-    tool_use_result: _Extra | list[_Extra | str] | str | float | bool | None = None
-    compact_metadata: _Extra | None = None
+    attachment: Extra = Extra()
+    tool_use_result: Extra | list[Extra | str] | str | float | bool | None = None
+    compact_metadata: Extra = Extra()
     operation: Any = None
     content: Any = None
     credential: Any = None
@@ -143,10 +162,6 @@ class Line(Struct, rename="camel", gc=False):
 
     def __post_init__(self) -> None:
         self.at_ns = 0 if self.timestamp is None else time_ns(self.timestamp)
-
-    @property
-    def message(self) -> _Message:
-        return self.given_message or _NO_MESSAGE
 
     @property
     def text(self) -> str | None:
@@ -162,22 +177,12 @@ class Line(Struct, rename="camel", gc=False):
         return self.prompt_source is None and said.startswith("[Request interrupted by user")
 
 
-def extra(value: object) -> _Extra:
-    """Return one of a line's small objects, or an empty one."""
-    return value if isinstance(value, _Extra) else _NO_EXTRA
-
-
 def convert(value: object, shape: type[T]) -> T | None:
     """Check parsed JSON against a type, and return None if it does not fit."""
     try:
         return msgspec.convert(value, shape)
     except (ValueError, RecursionError):
         return None
-
-
-def api_tokens(fresh: int, output: int, read: int, write: int, hour: int, searches: int) -> Tokens:
-    """Convert Anthropic's counts, whose input leaves the cache out."""
-    return Tokens(fresh + read + write, output, read, write, min(hour, write), searches)
 
 
 class Replies:
@@ -187,7 +192,7 @@ class Replies:
     placeholder. That is so on every line of the stream, and on many lines of older transcripts.
     """
 
-    def __init__(self, known: dict[object, Usage] | None = None) -> None:
+    def __init__(self, known: Known | None = None) -> None:
         """A stream and a transcript that share `known` agree on a reply whose input has grown."""
         self.unfinished: Usage | None = None
         self._known = {} if known is None else known

@@ -1,17 +1,10 @@
 """Decides whether the CLI's dollars are the bill. If not, the tokens are priced one by one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from agent_spend._runtimes.claude.messages import (
-    BEDROCK,
-    VERTEX,
-    among,
-    family,
-    is_foreign,
-    name_to_price,
-)
+from agent_spend._runtimes.claude import messages
+from agent_spend._runtimes.claude.messages import BEDROCK, VERTEX, among, is_foreign
 from agent_spend._runtimes.claude.totals import ROUNDING, Result, Share, Spend
 from agent_spend.plugin import Tokens, Usage
 from agent_spend.plugin.tools import has_own_price, is_listed, quote
@@ -91,7 +84,7 @@ class Pricer(NamedTuple):
         """Check the CLI's price of a known model. It knows no region, and no tier but `fast`."""
         endpoint = self._endpoint(name)
         if endpoint == "regional":
-            seen = [it.replace(model=name_to_price(it.model or name, name)) for it in seen]
+            seen = [it.replace(model=messages.name_to_price(it.model or name, name)) for it in seen]
         if any(it.service_tier not in (None, "fast") for it in seen):
             return self._one_by_one(name, share.tokens, seen)
         if endpoint == "global" and share.admits_guesses:
@@ -132,7 +125,7 @@ class Pricer(NamedTuple):
     def _endpoint(self, model: str) -> Literal["global", "regional", "unknown"]:
         """Return the kind of endpoint. A regional one costs more than the CLI's price."""
         if self.provider == VERTEX:
-            words = sorted(f"vertex-region-{family(model)}".upper().split("-"))
+            words = sorted(f"vertex-region-{messages.family(model)}".upper().split("-"))
             own = (self.env[name] for name in list(self.env) if sorted(name.split("_")) == words)
             region = next(own, None) or self.env.get("CLOUD_ML_REGION")
             return "unknown" if not region else "global" if region == "global" else "regional"
@@ -142,7 +135,7 @@ class Pricer(NamedTuple):
 
 
 def add_up(requests: Iterable[Usage]) -> Tokens:
-    return Tokens.sum(map(attrgetter("tokens"), requests))
+    return Tokens.sum(request.tokens for request in requests)
 
 
 def _reported(

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from agent_spend.plugin import home_folder
+
 SESSION_ID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 CONFIG = "CLAUDE_CONFIG_DIR"
 
@@ -48,7 +50,7 @@ class Start(NamedTuple):
     def configs(self) -> list[Path]:
         """The folders where its files may be. A wrapper such as `env` can name another one."""
         named = [arg.partition("=")[2] for arg in self.args if arg.startswith(f"{CONFIG}=")]
-        usual = self.env.get(CONFIG) or home(self.env) / ".claude"
+        usual = self.env.get(CONFIG) or home_folder(self.env) / ".claude"
         return [Path(self.cwd, folder) for folder in (usual, *named)]
 
 
@@ -59,7 +61,7 @@ def expected_session(start: Start, *, opens_ui: bool = False) -> str | None:
     folder = re.sub("[^0-9A-Za-z]", "-", os.path.realpath(start.cwd))
     if len(folder) > _MAX_FOLDER_NAME:
         folder = f"{folder[:_MAX_FOLDER_NAME]}*"
-    for _, path in newest_first(start.configs, f"projects/{folder}/*.jsonl"):
+    for path in newest_first(start.configs, f"projects/{folder}/*.jsonl"):
         with suppress(OSError, ValueError), path.open("rb") as file:
             # The CLI also looks only at the two ends of a transcript.
             ends = file.read(_END_BYTES)
@@ -76,16 +78,11 @@ def expected_session(start: Start, *, opens_ui: bool = False) -> str | None:
     return None
 
 
-def home(env: Mapping[str, str]) -> Path:
-    return Path(env.get("HOME") or env.get("USERPROFILE") or "")
-
-
-def newest_first(folders: Iterable[Path], pattern: str) -> list[tuple[int, Path]]:
-    """Return the files that match, each with the time of its last change."""
+def newest_first(folders: Iterable[Path], pattern: str) -> list[Path]:
     found = set()
     for folder in folders:
         with suppress(OSError, ValueError):
             for path in folder.glob(pattern):
                 with suppress(OSError):
                     found.add((path.stat().st_mtime_ns, path))
-    return sorted(found, reverse=True)
+    return [path for _, path in sorted(found, reverse=True)]

@@ -5,16 +5,18 @@ first result does not give its own cost, that baseline comes from the transcript
 """
 
 import json
+import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
-
-from msgspec import Struct, field
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
 from agent_spend._runtimes.claude import messages, sessions
-from agent_spend._runtimes.claude.messages import ApiUsage, Count, Line, among, convert
-from agent_spend._runtimes.claude.start import Start
+from agent_spend._runtimes.claude.messages import ApiUsage, Line, ModelUsage, among, convert
+from agent_spend._runtimes.claude.sessions import QUEUED, TIME, backwards
+from agent_spend._runtimes.claude.start import SESSION_ID, Start, newest_first
 from agent_spend.plugin import Host, Tokens
-from agent_spend.plugin.tools import Json, obj, parse, text, usd
+from agent_spend.plugin.tools import Json, Tail, obj, parse, read_backwards, size, text, usd
 
 ROUNDING = 1000
 """The nanodollars by which the CLI's floating-point sums may disagree."""
@@ -24,17 +26,9 @@ _PROVIDERS = {"bedrock": messages.BEDROCK, "vertex": messages.VERTEX}
 _PROVIDERS["foundry"] = "azure.ai.inference"
 _MAX_MODELS = 64
 _SIGKILL = (-9, 137)
-
-
-class _ModelUsage(Struct, rename="camel", gc=False):
-    input_tokens: Count = 0
-    output_tokens: Count | None = None
-    cache_read_input_tokens: Count | None = None
-    cache_creation_input_tokens: Count | None = None
-    hour: Count | None = field(default=None, name="cacheCreationEphemeral1hInputTokens")
-    web_search_requests: Count | None = None
-    cost_usd: Any = field(default=None, name="costUSD")
-    cost_basis: Any = None
+_TOTAL, _REPLY = b'"cost-state"', b'"assistant"'
+_PARENTS_TO_TRY = 20
+_SEARCHED_BYTES = 256 << 20  # how far `read_backwards` goes
 
 
 class Share(NamedTuple):
@@ -103,6 +97,32 @@ class Spend(NamedTuple):
         models = self.models | {name: share}
         return Spend(sum(share.cost for share in models.values()), models)
 
+    def count_rest(self, counted: dict[str, Tokens]) -> dict[str, Tokens]:
+        """Return its tokens that are not yet counted, by model, and count them.
+
+        This compares the session's whole life. So a total that lacks something, as after a kill,
+        can make the result too low, but nothing is ever counted twice.
+        """
+        rests: dict[str, Tokens] = {}
+        for asked, share in self.models.items():
+            name = among(asked, rests) or messages.without_context(asked)
+            rests[name] = rests.get(name, Tokens()).plus(share.tokens)
+        if not rests:
+            return {}
+        main = priced_as = among(self.main_model, rests) or ""
+        for model, tokens in counted.items():
+            if (own := among(model, rests)) is None and messages.is_foreign(model):
+                priced_as = model  # a gateway answered with another model
+            rests[own or main] = rests[own or main].minus(tokens)
+        found = {}
+        for name, rest in rests.items():
+            name = priced_as if name == main else name
+            counted[name] = counted.get(name, Tokens()).plus(Tokens._make(max(0, n) for n in rest))
+            # Only some versions count one-hour writes apart.
+            found[name] = rest._replace(cache_write_1h=max(0, rest.cache_write_1h))
+        is_sound = all(tokens.consistent for tokens in found.values())
+        return {name: tokens for name, tokens in found.items() if is_sound and any(tokens)}
+
     def to_state(self) -> str:
         """Write it as a session's `saved_state`. The form is part of the ledger's format."""
         models = {name: [share.cost, *share.tokens] for name, share in self.models.items()}
@@ -122,20 +142,18 @@ class Spend(NamedTuple):
 NOTHING = Spend(0, {})
 
 
-class Result(NamedTuple):
-    """The figures of a `result` line."""
+class Result:
+    """Holds the figures of a `result` line. With no line, it stands for the total saved at exit."""
 
-    line: Json
-    tokens: Tokens | None = None
-    """Those of the main loop, in this turn."""
-    breakdown: Spend | None = None
-    total: Spend | None = None
-
-    @classmethod
-    def of(cls, line: Json) -> "Result":
-        usage, breakdown = convert(line.get("usage"), ApiUsage), _by_model(line.get("modelUsage"))
-        total = _running_total(line.get("total_cost_usd"), breakdown)
-        return cls(line, usage.tokens if usage else None, breakdown, total)
+    def __init__(self, line: Json) -> None:
+        self.line = line
+        self.tokens = usage.tokens if (usage := convert(line.get("usage"), ApiUsage)) else None
+        """Those of the main loop, in this turn."""
+        self.breakdown = _by_model(line.get("modelUsage"))
+        self.total = _running_total(line.get("total_cost_usd"), self.breakdown)
+        self.spend: Spend | None = None
+        """How far the total has grown. It stays None if the total or its baseline is unknown."""
+        self.is_certain = True
 
     @property
     def provider(self) -> str | None:
@@ -152,77 +170,66 @@ class Result(NamedTuple):
         return any(not share.cost and not any(share.tokens) for share in shares)
 
 
-class Growth(NamedTuple):
-    total: Spend | None = None
-    spend: Spend | None = None
-    """None if the total, or what it grew from, is unknown."""
-    is_certain: bool = True
-
-
 class Totals:
     """Keeps one process's running total. A command may resume a session without showing it."""
 
     def __init__(self, host: Host, start: Start) -> None:
         self._host, self._start = host, start
-        self.are_saved = True
-        """The CLI saves its total as it exits, for a resume to start from."""
+        self.version: str | None = None
         self._last: Spend | None = None
         self._is_first, self._cleared = True, False
 
-    def set_version(self, version: object) -> None:
-        if (saves := saves_totals(version)) is not None:
-            self.are_saved = saves
+    @property
+    def are_saved(self) -> bool:
+        return saves_totals(self.version)
 
     def clear(self) -> None:
         """Start at zero, as the new session does after `/clear`."""
         self._last, self._is_first, self._cleared = NOTHING, False, True
 
-    async def at_result(self, result: Result, session_id: str) -> Growth:
-        total, is_first, cleared = result.total, self._is_first, self._cleared
+    async def find_spend(self, result: Result, session_id: str) -> None:
+        """Set a result's `spend`."""
+        total = result.total
         spend = total.since(self._last) if total and self._last else None
-        self._last, self._is_first, self._cleared = total, False, False
         # Within a process the totals agree with the result's own figure, and cannot repeat.
-        if spend is None or cleared:
+        if spend is None or self._cleared:
             spend = _by_model(result.line.get("model_usage_since_last_result")) or spend
-        is_certain = True
-        if spend is None and is_first and total is not None:
-            spend, is_certain = await self._first_growth(total, result.tokens, session_id)
+        if spend is None and self._is_first and total is not None:
+            spend, result.is_certain = await self._first_growth(total, result.tokens, session_id)
         if total and not total.models and result.breakdown and result.breakdown.models:
-            is_certain = False  # the breakdown does not add up to the total
-        return Growth(total, spend, is_certain)
+            result.is_certain = False  # the breakdown does not add up to the total
+        result.spend, self._last, self._is_first, self._cleared = spend, total, False, False
 
     async def _first_growth(
         self, total: Spend, turn: Tokens | None, session_id: str
     ) -> tuple[Spend | None, bool]:
-        if not self.are_saved or explains(turn, total):
+        if not self.are_saved or _explains(turn, total):
             return total, True
-        saved = await self._restored(session_id)
+        saved = await self._host.in_thread(_restored_total, self._start, session_id)
         if saved and (spend := _growth(total, saved, turn)):
             return spend, True
         # The CLI restored the last total that we saw, unless a process was killed, ran beside
         # another, or spent after its last result. Tokens that match rule that out.
         last = self._stored(session_id)
         if last and (spend := _growth(total, last, turn)):
-            return spend, turn is None or not spend.models or explains(turn, spend)
+            return spend, turn is None or not spend.models or _explains(turn, spend)
         if self._start.resumed or last:
             return None, True
         # The tokens beyond the turn's are a subagent's, unless a wrapper has resumed a session.
         is_new = not self._start.args or self._start.new_id == session_id
         return total, is_new or turn is None or not total.models
 
-    async def at_exit(self, session_id: str, exit_code: int | None) -> Growth:
+    async def at_exit(self, session_id: str, exit_code: int | None) -> Result:
         """Read the total that the process saved as it exited."""
+        result = Result({})
         if self._is_first:
-            fresh = None if self._start.resumed else NOTHING
-            self._last = await self._restored(session_id) or fresh
-        if self._last is None or not self._saves(exit_code):
-            return Growth()
-        line = await self._host.in_thread(sessions.total_at_exit, self._start, session_id)
-        total = saved_total(line) if line else None
-        if total is None or (spend := total.since(self._last)) is None:
-            return Growth()
-        self._last, self._is_first = total, False
-        return Growth(total, spend)
+            restored = await self._host.in_thread(_restored_total, self._start, session_id)
+            self._last = restored or (None if self._start.resumed else NOTHING)
+        if self._last is not None and self._saves(exit_code):
+            total = await self._host.in_thread(_total_at_exit, self._start, session_id)
+            if total and (spend := total.since(self._last)):
+                result.total, result.spend, self._last, self._is_first = total, spend, total, False
+        return result
 
     def estimate_saved(
         self, session_id: str, exit_code: int | None, paid: Iterable[tuple[str, int, Tokens]]
@@ -238,21 +245,61 @@ class Totals:
     def _saves(self, exit_code: int | None) -> bool:
         return self.are_saved and exit_code not in _SIGKILL
 
-    async def _restored(self, session_id: str) -> Spend | None:
-        line = await self._host.in_thread(sessions.restored_total, self._start, session_id)
-        return saved_total(line) if line else None
-
     def _stored(self, session_id: str) -> Spend | None:
         parent_id = self._start.resume_id if self._start.fork else None
         session = self._host.stored_session("claude", parent_id or session_id)
         return Spend.from_state(session.saved_state if session else None)
 
 
-def saves_totals(version: object) -> bool | None:
-    """Return whether a CLI saves its total in the transcript, or None if this is no version."""
-    numbers = (text(version) or "").split("-")[0].split(".")
-    if len(numbers) == 3 and all(map(str.isdecimal, numbers)):
-        return tuple(map(int, numbers)) >= _FIRST_TO_SAVE_TOTALS
+def saves_totals(version: object) -> bool:
+    """Return whether a CLI saves its total in the transcript as it exits, for a resume to use."""
+    numbers = re.match(r"(\d+)\.(\d+)\.(\d+)", text(version) or "")
+    return not numbers or tuple(map(int, numbers.groups())) >= _FIRST_TO_SAVE_TOTALS
+
+
+def _restored_total(start: Start, session_id: str) -> Spend | None:
+    """Return the total that a process started from, whatever its command says."""
+    path = sessions.find(start, session_id)
+    if start.fork and start.resume_id and SESSION_ID.fullmatch(start.resume_id):
+        path = sessions.find(start, start.resume_id)
+    elif path is not None:
+        path = _forked_from(start, path)
+    if path is None:
+        return None
+    # A total has no time, so take the last one before any line that is newer than the start.
+    end, passed, newer = size(path), 0, 0
+    for line in backwards(path, _TOTAL, TIME, end=end):
+        if line.type == "cost-state":
+            passed += 1
+        elif line.at_ns >= start.started_ns:
+            newer = passed
+        elif line.at_ns:
+            break
+    # The total can be far back, so this second search does not parse the lines in between.
+    totals = (saved_total(it) for it in backwards(path, _TOTAL, end=end) if it.type == "cost-state")
+    return next(islice(totals, newer, None), NOTHING if end <= _SEARCHED_BYTES else None)
+
+
+def _forked_from(start: Start, path: Path) -> Path | None:
+    """Return the parent's transcript, or the given one if this process did not fork a session."""
+    if next(Tail(path).read_as(Line, TIME), Line()).at_ns < start.started_ns and not start.fork:
+        return path
+    older = (line for line in backwards(path, _REPLY) if 0 < line.at_ns < start.started_ns)
+    if (copied := next((line for line in older if line.type == "assistant"), None)) is None:
+        return path
+    if parent_id := text(copied.request_session_id):
+        return sessions.find(start, parent_id)
+    # Older CLIs do not name the parent. `--continue` takes the folder's newest session.
+    uuid = (text(copied.uuid) or "\0").encode()
+    near = [other for other in newest_first([path.parent], "*.jsonl") if other != path]
+    return next((it for it in near[:_PARENTS_TO_TRY] if any(read_backwards(it, uuid))), None)
+
+
+def _total_at_exit(start: Start, session_id: str) -> Spend | None:
+    path = sessions.find(start, session_id)
+    for line in backwards(path, _TOTAL, _REPLY, QUEUED) if path else ():
+        if line.type in ("cost-state", "assistant", "queue-operation"):
+            return saved_total(line) if line.type == "cost-state" else None
     return None
 
 
@@ -266,7 +313,7 @@ def saved_total(line: Line) -> Spend | None:
     return Spend(total.cost, models)
 
 
-def explains(turn: Tokens | None, spend: Spend) -> bool:
+def _explains(turn: Tokens | None, spend: Spend) -> bool:
     """Return whether the main loop's tokens in this turn account for all of the spend."""
     if turn is None or not any(turn):
         return spend.cost == 0
@@ -291,21 +338,12 @@ def _by_model(model_usage: object) -> Spend | None:
         return None
     models = {}
     for model, given in model_usage.items():
-        it = convert(given, _ModelUsage)
+        it = convert(given, ModelUsage)
         if it is None or (cost := usd(it.cost_usd)) is None or text(model) is None:
             return None
-        tokens = messages.api_tokens(
-            it.input_tokens,
-            it.output_tokens or 0,
-            it.cache_read_input_tokens or 0,
-            it.cache_creation_input_tokens or 0,
-            it.hour or 0,
-            it.web_search_requests or 0,
-        )
-        guessed = it.cost_basis == "unknown" if it.cost_basis else messages.is_foreign(model)
-        models[model] = Share(
-            cost, tokens, guessed, it.cost_basis == "managed", bool(it.cost_basis)
-        )
+        basis = it.cost_basis
+        guessed = basis == "unknown" if basis else messages.is_foreign(model)
+        models[model] = Share(cost, it.tokens, guessed, basis == "managed", bool(basis))
     return Spend(sum(share.cost for share in models.values()), models)
 
 
