@@ -2,9 +2,12 @@
 
 import time
 
+import psutil
 import pytest
 
-from tests.watch.support import assert_recorded, once, start
+from agent_spend.plugin.tools import is_alive
+from tests.watch.conftest import DAY
+from tests.watch.support import assert_recorded, once, report, start
 
 
 @pytest.mark.slow
@@ -66,3 +69,45 @@ def wait_for_sends(sink, count):
     deadline = time.monotonic() + 45  # the next full scan is a minute away
     while len(sink.sends) < count and time.monotonic() < deadline:
         time.sleep(0.05)
+
+
+@pytest.mark.slow
+def test_a_killed_watcher_leaves_no_process_even_while_a_parser_hangs(box, sink, session):
+    once(box, sink)
+    session("hangs").turn(1)
+    watcher = start(box, sink)
+    sink.wait_for((box.home / "parser-hangs").exists)
+    (child,) = psutil.Process(watcher.pid).children(recursive=True)
+    watcher.kill()
+    sink.wait_for(lambda: not is_alive(child.pid))
+    assert watcher.communicate() == ("", "")
+
+
+@pytest.mark.slow
+def test_the_watcher_fails_if_its_parsing_process_is_killed(box, sink, session):
+    once(box, sink)
+    session().turn(1)
+    watcher = start(box, sink)
+    wait_for_sends(sink, 1)
+    session("hangs").turn(4)
+    sink.wait_for((box.home / "parser-hangs").exists)
+    psutil.Process(watcher.pid).children()[0].kill()
+    assert "the process that reads the session files has died" in watcher.communicate()[1]
+    assert watcher.returncode == 1
+    assert_recorded(box, sink, 1)
+
+
+@pytest.mark.slow
+def test_a_history_of_several_batches_is_recorded_whole(box, sink, session):
+    (box.cwd / "pickle.py").write_text("raise SystemExit('a module of the working folder ran')")
+    long = session("long")
+    for number in range(250):
+        long.turn(1, ago=3 * DAY, session_id=f"inner-{number // 2}")
+    for number in range(250):
+        killed = session(f"killed-{number}")
+        killed.begin(ago=2 * DAY)
+        killed.pay(2, ago=2 * DAY)
+    once(box, sink)
+    assert_recorded(box, sink, history=750)
+    total = report(box)["total"]
+    assert (total["sends"], total["unmetered_sends"]) == (500, 250)

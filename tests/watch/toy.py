@@ -1,6 +1,7 @@
 """`agent-spend` with one made-up runtime, whose files a test can write line by line."""
 
 import sys
+import threading
 from pathlib import Path
 
 from agent_spend import plugin
@@ -20,6 +21,9 @@ class Parser(plugin.Parser):
         self.session, self.tails = session, {}
 
     def read(self, paths):
+        if self.session == "hangs":
+            (Path.home() / "parser-hangs").touch()
+            threading.Event().wait()
         for path in paths:
             for line in self.tails.setdefault(path, Tail(path, whole=True)).read():
                 if "about" in line:
@@ -45,6 +49,8 @@ class Files(plugin.SessionFiles):
 
 
 if __name__ == "__main__":
-    files = Files(Path.home() / "toy", Path.home() / "archive")
+    import toy  # the process that parses the files finds their class by its module's name
+
+    files = toy.Files(Path.home() / "toy", Path.home() / "archive")
     registry.session_files = lambda env: [("toy", files)]
     sys.exit(main())

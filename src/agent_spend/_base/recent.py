@@ -10,7 +10,7 @@ V = TypeVar("V")
 class Recent(OrderedDict[K, V]):
     """Keeps the keys that were `put` last."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int = 1000) -> None:  # `pickle` calls it with no argument
         super().__init__()
         self._capacity = capacity
 

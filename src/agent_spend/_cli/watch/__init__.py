@@ -1,6 +1,7 @@
 """`agent-spend watch`: meters the sessions that people type into, from the agents' own files."""
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -29,6 +30,7 @@ from agent_spend._pricing import price_file
 from agent_spend._sources import registry
 from agent_spend._sources.channels import engine
 from agent_spend._sources.orphans import recover_in_background, recover_now
+from agent_spend._sources.watch.reader import Reader
 from agent_spend._sources.watch.watcher import Watcher
 from agent_spend._sources.watch.writer import TurnWriter
 
@@ -43,9 +45,13 @@ def main(argv: list[str], *, export_first: bool = True) -> int:
         parser.exit(2, f"{parser.prog}: {error}\n")
     # This handler looks up stderr each time, so a warning goes above the live view.
     logging.basicConfig(format="%(message)s", handlers=filter(None, [logging.lastResort]))
+    gc.set_threshold(10_000)  # at the default, collecting takes a tenth of a long history's time
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stop.set())
+    reader = Reader()
+    if not export_first:  # a hook has seen something new, and may be waiting
+        reader.start()
     export = Export()
     price_file.configured()  # says now if the file is broken
     try:
@@ -53,13 +59,18 @@ def main(argv: list[str], *, export_first: bool = True) -> int:
             return 0
         # This comes first, since a turn waits while a hook's send is open.
         recover_now(seconds=2, tries=int(export_first))
-        failed = _watch(asked, since_ns, stop, once=args.once)
+        writer = TurnWriter(engine(), lambda turn: _scope_of(turn, asked))
+        watcher = Watcher(list(registry.session_files(os.environ)), reader, writer, since_ns, stop)
+        failed = _watch(watcher, writer, once=args.once)
     except StoreError as error:
         problem = f"the ledger cannot be used: {printable(str(error))}"
         remedy = ledger_reading.remedy(open_store(), error)
         print(f"{parser.prog}: {problem}\n{remedy}", file=sys.stderr)
         return 1
+    except ChildProcessError as error:
+        failed = [] if stop.is_set() else [str(error)]  # a service manager signals both processes
     finally:
+        reader.close()
         lifecycle.end_open()
         export.finish(time.monotonic())
     for problem in failed:
@@ -67,10 +78,8 @@ def main(argv: list[str], *, export_first: bool = True) -> int:
     return 1 if failed else 0
 
 
-def _watch(asked: dict[str, str], since_ns: int, stop: threading.Event, *, once: bool) -> list[str]:
+def _watch(watcher: Watcher, writer: TurnWriter, *, once: bool) -> list[str]:
     """Return the sessions that could not be read."""
-    writer = TurnWriter(engine(), lambda turn: _scope_of(turn, asked))
-    watcher = Watcher(list(registry.session_files(os.environ)), writer, since_ns, stop)
     with progress.shown(watcher, writer) as show:
         watcher.catch_up(show)
         if once:

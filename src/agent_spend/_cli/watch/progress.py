@@ -3,17 +3,16 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 
-from agent_spend._cli import ledger_reading, status, tables
+from agent_spend._cli import CommandError, ledger_reading, status, tables
 from agent_spend._cli.report import dates, table
 from agent_spend._cli.report.dimensions import grouping
 from agent_spend._cli.report.totals import Query, add_up
 from agent_spend._cli.tables import Table, counted, money
 from agent_spend._cli.terminal import printable, screen_width
-from agent_spend._ledger import open_store
-from agent_spend._ledger.store import Store, StoreError
+from agent_spend._ledger.store import Store
 from agent_spend._model.record import Origin
 from agent_spend._sources.watch.watcher import Watcher
 from agent_spend._sources.watch.writer import TurnWriter
@@ -53,11 +52,10 @@ def live_view() -> AbstractContextManager[object]:
     from rich.live import Live
 
     def draw() -> RenderableType:
-        with closing(open_store()) as store:
-            try:
-                found = ledger_reading.checked(store, lambda: _tables(store))
-            except StoreError as error:
-                found = [Table(notes=ledger_reading.complaint(store, error).splitlines())]
+        try:
+            found = ledger_reading.read(_tables)
+        except CommandError as error:
+            found = [Table(notes=str(error).splitlines())]
         return tables.drawn(found, screen_width() or 80)
 
     shared = sys.stderr.isatty()

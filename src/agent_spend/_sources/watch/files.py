@@ -4,7 +4,6 @@ For each file the ledger keeps only a digest of its path, size and time, so it h
 """
 
 import hashlib
-import json
 import os
 import socket
 from collections import defaultdict
@@ -15,11 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent_spend._base.folders import walk
-from agent_spend._base.guard import warn_once
+from agent_spend._base.json_lines import decode
 from agent_spend._contract.files import SessionFiles
 from agent_spend._ledger.entries import is_watched
 from agent_spend._ledger.store import Store
 from agent_spend._sources import registry
+from agent_spend._sources.watch.reader import warn_unreadable
 
 _POLLED = 50
 
@@ -27,22 +27,14 @@ _POLLED = 50
 class Checkpoint(NamedTuple):
     """Says how much of a group of files is recorded. Its JSON is part of the ledger's format."""
 
-    since_ns: int
+    since_ns: int = 0
     """Earlier turns were left out."""
-    done_ns: int
+    done_ns: int = 0
     """Every turn that began by this time is done."""
-    digests: list[str]
+    digests: tuple[str, ...] = ()
     """They describe the files as they were when all their turns were done."""
     state: str | None = None
     """What their parser saved then."""
-
-    @classmethod
-    def of(cls, text: str) -> "Checkpoint":
-        try:
-            since_ns, done_ns, digests, *state = json.loads(text)
-            return cls(int(since_ns), int(done_ns), list(map(str, digests)), *state)
-        except (ValueError, TypeError):
-            return cls(0, 0, [])
 
 
 class File(NamedTuple):
@@ -97,8 +89,8 @@ class FileIndex:
     def modified_ns(self, group: str) -> int:
         return max((self.known[path].modified_ns for path in self.groups[group]), default=0)
 
-    def digests(self, group: str) -> list[str]:
-        return sorted(_digest(path, self.known[path]) for path in self.groups[group])
+    def digests(self, group: str) -> tuple[str, ...]:
+        return tuple(sorted(_digest(path, self.known[path]) for path in self.groups[group]))
 
     def _walk(self, top: str) -> Iterator[str]:
         return walk(top, self._source.is_session_file, warn_unreadable)
@@ -142,6 +134,11 @@ def ledger_name(store: Store, source: SessionFiles) -> str:
     return hashlib.sha256(os.fsencode(where)).hexdigest()[:24]
 
 
+def checkpoints_in(texts: Mapping[str, str]) -> dict[str, Checkpoint]:
+    """Decode checkpoints. The group of a damaged one is read again from its start."""
+    return {name: decode(text, Checkpoint) or Checkpoint() for name, text in texts.items()}
+
+
 def has_unread(store: Store, env: Mapping[str, str]) -> bool:
     """Return whether a session file has changed since a watcher read it. It writes nothing."""
     # A group with an open turn has no digests. Its send's row is as new as the last read.
@@ -149,18 +146,11 @@ def has_unread(store: Store, env: Mapping[str, str]) -> bool:
     read_ns = max(watched, default=0)
     for _, source in registry.session_files(env):
         kept = store.places(ledger_name(store, source))
-        files = FileIndex(source, {name: Checkpoint.of(text) for name, text in kept.items()})
+        files = FileIndex(source, checkpoints_in(kept))
         files.scan()
         if any(files.modified_ns(name) > read_ns for name in files.changed):
             return True
     return False
-
-
-def warn_unreadable(error: OSError) -> None:
-    """Warn of a file that cannot be read. A missing one is normal, as runtimes delete theirs."""
-    if not isinstance(error, FileNotFoundError):
-        message = "cannot read %r (%s); its spend, and that of any like it, is left out for now"
-        warn_once("unreadable", message, error.filename, error.strerror)
 
 
 def _digest(path: str, file: File) -> str:

@@ -10,8 +10,8 @@ has another runtime's name than the agent's own files.
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 from agent_spend._base import processes
 from agent_spend._base.notices import Posted, read_notices
@@ -52,14 +52,14 @@ class OtherProcesses:
         self._is_remote = False
         self._pruned_ns = 0
         self._keys_lost_ns = 0
-        self._old_watched = cache(self._read_old_watched)
+        self._old_watched: dict[str, tuple[int, int]] = {}
         self._ends: defaultdict[str, list[tuple[int, int | None]]] = defaultdict(list)
         self._ends_since_ns = math.inf
         self._ends_until_ns = self._refreshed_ns = 0
         self.is_early = False
         """Some turn was so new that it is worth trying again in a moment."""
 
-    def refresh(self) -> None:
+    def refresh(self, turns: Iterable[Turn]) -> None:
         """Reads what other processes are metering. Call it after reading the files.
 
         The order matters: a notice is there before its turn is in the files, and is withdrawn
@@ -67,6 +67,10 @@ class OtherProcesses:
         """
         self._notices = list(read_notices())
         self._writer.ledger.directly(self._read_open)
+        sessions = {storable(turn.session_id) for turn in turns}
+        self._old_watched = self._writer.ledger.directly(
+            lambda store: store.get(OLD_WATCHED, sessions, tuple[int, int])
+        )
         self._refreshed_ns = time.time_ns()
 
     def may_meter(self, runtime: str, turn: Turn) -> bool:
@@ -112,12 +116,8 @@ class OtherProcesses:
 
     def counted_until(self, turn: Turn) -> int:
         """Return the time up to which the ledger has a turn's requests, even without their keys."""
-        first_ns, last_ns = self._old_watched(storable(turn.session_id))
+        first_ns, last_ns = self._old_watched.get(storable(turn.session_id), (0, 0))
         return max(self._keys_lost_ns, last_ns if turn.last_ns >= first_ns else 0)
-
-    def _read_old_watched(self, key: str) -> tuple[int, int]:
-        found = self._writer.ledger.directly(lambda it: it.get(OLD_WATCHED, [key], tuple[int, int]))
-        return found.get(key, (0, 0))
 
     def open_watched(self, turn_id: str) -> str | None:
         """Returns the id of the turn's send, if a watcher has one open."""

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from agent_spend._base.guard import warn_once
@@ -10,6 +11,7 @@ from agent_spend._contract.files import SessionFiles
 from agent_spend._ledger.store import StoreError
 from agent_spend._sources.watch.folder import WatchedFolder
 from agent_spend._sources.watch.others import GRACE_NS
+from agent_spend._sources.watch.reader import Reader
 from agent_spend._sources.watch.writer import TurnWriter
 
 _TICK_MS = 500
@@ -23,11 +25,12 @@ class Watcher:
     def __init__(
         self,
         sources: Sequence[tuple[str, SessionFiles]],
+        reader: Reader,
         writer: TurnWriter,
         since_ns: int,
         stop: threading.Event,
     ) -> None:
-        self._writer, self._stop = writer, stop
+        self._reader, self._writer, self._stop = reader, writer, stop
         self.folders = [WatchedFolder(runtime, it, writer, since_ns) for runtime, it in sources]
         self._roots = [root for _, source in sources for root in source.roots]
 
@@ -37,7 +40,7 @@ class Watcher:
         whole = sum(it.files.size(name) for it in self.folders for name in it.files.changed)
         done = 0
         for folder in self.folders:
-            for size in folder.catch_up():
+            for size in folder.catch_up(self._reader):
                 if self._stop.is_set():
                     return
                 done += size
@@ -76,11 +79,9 @@ class Watcher:
         """Return the roots that exist, with their inodes, which show if one is made again."""
         found = {}
         for root in self._roots:
-            try:
+            with suppress(OSError):
                 if root.is_dir():
                     found[root] = root.stat().st_ino
-            except OSError:
-                continue
         return found
 
     def _events(self, folders: dict[Path, int]) -> Iterator[set[str]]:

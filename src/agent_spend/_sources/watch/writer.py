@@ -5,7 +5,6 @@ ledger also decides which watcher has the turn, and one that starts again can go
 """
 
 import hashlib
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -28,11 +27,10 @@ from agent_spend._model.events import Ended, SendInfo, Started
 from agent_spend._model.record import Origin
 from agent_spend._model.usage import Report, Usage
 from agent_spend._sources.watch.others import OtherProcesses, TurnChain
+from agent_spend._sources.watch.reader import TURNS_AT_ONCE
 
 T = TypeVar("T")
 
-TURNS_AT_ONCE = 200
-"""Well below the 2,048 spans that a batch span processor holds."""
 _ALL_ORPHANS = 1_000_000
 
 
@@ -47,8 +45,6 @@ class FoundTurn:
     """When its folder was first watched."""
     is_new: bool
     """It began after all the turns that earlier watchers finished in its files."""
-    last_reports: Sequence[Report] = ()
-    """What ends it, if its files never will."""
     is_done: bool = False
     """It has ended and is in the ledger, through this watcher or another process."""
     send: Send | None = None
@@ -59,9 +55,11 @@ class FoundTurn:
     def id(self) -> str:
         return WATCHED + _digest(self.runtime, self.turn.session_id, self.turn.id)
 
-    @property
-    def is_over(self) -> bool:
-        return bool(self.last_reports or self.turn.ended)
+    def update(self, turn: Turn) -> None:
+        """Take a later reading of the turn. If its events were replaced, all count as new."""
+        if turn.events[: len(self.turn.events)] != self.turn.events:
+            self.recorded = None
+        self.turn = turn
 
 
 class TurnWriter:
@@ -109,9 +107,9 @@ class TurnWriter:
 
     def _write(self, turns: Sequence[FoundTurn]) -> None:
         recorder, self._begun = self._engine.recorder, []
-        grown = [it for it in turns if it.is_over or it.recorded != len(it.turn.events)]
+        grown = [it for it in turns if it.turn.ended or it.recorded != len(it.turn.events)]
         if without_send := [found for found in grown if found.send is None]:
-            self.others.refresh()
+            self.others.refresh(found.turn for found in without_send)
         if free := [it for it in without_send if not self.others.may_meter(it.runtime, it.turn)]:
             keys = (key for found in free for key in _keys(found.turn.events))
             wanted = Wanted(keys=(*keys, *(found.id for found in free)))
@@ -144,8 +142,8 @@ class TurnWriter:
         is_missing = any(_keys(rest)) if keys else found.is_new and not is_begun
         found.recorded, past_ns = len(turn.events), found.history_until_ns
         if not is_missing or others.has_recorded(turn.session_id, found.chain, paid=bool(keys)):
-            found.is_done = found.is_over
-        elif found.is_over and turn.last_ns < past_ns:
+            found.is_done = bool(turn.ended)
+        elif turn.ended and turn.last_ns < past_ns:
             _report(found, self._begin(found, "history", rest, is_rest=is_begun), rest)
         else:
             if earlier := [request for request in requests(rest) if request.at_ns < past_ns]:
@@ -194,10 +192,6 @@ def _keys(events: Iterable[Report]) -> Iterable[str]:
 def _report(found: FoundTurn, send: Send, events: Iterable[Report]) -> None:
     found.send, found.recorded = send, len(found.turn.events)
     send.report(*events)
-    for report in found.last_reports:
-        if isinstance(report, Ended):
-            report = report._replace(at_ns=min(found.turn.last_ns, time.time_ns()))
-        send.report(report)
 
 
 def _is_recorded(event: Report, page: Page, counted_ns: int) -> bool:
