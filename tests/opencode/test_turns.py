@@ -185,6 +185,17 @@ def test_a_shell_command_is_no_turn_and_a_refused_tool_ends_one(tmp_path):
     assert Follower(tmp_path).summary() == [(0.015759, "passed")]
 
 
+def test_a_prompt_whose_late_parts_show_it_to_be_automatic_leaves_no_turn_open(tmp_path):
+    tables, follower = recent("run-session-continue-fork"), Follower(tmp_path)
+    prompt, reply = tables["message"] = tables["message"][:2]
+    write(tmp_path, tables, reply["time_created"] - 1)
+    assert follower.summary() == [(0,)]
+    part = {"type": "compaction", "auto": True}
+    tables["part"].append({"id": "a", "message_id": prompt["id"], "data": part})
+    write(tmp_path, tables)
+    assert follower.summary() == [(0.011496, "passed")]
+
+
 def test_sessions_that_were_last_used_long_ago_are_not_read(tmp_path):
     tables = recorded("runs")
     write(tmp_path, tables)
