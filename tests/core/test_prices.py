@@ -122,7 +122,7 @@ def test_every_listed_model_costs_what_the_list_itself_works_out(seller):
             second = int(moment.timestamp())
             rates = listed.standard(second)
             if tier := listed.tier(*context.values(), second) if context else None:
-                rates = tier.tier
+                rates, _ = tier
             for most in 10, 100_000, 1_000_000:
                 hour, write, read, whole = sorted(rng.randint(0, most) for _ in range(4))
                 output, searches = rng.randint(0, most), rng.randint(0, 3)

@@ -5,8 +5,8 @@ Each model's entry is parsed alone, so that a mistake in one leaves the others i
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -23,57 +23,38 @@ _HEADING = re.compile(
     r"""\[(?P<list>\[)?[ \t]*+(?P<model>"[^"]+"|'[^']+'|[^\s"'#]+?)"""
     r"(?P<table>\.long_context|\.tiers)?[ \t]*+\](?(list)\])\s*+(?:#.*)?"
 )
+_RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+_FALLBACKS = {"cache_read": "input", "cache_write_1h": "cache_write", "cache_write": "input"}
 _OTHER_TIER_NAME = {"fast": "priority", "priority": "fast"}
+_ANY_LENGTH = -1
 
-
-class Rates(NamedTuple):
-    """Nanodollars per million tokens. None is a rate that was left out."""
-
-    input: int
-    output: int
-    cache_read: int | None = None
-    cache_write: int | None = None
-    cache_write_1h: int | None = None
-
-    def price(self, model: str, tokens: Tokens) -> int:
-        short_writes = tokens.cache_write - tokens.cache_write_1h
-        per_million = (
-            tokens.uncached * self.input
-            + tokens.output * self.output
-            + self._cached(model, tokens.cache_read, "cache_read")
-            + self._cached(model, short_writes, "cache_write")
-            + self._cached(model, tokens.cache_write_1h, "cache_write_1h")
-        )
-        return (per_million + 500_000) // 10**6
-
-    def _cached(self, model: str, count: int, key: str) -> int:
-        rate: int | None = getattr(self, key)
-        if rate is not None or not count:
-            return count * (rate or 0)
-        fallback = "cache_write" if key == "cache_write_1h" else "input"
-        message = "the price file has no %s for %r; using its %s rate"
-        warn_once(("rate", model, key), message, key, model, fallback)
-        return self._cached(model, count, fallback)
+Rates = dict[str, int]
+"""Nanodollars per million tokens, by the names in `_RATES`. Those of the cache may be missing."""
 
 
 class Entry(NamedTuple):
     """All the rates that the file gives for one model."""
 
-    short: Rates
-    long: Mapping[int, Rates]
+    by_length: Mapping[int, Rates]
     """By the number of input tokens above which they apply, to the whole request."""
     tiers: Mapping[str, Fraction]
     web_search: int | None
 
     def is_long(self, length: int) -> bool:
-        return any(length > above for above in self.long)
+        return any(_ANY_LENGTH < above < length for above in self.by_length)
 
-    def rates(self, length: int) -> Rates:
-        passed = [above for above in self.long if length > above]
-        return self.long[max(passed)] if passed else self.short
-
-    def multiplier(self, tier: str) -> Fraction | None:
-        return self.tiers.get(tier, self.tiers.get(_OTHER_TIER_NAME.get(tier, tier)))
+    def price(self, model: str, tokens: Tokens, length: int) -> int:
+        """Return nanodollars, at the rates for a request with `length` input tokens."""
+        rates = self.by_length[max(above for above in self.by_length if above < length)]
+        counts = tokens._asdict()
+        counts.update(input=tokens.uncached, cache_write=tokens.cache_write - tokens.cache_write_1h)
+        for key, fallback in _FALLBACKS.items():
+            if counts[key] and key not in rates:
+                message = "the price file has no %s for %r; using its %s rate"
+                warn_once(("rate", model, key), message, key, model, fallback)
+                counts[fallback] += counts[key]
+        per_million: int = sum(rate * counts[key] for key, rate in rates.items())
+        return (per_million + 500_000) // 10**6
 
 
 class Terms(NamedTuple):
@@ -124,37 +105,32 @@ def configured() -> PriceFile:
 def load(path: Path) -> PriceFile:
     """Read a price file. This never raises: see `PriceFile.mistakes`."""
     try:
-        text = _read(path)
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        text = data.decode("utf-8-sig")
     except (OSError, ValueError) as error:
-        return PriceFile({"*": Terms(broken=True)}, [f"price file {path}: {error}"])
+        why = "it is not UTF-8; save it as UTF-8" if type(error) is UnicodeDecodeError else error
+        return PriceFile({"*": Terms(broken=True)}, [f"price file {path}: {why}"])
     models, mistakes = {}, []
-    for heading, lines in _sections(text).items():
+
+    @contextmanager
+    def entry_for(model: str) -> Iterator[None]:
         try:
-            document = _parse(lines)
+            yield
         except (ValueError, RecursionError) as error:
-            mistakes.append(str(error))
-            models[heading] = Terms(broken=True)
-            continue
-        for name, table in document.items():
-            model = heading or name  # before any heading, one can write `name = { input = ... }`
-            try:
-                models[model] = _terms(model, table)
-            except ValueError as error:
-                mistakes.append(str(error))
-                models[model] = Terms(broken=True)
+            mistakes.append(f"price file {path}: {error}")
+            models[model] = Terms(broken=True)
+
+    for heading, lines in _sections(text).items():
+        with entry_for(heading):
+            # Before any heading, one can write `name = { input = ... }`.
+            for name, table in _parse(lines).items():
+                with entry_for(model := heading or name):
+                    models[model] = _terms(model, table)
     models.pop("", None)
-    return PriceFile(models, [f"price file {path}: {mistake}" for mistake in mistakes])
-
-
-def _read(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise ValueError("it is larger than the limit of 1 MiB")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8; save it as UTF-8") from None
+    return PriceFile(models, mistakes)
 
 
 def _sections(text: str) -> dict[str, dict[int, str]]:
@@ -202,25 +178,25 @@ def _terms(model: str, table: Any) -> Terms:
     return Terms(None if table.keys() == {"discount"} else _entry(model, table), discount)
 
 
-def _entry(model: str, entry: dict[str, Any]) -> Entry:
-    short = _rates(model, entry, "web_search", "long_context", "tiers", "discount")
-    search = _number(model, "web_search", entry["web_search"]) if "web_search" in entry else None
-    return Entry(
-        short,
-        _long_context(model, entry.get("long_context", []), short),
-        _tiers(model, entry.get("tiers", {})),
-        None if search is None else round(search * NANOS_PER_USD),
-    )
+def _entry(model: str, table: dict[str, Any]) -> Entry:
+    short = _rates(model, table, "web_search", "long_context", "tiers", "discount")
+    search = _nanodollars(model, table, "web_search") if "web_search" in table else None
+    by_length = {_ANY_LENGTH: short, **_long_context(model, table.get("long_context", []), short)}
+    if not isinstance(given := table.get("tiers", {}), dict):
+        raise ValueError(f"[{model}] tiers must be multipliers, like tiers = {{ priority = 2 }}")
+    tiers = {name.lower(): _number(f"{model}.tiers", given, name) for name in given}
+    other_names = {_OTHER_TIER_NAME.get(name, name): factor for name, factor in tiers.items()}
+    return Entry(by_length, other_names | tiers, search)
 
 
 def _rates(heading: str, table: dict[str, Any], *other_keys: str) -> Rates:
-    for key in table.keys() - {*Rates._fields, *other_keys}:
-        known = ", ".join((*Rates._fields, *other_keys))
-        raise ValueError(f"[{heading}] has the key {key!r}; use {known}")
-    given = {key: _number(heading, key, table[key]) for key in Rates._fields if key in table}
+    known = *_RATES, *other_keys
+    for key in table.keys() - known:
+        raise ValueError(f"[{heading}] has the key {key!r}; use {', '.join(known)}")
+    rates = {key: _nanodollars(heading, table, key) for key in _RATES if key in table}
     if missing := [key for key in ("input", "output") if key not in table]:
         raise ValueError(f"[{heading}] lacks {' and '.join(missing)}")
-    return Rates(**{key: round(value * NANOS_PER_USD) for key, value in given.items()})
+    return rates
 
 
 def _long_context(model: str, given: Any, short: Rates) -> dict[int, Rates]:
@@ -234,24 +210,17 @@ def _long_context(model: str, given: Any, short: Rates) -> dict[int, Rates]:
             )
         if above in found:
             raise ValueError(f"[{heading}] has two tiers above {above}")
-        long = _rates(heading, table, "above")
-        risen = {
-            key: rate * long.input // short.input
-            for key, rate in short._asdict().items()
-            if key not in table and rate is not None and short.input
-        }
-        found[above] = long._replace(**risen)
+        long, base = _rates(heading, table, "above"), short["input"]
+        found[above] = {key: it * long["input"] // base for key, it in short.items() if base} | long
     return found
 
 
-def _tiers(model: str, given: Any) -> dict[str, Fraction]:
-    if not isinstance(given, dict):
-        raise ValueError(f"[{model}] tiers must be multipliers, like tiers = {{ priority = 2 }}")
-    return {name.lower(): _number(f"{model}.tiers", name, value) for name, value in given.items()}
+def _nanodollars(heading: str, table: dict[str, Any], key: str) -> int:
+    return round(_number(heading, table, key) * NANOS_PER_USD)
 
 
-def _number(heading: str, key: str, given: Any) -> Fraction:
-    value = _unquoted(given)
+def _number(heading: str, table: dict[str, Any], key: str) -> Fraction:
+    value = _unquoted(given := table[key])
     if type(value) not in (int, float) or not 0 <= value <= MAX_USD:
         raise ValueError(f"[{heading}] {key} must be a plain number such as 1.25, not {given!r}")
     return Fraction(str(value))

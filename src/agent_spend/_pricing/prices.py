@@ -16,7 +16,7 @@ from agent_spend._model.record import Tokens
 from agent_spend._pricing import listing, price_file
 
 _ADVICE = "add it to the file that AGENT_SPEND_PRICES names"
-_STANDARD_TIERS = (None, "", "auto", "default", "standard")
+_STANDARD_TIERS = ("auto", "default", "standard")
 _EXPENSIVE_TIERS = ("fast", "priority", "ultrafast")
 """For these, the standard price is a lower bound."""
 _CLAUDE = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")
@@ -36,16 +36,6 @@ class Quote(NamedTuple):
     """The price may be that of another model, seller or day, so it may be too high."""
 
 
-class Costs(NamedTuple):
-    """Nanodollars for each kind of use. `input` is the input that was not cached."""
-
-    input: int
-    cache_read: int
-    cache_write: int
-    output: int
-    web_search: int
-
-
 def quote(charge: Charge, provider: str | None) -> Quote:
     """Price a charge by its time, model, tokens, tier, `regional` and `summed`."""
     model, tokens = charge.model, charge.tokens
@@ -54,17 +44,15 @@ def quote(charge: Charge, provider: str | None) -> Quote:
     if model is None:
         return Quote(None, unpriced=True)
     second = min(charge.at_ns // 10**9, _LAST_SECOND) if charge.at_ns > 0 else int(time.time())
-    request = _Request(model, provider, second, charge.summed)
-    tier = None if charge.tier in _STANDARD_TIERS else charge.tier
+    request = _Request(model, provider, second, price_file.configured().terms_for(model).rates)
     searches = tokens.web_searches
-    found = _price_tokens(request, tokens._replace(web_searches=0) if searches else tokens, tier)
+    found = _price_tokens(request, tokens._replace(web_searches=0) if searches else tokens, charge)
     if found.cost is None or not (searches or charge.regional):
         return found
     cost = round(found.cost * _regional_premium(model)) if charge.regional else found.cost
     each = _price_search(request) if searches else 0
-    return found._replace(
-        cost=cost + searches * (each or 0), unpriced=found.unpriced or each is None
-    )
+    unpriced = found.unpriced or each is None
+    return found._replace(cost=cost + searches * (each or 0), unpriced=unpriced)
 
 
 def has_price(model: str | None, provider: str | None, tier: str | None = None) -> bool:
@@ -72,9 +60,10 @@ def has_price(model: str | None, provider: str | None, tier: str | None = None) 
     return quote(Charge(model=model, tokens=Tokens(1), tier=tier), provider).cost is not None
 
 
-def split(charge: Charge, provider: str | None) -> Costs | None:
+def split(charge: Charge, provider: str | None) -> list[int] | None:
     """Divide a charge's cost by kind of use. Return None if its model has no price.
 
+    The kinds are uncached input, cache reads, cache writes, output and web searches.
     If the charge has a cost, the parts add up to it exactly, in the proportions of the rates.
     """
     tokens = charge.tokens or Tokens()
@@ -92,80 +81,69 @@ def split(charge: Charge, provider: str | None) -> Costs | None:
     all_input = cost(plain)
     each = Fraction(all_input, tokens.input or 1)
     writes = plain._replace(cache_write=write, cache_write_1h=tokens.cache_write_1h)
-    parts = Costs(
-        input=round(each * tokens.uncached),
-        cache_read=round(cost(plain._replace(cache_read=read)) - all_input + each * read),
-        cache_write=round(cost(writes) - all_input + each * write),
-        output=cost(uncached) - all_input,
-        web_search=whole - cost(tokens._replace(web_searches=0)),
-    )
-    return Costs(**record.split(whole if charge.cost is None else charge.cost, parts._asdict()))
+    parts = {
+        "input": round(each * tokens.uncached),
+        "cache_read": round(cost(plain._replace(cache_read=read)) - all_input + each * read),
+        "cache_write": round(cost(writes) - all_input + each * write),
+        "output": cost(uncached) - all_input,
+        "web_search": whole - cost(tokens._replace(web_searches=0)),
+    }
+    shares = record.split(whole if charge.cost is None else charge.cost, parts)
+    return [shares[kind] for kind in parts]
 
 
 class _Request(NamedTuple):
     model: str
     provider: str | None
     second: int
-    summed: bool
+    entry: price_file.Entry | None
 
 
-def _price_tokens(request: _Request, tokens: Tokens, tier: str | None) -> Quote:
-    model = request.model
-    if (entry := price_file.configured().terms_for(model).rates) is not None:
-        found = _from_file(entry, request, tokens, tier)
-    elif (listed := listing.find(model, request.provider)) is not None:
-        found = _from_list(listed, request, tokens, tier)
+def _price_tokens(request: _Request, tokens: Tokens, charge: Charge) -> Quote:
+    model, provider, second, entry = request
+    length, guessed = 0 if charge.summed else tokens.input, False
+    if entry is not None:
+        cost, is_long = entry.price(model, tokens, length), entry.is_long(tokens.input)
+        length = length if is_long else 0
+    elif (listed := listing.find(model, provider)) is not None:
+        standard = listed.standard(second)
+        cost, is_long = standard.price(tokens, length), standard.is_long(tokens.input)
+        if guessed := listed.guessed:
+            message = "the price of the model %r is a guess: that of %r; to make it certain, %s"
+            warn_once(("guessed", model), message, model, listed.name, _ADVICE)
     else:
-        seller = f" from {request.provider!r}" if request.provider else ""
+        seller = f" from {provider!r}" if provider else ""
         message = "no price is known for the model %r%s; %s"
         warn_once(("unpriced", model), message, model, seller, _ADVICE)
         return Quote(None, unpriced=True)
-    if found is not None:
-        return found
+    too_long = charge.summed and is_long
+    if not (tier := charge.tier) or tier in _STANDARD_TIERS:
+        return Quote(cost, False, too_long, guessed)
+    factor, is_guess = _tier_factor(request, tier, tokens, length)
+    if factor is not None:
+        return Quote(round(cost * factor), False, too_long, guessed or is_guess)
     message = "no price is known for the service tier %r of the model %r; %s"
     warn_once(("tier", model, tier), message, tier, model, _ADVICE)
     # Anthropic's priority tier is capacity that was bought beforehand, at any price.
     if tier in _EXPENSIVE_TIERS and not (tier == "priority" and _CLAUDE.search(model)):
-        return _price_tokens(request, tokens, None)._replace(unpriced=True)
+        return Quote(cost, True, too_long, guessed)
     return Quote(None, unpriced=True)
 
 
-def _from_list(
-    listed: listing.Listing, request: _Request, tokens: Tokens, tier: str | None
-) -> Quote | None:
-    """Price tokens by the list. Return None if it does not have the tier."""
-    if guessed := listed.guessed:
-        message = "the price of the model %r is a guess: that of %r; to make it certain, %s"
-        warn_once(("guessed", request.model), message, request.model, listed.name, _ADVICE)
-    standard, length = listed.standard(request.second), 0 if request.summed else tokens.input
-    if tier is None:
-        cost = standard.price(tokens, length)
-    elif (rates := listed.tier(tier, request.second)) is None:
-        return None
-    elif rates.standard is standard:
-        cost = rates.tier.price(tokens, length)
-    else:  # the tier is listed only from a later day, when the model had another price
-        cost = round(standard.price(tokens, length) * rates.multiplier(tokens, length))
-        guessed = True
-    return Quote(cost, too_long=request.summed and standard.is_long(tokens.input), guessed=guessed)
-
-
-def _from_file(
-    entry: price_file.Entry, request: _Request, tokens: Tokens, tier: str | None
-) -> Quote | None:
-    """Price tokens by the file. A tier that it does not name gets the list's multiplier."""
-    is_long = entry.is_long(tokens.input)
-    length = tokens.input if is_long and not request.summed else 0
-    cost = entry.rates(length).price(request.model, tokens)
-    if tier is not None:
-        factor = entry.multiplier(tier)
-        if factor is None:
-            listed = listing.find(request.model, request.provider)
-            if listed is None or (rates := listed.tier(tier, request.second)) is None:
-                return None
-            factor = rates.multiplier(tokens, length)
-        cost = round(cost * factor)
-    return Quote(cost, too_long=request.summed and is_long)
+def _tier_factor(
+    request: _Request, tier: str, tokens: Tokens, length: int
+) -> tuple[Fraction | None, bool]:
+    """Return a tier's multiplier, from the file or else the list, and whether it is a guess."""
+    model, provider, second, entry = request
+    if entry is not None and tier in entry.tiers:
+        return entry.tiers[tier], False
+    listed = listing.find(model, provider)
+    if listed is None or (found := listed.tier(tier, second)) is None:
+        return None, False
+    rates, standard = found
+    factor = Fraction(rates.price(tokens, length), standard.price(tokens, length) or 1)
+    # The tier may be listed only from a later day, when the model had another price.
+    return factor, entry is None and standard is not listed.standard(second)
 
 
 def _regional_premium(model: str) -> Fraction:
@@ -176,12 +154,10 @@ def _regional_premium(model: str) -> Fraction:
 
 
 def _price_search(request: _Request) -> int | None:
-    model = request.model
-    entry = price_file.configured().terms_for(model).rates
+    model, provider, second, entry = request
     if entry is not None and entry.web_search is not None:
         return entry.web_search
-    listed = listing.find(model, request.provider)
-    if listed and (each := listed.standard(request.second).web_search()):
+    if (listed := listing.find(model, provider)) and (each := listed.standard(second).web_search()):
         return each
     message = "no web_search price is known for the model %r; %s"
     warn_once(("searches", model), message, model, _ADVICE)
