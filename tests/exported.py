@@ -60,6 +60,9 @@ class Exported:
 
     def points(self, name):
         catch_up()
+        return self.points_so_far(name)
+
+    def points_so_far(self, name):
         data = self._reader.get_metrics_data()
         return [
             point

@@ -25,17 +25,11 @@ from opentelemetry.trace import (
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._engine import engine
+from agent_spend._engine import lifecycle
 from agent_spend._export import gauges
 from tests.core.support import meter, spend
 
 RUNTIME = {"agent_spend.runtime": "acme"}
-
-
-@pytest.fixture(autouse=True)
-def _patient_collections(monkeypatch):
-    """A collection leaves to the next what the worker has not counted in time, as under load."""
-    monkeypatch.setattr(engine, "_COLLECTION_SECONDS", 120)
 
 
 def export_to(*readers, views=()):
@@ -51,6 +45,8 @@ def collect(reader):
 
 
 def sessions(reader):
+    engine = lifecycle.running()
+    engine.call(engine.outbox.count, 600)  # thousands of sends can outlast a collection's limit
     points = collect(reader).get("agent_spend.session.cost", [])
     return {point.attributes["gen_ai.conversation.id"]: point.value for point in points}
 
@@ -217,6 +213,18 @@ def test_a_burst_of_sessions_is_exported_over_the_next_collections_by_cost():
     first, *later = (sessions(reader) for _ in range(3))
     assert min(first.values()) == 2500
     assert first | later[0] | later[1] == {str(number): number for number in range(4000)}
+
+
+@pytest.mark.slow
+def test_a_collection_that_the_worker_is_late_for_repeats_the_one_before(exported):
+    spend("s", cost_usd=1)
+    assert exported.total("agent_spend.cost") == 1
+    spend("s", cost_usd=2)
+    engine = lifecycle.running()
+    engine.call(engine.outbox.count)
+    with lifecycle.paused():
+        assert [point.value for point in exported.points_so_far("agent_spend.cost")] == [1]
+    assert exported.total("agent_spend.cost") == 3
 
 
 def test_an_idle_session_leaves_the_gauge_and_comes_back_with_its_total(monkeypatch):

@@ -12,6 +12,7 @@ from agent_spend._engine.limits import Limits
 from agent_spend._engine.output import Output
 from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.send import Send
+from agent_spend._engine.waiting import PATIENCE_SECONDS
 from agent_spend._engine.worker import Lane, Worker
 from agent_spend._model.refusal import BudgetExceeded
 
@@ -22,7 +23,7 @@ _ESCALATE_SECONDS = 5.0
 _ATTEMPTS = 3
 _UPKEEP_SECONDS = 0.2
 _IDLE_SECONDS = 3600.0
-_COLLECTION_SECONDS = 2.0
+_FLUSH_SECONDS = 2.0
 _CONFIRM_SECONDS = 5.0
 _CHANNELS_AT_ONCE = 200
 
@@ -72,16 +73,19 @@ class Engine:
 
     # For any thread
 
-    def call(self, job: Callable[[], T], seconds: float = _COLLECTION_SECONDS) -> T | None:
-        """Run a job on the worker, and return its result. Return None if the time runs out.
-
-        During exit it waits for as long as closing the ledger may take. If the process ended before
-        it had written what has arrived, another would deliver those dollars again.
-        """
+    def call(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
+        """Run a job on the worker, and return its result. Return None if the time runs out."""
         results: list[T] = []
         self.worker.post(lane := Lane(), lambda: results.append(job()))
-        self.worker.wait_fully(lane, max(seconds, (self.outbox.close_by or 0) - time.monotonic()))
+        self.worker.wait_fully(lane, seconds)
         return results[0] if results else None
+
+    def confirm(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
+        """Call a job that records what has arrived. During exit, wait until the ledger's deadline.
+
+        If the process ended before that was written, another would deliver those dollars again.
+        """
+        return self.call(job, max(seconds, (self.outbox.close_by or 0) - time.monotonic()))
 
     def catch_up(self) -> None:
         """Wait for all that has been posted, also in lanes that are reading files."""
@@ -100,10 +104,10 @@ class Engine:
                 self.outbox.close()
             return left
 
-        deadline = deadline or time.monotonic() + _COLLECTION_SECONDS
+        deadline = deadline or time.monotonic() + _FLUSH_SECONDS
         recovered = self.call(self._recovered_outputs, max(0, deadline - time.monotonic()))
         self.output().flush(recovered or (), deadline, last=last)
-        left = self.call(count_left, _CONFIRM_SECONDS)
+        left = self.confirm(count_left, _CONFIRM_SECONDS)
         return self.outbox.undelivered() if left is None else left
 
     def end_open(self, hurry_at: float, deadline: float) -> None:

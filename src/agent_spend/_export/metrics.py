@@ -5,7 +5,6 @@ The engine adds its sends' spend when the metrics are collected, so it knows wha
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
 from opentelemetry.trace import NonRecordingSpan, SpanContext, set_span_in_context
@@ -34,6 +33,7 @@ _ADVICE = (
     f". To keep a label off the metrics, name it in {OFF_METRICS};"
     " `agent-spend report` still has all of its values"
 )
+_WAIT_PART = 0.8  # of the SDK's time limit, past which it drops the program's own metrics too
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
@@ -70,24 +70,26 @@ class Sum:
         self.instrument = meter.create_observable_counter(name, [self._observe], unit, description)
 
     def add(self, series: Series, amount: int) -> None:
-        self._sums[series if series in self._sums else self._admit(series)] += amount
+        self.sums[series if series in self.sums else self._admit(series)] += amount
 
     def clear(self) -> None:
-        self._sums: dict[Series, int] = {}
+        self.sums: dict[Series, int] = {}
+        self.collected: dict[Series, int] = {}
+        """The copy of `sums` that the current collection exports."""
         self._exported: dict[Series, int] = {}
 
     def _admit(self, series: Series) -> Series:
         series = tuple((k, self._cap.value(k, v) if isinstance(v, str) else v) for k, v in series)
-        if series not in self._sums and len(self._sums) >= MAX_SERIES:
+        if series not in self.sums and len(self.sums) >= MAX_SERIES:
             message = "labels have more than %d combinations; metrics show the rest without them"
             warn_once("series", message + _ADVICE, MAX_SERIES)
             kept = (pair for pair in series if pair[0] in _ALWAYS_KEPT)
             series = ((names.RUNTIME, OTHER), *kept)
-        self._sums.setdefault(series, 0)
+        self.sums.setdefault(series, 0)
         return series
 
     def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
-        for series, total in self._sums.copy().items():
+        for series, total in self.collected.items():
             amount = self._exported[series] = max(total, self._exported.get(series, 0))
             attributes = {key: value for key, value in series if value is not None}
             yield Observation(dollars(amount) if self._is_money else amount, attributes)
@@ -99,11 +101,18 @@ class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._cap = ValueCap()
         self._open_by_runtime: dict[str, int] = {}
+        self._latest: tuple[int, dict[Sum, dict[Series, int]]] = 0, {}
+        """The number of the last collection that the worker has finished, and its sums."""
         # First, since its callback brings all the others up to date.
         self._open = meter.create_observable_gauge(
             "agent_spend.sends.open", [self._collect], "{send}", "Sends under way"
         )
-        add = partial(Sum, meter, self._cap)
+        self._sums: list[Sum] = []
+
+        def add(name: str, unit: str, description: str) -> Sum:
+            self._sums.append(Sum(meter, self._cap, name, unit, description))
+            return self._sums[-1]
+
         self._cost = add("agent_spend.cost", "{USD}", "Spend")
         self._confirmed = add("agent_spend.cost.confirmed", "{USD}", "Estimates that proved right")
         self._sends = add("agent_spend.sends", "{send}", "Finished sends")
@@ -148,11 +157,11 @@ class Metrics:
     def reset(self) -> None:
         """Forget, in a forked child, what the parent has recorded and will export."""
         sdk_state.unlock(self._open)
-        sums = self._cost, self._confirmed, self._sends, self._tokens
-        for kept in (*sums, self._phases, self._phase_cost, self._sessions, self._budgets):
+        ours: list[Sum | SessionGauge | BudgetGauge] = [*self._sums, self._sessions, self._budgets]
+        for kept in ours:
             kept.clear()
             sdk_state.forget(kept.instrument)
-        self._open_by_runtime = {}
+        self._open_by_runtime, self._latest = {}, (0, {})
         for instrument in self._open, self._send_cost, self._send_duration:
             sdk_state.forget(instrument)
 
@@ -164,15 +173,23 @@ class Metrics:
         if record.cost is not None:
             self._send_cost.record(dollars(record.cost), labels, exemplar)
 
-    def _collect(self, _: CallbackOptions) -> Iterable[Observation]:
+    def _collect(self, options: CallbackOptions) -> Iterable[Observation]:
+        """Choose what a collection exports. If the worker is late, that is the same as last time.
+
+        So an export holds just the dollars that its success will record as delivered.
+        """
         if (engine := lifecycle.running()) is not None:
-            engine.call(lambda: self._update(engine))
-            tracking.collected.set((self, engine.outbox.collection))
+            engine.call(lambda: self._update(engine), _WAIT_PART * options.timeout_millis / 1000)
+            number, copies = self._latest
+            for counter, copy in copies.items():
+                counter.collected = copy
+            tracking.collected.set((self, number))
         return [Observation(n, {names.RUNTIME: it}) for it, n in self._open_by_runtime.items()]
 
     def _update(self, engine: Engine) -> None:
         engine.recorder.write_all()
         engine.outbox.count()
+        self._latest = engine.outbox.collection, {it: it.sums.copy() for it in self._sums}
         self._sessions.select()
         sends = (it.started for it in engine.recorder.open.values() if it.output.counters is self)
         found = Counter(

@@ -15,7 +15,6 @@ from agent_spend._base.guard import attempt, guarded, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
 from agent_spend._engine.outbox import Outbox, span_delay
-from agent_spend._engine.waiting import PATIENCE_SECONDS
 from agent_spend._engine.worker import Lane
 from agent_spend._export import names, otlp, sdk_state
 
@@ -113,7 +112,7 @@ def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
     """Run a job on the worker. During exit it is always waited for."""
     if (engine := lifecycle.running()) is not None:
         if wait or engine.outbox.is_closing:
-            engine.call(lambda: job(engine.outbox), PATIENCE_SECONDS)
+            engine.confirm(lambda: job(engine.outbox))
         else:
             engine.worker.post(Lane(), job, engine.outbox)
 
