@@ -110,23 +110,23 @@ def test_forking_while_other_threads_send(service):
     assert service.sink.total("agent_spend.cost") == 10
 
 
-FIRST_USES = {
-    "_api.adapters": "agent_spend.send",
-    "_api.blocks": "Send('acme').end('passed')",
-    "_runtimes.claude.stream": "agent_spend.LineReader(['claude', '-p', 'Hi']).close(0)",
-    "_runtimes.claude.hooks": "import claude_agent_sdk",
-}
+FIRST_USES = [
+    ("_api.adapters", "agent_spend.send"),
+    ("_api.adapters", "Send('acme').end('passed')"),
+    ("_runtimes.claude.stream", "agent_spend.LineReader(['claude', '-p', 'Hi']).close(0)"),
+    ("_runtimes.claude.hooks", "import claude_agent_sdk"),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module", FIRST_USES)
-def test_forking_while_another_thread_loads_a_part_of_ours(service, module):
+@pytest.mark.parametrize(("module", "use"), FIRST_USES)
+def test_forking_while_another_thread_loads_a_part_of_ours(service, module, use):
     source = f"""
         from importlib.machinery import PathFinder
         from agent_spend.plugin import Send
 
         def first_use():
-            {FIRST_USES[module]}
+            {use}
 
         class Slowly:
             def find_spec(self, name, path, target):
