@@ -1,6 +1,7 @@
 """Defines `Usage`, in which a runtime reports what it spent, and checks its values."""
 
 from decimal import Decimal
+from operator import attrgetter
 from typing import Any, Self, get_args
 from uuid import UUID
 
@@ -55,7 +56,11 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True, repr_omit_defaults=True, 
     @classmethod
     def of(cls, tokens: Tokens | None = None, cost: int | None = None, **fields: Any) -> Self:
         """Make a report from `Tokens` and a cost in nanodollars."""
-        return cls(**_fields_of(tokens, cost), **fields)
+        if tokens is not None:
+            fields.update(zip(_COUNTS, tokens, strict=True))
+        if cost is not None:
+            fields["cost_usd"] = dollars(cost)
+        return cls(**fields)
 
     def replace(self, **fields: Any) -> Self:
         """Return a copy with other values. `tokens` and `cost` can be given as for `of`."""
@@ -68,14 +73,7 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True, repr_omit_defaults=True, 
     @property
     def tokens(self) -> Tokens | None:
         """The counts, or None if there are none. A bad count reads as -1, which is inconsistent."""
-        given = (
-            self.input_tokens,
-            self.output_tokens,
-            self.cache_read_tokens,
-            self.cache_write_tokens,
-            self.cache_write_1h_tokens,
-            self.web_searches,
-        )
+        given = _counts_of(self)
         if given.count(None) == len(given):
             return None
         return Tokens._make([0 if n is None else -1 if count(n) is None else n for n in given])
@@ -98,6 +96,7 @@ FREE = Usage(cost_usd=0)
 """Says that a send has cost nothing so far. A send with no report at all is unmetered."""
 
 _COUNTS = Usage.__struct_fields__[4:10]
+_counts_of = attrgetter(*_COUNTS)
 
 
 def id_text(given: object) -> str | None:
@@ -162,10 +161,3 @@ def check(event: Event) -> None:
         is_sound = isinstance(event, Event)
     if not (is_sound and all(isinstance(it, str | None) for it in texts)):
         raise TypeError(f"a send cannot take the report {event!r:.200}")
-
-
-def _fields_of(tokens: Tokens | None, cost: int | None) -> dict[str, Any]:
-    fields: dict[str, Any] = {} if tokens is None else dict(zip(_COUNTS, tokens, strict=True))
-    if cost is not None:
-        fields["cost_usd"] = dollars(cost)
-    return fields
