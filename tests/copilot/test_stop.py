@@ -25,7 +25,7 @@ from tests.copilot.live import (
 )
 from tests.copilot.replay import Runtime, on_a_loop
 from tests.exported import restart
-from tests.live import folders_that_have
+from tests.live import folders_that_have, wait_until
 
 LOOP = "play" + " tool" * 60
 LIMIT = 0.03
@@ -74,6 +74,11 @@ def test_the_cli_is_stopped_behind_npms_launcher(box, sink, version):
     assert folders_that_have(box, LOOP) == {".copilot"}
 
 
+def has_answered(box):
+    journals = box.home.glob(".copilot/session-state/*/events.jsonl")
+    return any(b'"assistant.turn_end"' in path.read_bytes() for path in journals)
+
+
 @pytest.mark.live
 @newest_version
 def test_the_terminal_ui_is_followed_into_a_new_session_and_stopped(box, sink):
@@ -82,7 +87,8 @@ def test_the_terminal_ui_is_followed_into_a_new_session_and_stopped(box, sink):
     with Terminal(box, command, COPILOT_ALLOW_ALL="true") as screen:
         screen.wait_for("? help")
         screen.enter("play answer")
-        screen.wait_for("answer 1")
+        # The UI draws a streamed answer in pieces, so wait for the journal instead.
+        wait_until(lambda: has_answered(box))
         screen.enter("/clear")
         screen.wait_for("fresh session")
         screen.enter(LOOP)
