@@ -278,6 +278,36 @@ def test_the_ledger_stalls_while_a_service_ends_a_send_and_exits(service, reques
     assert service.sink.total("agent_spend.sends") == 1
 
 
+def test_an_export_is_recorded_although_its_send_has_been_counted_again_since(service):
+    source = """
+        from opentelemetry.metrics import get_meter_provider
+        from agent_spend._engine import lifecycle
+
+        agent_spend.configure()
+        with agent_spend.send("acme") as send:
+            send.report(Usage(cost_usd=0.75))
+            (export := threading.Thread(target=get_meter_provider().force_flush)).start()
+            while not os.path.exists("arrived"):
+                time.sleep(0.01)
+            send.report(Usage(cost_usd=0.25))
+        engine = lifecycle.running()
+        engine.call(engine.outbox.count)
+        open("counted", "w").close()
+        export.join()
+        os._exit(0)
+    """
+
+    def answer_late(_):
+        (service.box.cwd / "arrived").touch()
+        until((service.box.cwd / "counted").exists)
+        return 200
+
+    service.sink.status = answer_late
+    service.run(source, OTEL_EXPORTER_OTLP_TIMEOUT="120", **NEVER)
+    assert service.sink.total(COST) == 0.75
+    assert_delivered(service, [1])
+
+
 @pytest.mark.parametrize("temporality", ["cumulative", "delta"])
 def test_a_live_service_catches_up_after_an_outage(service, temporality):
     sink, refused = service.sink, []

@@ -40,8 +40,6 @@ class _Pending:
     progress: Progress = field(default_factory=Progress)
     is_open: bool = False
     counted: Amounts = _NOTHING
-    collection: int = 0
-    """The number of the collection that last added to `counted`."""
     stored: Record | None = None
     """The send as the ledger last accepted it."""
     held: Amounts | None = None
@@ -55,14 +53,16 @@ class _Pending:
         return Counted(self.id, self.progress.dumps())
 
 
+Collected = dict[_Pending, Amounts]
+"""How much of each send one collection of the metrics holds."""
+
+
 class Outbox:
     """Tracks what has been delivered of each send. Only the worker calls it."""
 
     def __init__(self, writer: LedgerWriter, open_cost: Callable[[Send], int]) -> None:
         """`open_cost` gives what the open sends of a send's session have cost so far."""
         self._writer, self._open_cost = writer, open_cost
-        self.collection = 0
-        """The number of the latest collection whose spend is all on the counters."""
         self._pending: dict[str, _Pending] = {}
         self._uncounted: dict[Send, None] = {}
         self._uncounted_since = 0.0
@@ -167,10 +167,13 @@ class Outbox:
         for send in sends:
             if send.record is not None and send.ledger_id not in lost:
                 self._count(send, send.record, hold=hold)
-        self.collection += 1
         for output in self.unconfirmed_outputs():
             if not output.confirms_counters:
-                self.counters_arrived(output.counters, self.collection)
+                self.counters_arrived(output.counters, self.collected(output.counters))
+
+    def collected(self, counters: object) -> Collected:
+        """Return what to give `counters_arrived` if the counters are exported as they are now."""
+        return {pending: pending.counted for pending in self._unconfirmed.get(counters, ())}
 
     def _must_hold(self) -> bool:
         """Say whether to keep off the counters what the ledger has as undelivered.
@@ -206,21 +209,20 @@ class Outbox:
         elif record.session_id is None and record.cost:
             output.counters.count_session(record, record.cost)
         if pending is not None:
-            pending.counted, pending.collection = send.counted, self.collection + 1
+            pending.counted = send.counted
             if send.counted.whole:
                 pending.counted, pending.stored = _WHOLE, None
             self._unconfirmed[output.counters][pending] = None
 
     # What the exporters report
 
-    def counters_arrived(self, counters: object, collection: int) -> None:
+    def counters_arrived(self, counters: object, collected: Collected) -> None:
         for pending in self._unconfirmed.pop(counters, {}):
-            pending.progress = pending.progress._replace(first=False)
-            if pending.collection <= collection:
-                pending.progress = pending.progress._replace(counted=pending.counted)
-            else:
+            if (arrived := collected.get(pending)) is not None:
+                pending.progress = pending.progress._replace(counted=arrived, first=False)
+                self._unsaved[pending] = None
+            if arrived != pending.counted:  # more has been counted since that collection
                 self._unconfirmed[counters][pending] = None
-            self._unsaved[pending] = None
         self._save()
         self.close_if_done()
 

@@ -13,6 +13,7 @@ from agent_spend._base.guard import warn_once
 from agent_spend._base.values import dollars
 from agent_spend._engine import lifecycle
 from agent_spend._engine.engine import Engine
+from agent_spend._engine.outbox import Collected
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._export import names, sdk_state, tracking
 from agent_spend._export.gauges import BudgetGauge, SessionGauge
@@ -101,8 +102,8 @@ class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._cap = ValueCap()
         self._open_by_runtime: dict[str, int] = {}
-        self._latest: tuple[int, dict[Sum, dict[Series, int]]] = 0, {}
-        """The number of the last collection that the worker has finished, and its sums."""
+        self._latest: tuple[Collected, dict[Sum, dict[Series, int]]] = {}, {}
+        """The sends and the sums of the last collection that the worker has finished."""
         # First, since its callback brings all the others up to date.
         self._open = meter.create_observable_gauge(
             "agent_spend.sends.open", [self._collect], "{send}", "Sends under way"
@@ -161,7 +162,7 @@ class Metrics:
         for kept in ours:
             kept.clear()
             sdk_state.forget(kept.instrument)
-        self._open_by_runtime, self._latest = {}, (0, {})
+        self._open_by_runtime, self._latest = {}, ({}, {})
         for instrument in self._open, self._send_cost, self._send_duration:
             sdk_state.forget(instrument)
 
@@ -180,16 +181,16 @@ class Metrics:
         """
         if (engine := lifecycle.running()) is not None:
             engine.call(lambda: self._update(engine), _WAIT_PART * options.timeout_millis / 1000)
-            number, copies = self._latest
+            sends, copies = self._latest
             for counter, copy in copies.items():
                 counter.collected = copy
-            tracking.collected.set((self, number))
+            tracking.collected.set((self, sends))
         return [Observation(n, {names.RUNTIME: it}) for it, n in self._open_by_runtime.items()]
 
     def _update(self, engine: Engine) -> None:
         engine.recorder.write_all()
         engine.outbox.count()
-        self._latest = engine.outbox.collection, {it: it.sums.copy() for it in self._sums}
+        self._latest = engine.outbox.collected(self), {it: it.sums.copy() for it in self._sums}
         self._sessions.select()
         sends = (it.started for it in engine.recorder.open.values() if it.output.counters is self)
         found = Counter(

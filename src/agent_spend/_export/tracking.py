@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from agent_spend._base.guard import attempt, guarded, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
-from agent_spend._engine.outbox import Outbox, span_delay
+from agent_spend._engine.outbox import Collected, Outbox, span_delay
 from agent_spend._engine.worker import Lane
 from agent_spend._export import names, otlp, sdk_state
 
@@ -28,8 +28,9 @@ _SHUTDOWN_SECONDS = 3.0
 # from a collector that may hang, and longer from one that has answered before.
 _FIRST_ANSWER_SECONDS, _LATER_ANSWER_SECONDS = 1.0, 5.0
 
-collected: ContextVar[tuple[object, int] | None] = ContextVar("agent_spend.collected", default=None)
-"""The counters that this thread has just collected, and the collection's number."""
+collected: ContextVar[tuple[object, Collected] | None]
+"""The counters that this thread has just collected, and the sends on them."""
+collected = ContextVar("agent_spend.collected", default=None)
 
 trackers: WeakSet["Tracker"] = WeakSet()
 
@@ -199,12 +200,12 @@ class MetricTracker(Tracker):
         if (found := collected.get()) is None:
             return self._send(metrics_data, *args, **options)
         collected.set(None)
-        counters, number = found
+        counters, sends = found
         corrections = self._corrections.setdefault(counters, Corrections())
         data = attempt(corrections.apply, metrics_data) or metrics_data
 
         def arrived() -> None:
             corrections.arrived(metrics_data)
-            _report(lambda outbox: outbox.counters_arrived(counters, number), wait=True)
+            _report(lambda outbox: outbox.counters_arrived(counters, sends), wait=True)
 
         return self._attempt(lambda: self._send(data, *args, **options), arrived)
