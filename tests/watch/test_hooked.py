@@ -101,3 +101,14 @@ def test_a_hooks_total_leaves_out_what_a_watcher_saw_first(box, sink, session):
     finish(late, [7, *requests])
     once(box, sink)
     assert_recorded(box, sink, 6, 1)
+
+
+@pytest.mark.slow
+def test_a_send_without_keys_is_known_late_in_a_long_history(box, sink, session):
+    for number in range(150):
+        session(f"earlier-{number}").turn(1, ago=60, typed=False)
+    adapter = hook(box, sink, ADAPTER)
+    session().turn(2, typed=False)
+    finish(adapter, 2)
+    once(box, sink)
+    assert_recorded(box, sink, 2, history=150)

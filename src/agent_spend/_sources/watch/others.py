@@ -20,7 +20,7 @@ from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.page import Wanted, hooked_key
-from agent_spend._ledger.store import OLD_WATCHED, OPEN, Store
+from agent_spend._ledger.store import END_OF_TIME_NS, OLD_WATCHED, OPEN, Store
 from agent_spend._model.encoding import storable
 
 GRACE_NS = 2 * 10**9
@@ -53,28 +53,33 @@ class OtherProcesses:
         self._pruned_ns = 0
         self._keys_lost_ns = 0
         self._old_watched: dict[str, tuple[int, int]] = {}
-        self._ends: defaultdict[str, list[tuple[int, int | None]]] = defaultdict(list)
-        self._ends_since_ns = math.inf
-        self._ends_until_ns = self._refreshed_ns = 0
+        self._ends: defaultdict[str, set[tuple[int, int | None]]] = defaultdict(set)
+        """When the sends of other processes ended, and what they cost, by session."""
+        self._ends_since_ns = self._ends_until_ns = END_OF_TIME_NS
+        """`_ends` has all the sends that ended between these times."""
+        self._closed_until_ns: int | None = None
+        """The ledger has all that ended before this time. None once `_ends` has them too."""
         self.is_early = False
         """Some turn was so new that it is worth trying again in a moment."""
 
     def refresh(self, turns: Iterable[Turn]) -> None:
-        """Reads what other processes are metering. Call it after reading the files.
+        """Read what other processes are metering. Call it after reading the files.
 
         The order matters: a notice is there before its turn is in the files, and is withdrawn
         after its send is in the ledger.
         """
-        self._notices = list(read_notices())
+        now_ns, self._notices = time.time_ns(), list(read_notices())
         self._writer.ledger.directly(self._read_open)
         sessions = {storable(turn.session_id) for turn in turns}
         self._old_watched = self._writer.ledger.directly(
             lambda store: store.get(OLD_WATCHED, sessions, tuple[int, int])
         )
-        self._refreshed_ns = time.time_ns()
+        starts = [it.started_ns for it in self._open if not is_watched(it.send_id)]
+        starts += [notice.started_ns for notice in self._notices]
+        self._closed_until_ns = min([now_ns - GRACE_NS, *starts])
 
     def may_meter(self, runtime: str, turn: Turn) -> bool:
-        """Says whether the turn may belong to a send of another process that has not ended."""
+        """Say whether the turn may belong to a send of another process that has not ended."""
         is_new = 0 <= time.time_ns() - turn.started_ns < GRACE_NS
         if is_new and self._is_remote and not turn.typed:
             self.is_early = True
@@ -96,7 +101,7 @@ class OtherProcesses:
         return False
 
     def has_recorded(self, session_id: str, chain: TurnChain, *, paid: bool) -> bool:
-        """Says whether a send ended between this chain's first request and the next chain's.
+        """Say whether a send ended between this chain's first request and the next chain's.
 
         A send that has no cost leaves a chain that was `paid` to the watcher.
         """
@@ -106,10 +111,11 @@ class OtherProcesses:
             wanted = Wanted(keys=(hooked_key(session_id),))
             if self._writer.ledger.directly(lambda store: store.read(wanted)).holders:
                 return True
-        is_old = chain.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
-        is_stale = self._ends_until_ns < self._refreshed_ns and not is_old
-        if chain.opened_ns < self._ends_since_ns or is_stale:
+        if chain.opened_ns < self._ends_since_ns:
+            is_old = chain.opened_ns < time.time_ns() - _DAY_NS  # then more are: read it all once
             self._read_ends(0 if is_old else chain.opened_ns)
+        elif self._closed_until_ns is not None:
+            self._read_ends(self._ends_until_ns)
         until_ns = chain.next.opened_ns if chain.next else math.inf
         ends = self._ends.get(session_id, ())
         return any(chain.opened_ns <= at < until_ns and (cost or not paid) for at, cost in ends)
@@ -120,7 +126,7 @@ class OtherProcesses:
         return max(self._keys_lost_ns, last_ns if turn.last_ns >= first_ns else 0)
 
     def open_watched(self, turn_id: str) -> str | None:
-        """Returns the id of the turn's send, if a watcher has one open."""
+        """Return the id of the turn's send, if a watcher has one open."""
         return next((it.send_id for it in self._open if it.send_id.startswith(turn_id)), None)
 
     def _read_open(self, store: Store) -> None:
@@ -136,14 +142,14 @@ class OtherProcesses:
 
     def _read_ends(self, since_ns: int) -> None:
         def read(store: Store) -> None:
-            self._ends.clear()
             for row in store.history(since_ns):
                 if row.session_id and not is_watched(row.send_id):
-                    self._ends[row.session_id].append((row.ended_ns, row.cost))
+                    self._ends[row.session_id].add((row.ended_ns, row.cost))
 
-        self._ends_since_ns = math.inf
         self._writer.ledger.directly(read)
-        self._ends_since_ns, self._ends_until_ns = since_ns, time.time_ns()
+        self._ends_since_ns = min(self._ends_since_ns, since_ns)
+        if self._closed_until_ns is not None:
+            self._ends_until_ns, self._closed_until_ns = self._closed_until_ns, None
 
 
 def _covers(notice: Posted, runtime: str, turn: Turn) -> bool:

@@ -1,6 +1,6 @@
 """Parses session files in a child process, while the watcher records the turns found so far.
 
-Parsing takes about as long as recording, so this halves the time for a long history. The two
+Parsing takes about as long as recording, so a long history keeps two cores busy. The two
 processes exchange pickles over pipes: one `Request`, and then batches until each job has its
 `GroupEnd`. The child only reads, and it exits as soon as its input closes.
 """
@@ -67,7 +67,7 @@ Batch = list[SessionTurns | GroupEnd]
 
 
 class Reader:
-    """Sends requests to the child, and stops it."""
+    """Starts the child when it is first needed, and sends it requests."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -84,7 +84,8 @@ class Reader:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # with the next, so that Ctrl-C reaches only the watcher
+                # Ctrl-C must reach only the watcher, on every system.
+                start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         return self._child
@@ -134,7 +135,7 @@ def serve() -> None:
     """Answer each request on another thread, so that this one sees when the watcher has gone."""
     answers, sys.stdout = sys.stdout.buffer, sys.stderr  # a plug-in may print
     folders = defaultdict[tuple[Path, ...], dict[str, _OpenGroup]](dict)
-    with suppress(EOFError, pickle.UnpicklingError):  # the watcher may die in the middle of one
+    with suppress(EOFError, pickle.UnpicklingError):  # the watcher can die while it writes
         while request := pickle.load(sys.stdin.buffer):
             args = request, folders[request.source.roots], answers
             threading.Thread(target=_answer, args=args, daemon=True).start()
