@@ -8,8 +8,9 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics
@@ -155,13 +156,23 @@ def probe(endpoints: Sequence[Endpoint]) -> list[Fault | None]:
     """Asks all endpoints at once. Threads limit the wait, since a timeout leaves out DNS."""
     faults: list[Fault | None] = [Fault("silent")] * len(endpoints)
 
-    def ask(index: int, to: Endpoint) -> None:
+    @contextmanager
+    def noting_errors(index: int) -> Iterator[None]:
         try:
-            faults[index] = _ask(to._replace(timeout=min(to.timeout, _PATIENCE_SECONDS)))
+            yield
         except (OSError, ValueError) as error:
             faults[index] = _fault(type(error).__name__, str(error))
 
-    threads = [threading.Thread(target=ask, args=it, daemon=True) for it in enumerate(endpoints)]
+    def ask(index: int, exporter: Any) -> None:
+        with noting_errors(index):
+            faults[index] = _ask(endpoints[index], exporter)
+
+    threads = []
+    for index, to in enumerate(endpoints):
+        with noting_errors(index):  # before the clock starts, since a library can load slowly
+            brief = to._replace(timeout=min(to.timeout, _PATIENCE_SECONDS))
+            args = index, otlp.exporter(brief, retry=False)
+            threads.append(threading.Thread(target=ask, args=args, daemon=True))
     for thread in threads:
         thread.start()
     deadline = time.monotonic() + _PATIENCE_SECONDS + 1
@@ -191,8 +202,7 @@ def _host_and_port(to: Endpoint) -> str:
     return f"{to.address}:{80 if to.protocol == _scheme_of(to) == 'http' else 443}"
 
 
-def _ask(to: Endpoint) -> Fault | None:
-    exporter = otlp.exporter(to, retry=False)
+def _ask(to: Endpoint, exporter: Any) -> Fault | None:
     no_metrics = MetricsData([ResourceMetrics(Resource({}), [], "")])
     with otlp.failures(quiet=True) as failure:
         result = exporter.export([] if to.signal == "traces" else no_metrics)
