@@ -145,7 +145,10 @@ class CodexFiles(plugin.SessionFiles):
         if not (born_ms := created_ms(identifier)):
             return []
         eve = datetime.fromtimestamp(born_ms / 1000, UTC) - timedelta(1)  # folders are local time
-        folders = [*_days(self.roots[0], eve.strftime("%Y %m %d").split())]
+        first = tuple(eve.strftime("%Y %m %d").split())
+        months = (it for it in self.roots[0].glob("*/*") if it.parts[-2:] >= first[:2])
+        days = (month / day for month in months for day in _names(month))
+        folders = [day for day in days if day.parts[-3:] >= first]
         folders += [self.roots[1]] if has_changed(self.roots[1], archived_ns) else []
         found = sorted(
             (name[-42:], folder, name)
@@ -315,17 +318,6 @@ class LiveLog(plugin.SessionLog):
         options = msgspec.to_builtins(self.live)
         since_ns = self.live.since_ms * 10**6
         return SendInfo(location=Location(self._env, self.group, since_ns, options=options))
-
-
-def _days(folder: Path, first: list[str]) -> Iterator[Path]:
-    """Yield the folders of the days from the date `first` on."""
-    if not first:
-        yield folder
-        return
-    least, *rest = first
-    for name in _names(folder):
-        if name >= least:
-            yield from _days(folder / name, rest if name == least else [""] * len(rest))
 
 
 def _names(folder: Path) -> list[str]:

@@ -15,14 +15,7 @@ from openai_codex.errors import TransportClosedError
 from opentelemetry.context import get_current
 
 from agent_spend._runtimes.codex.command import NAME
-from agent_spend._runtimes.codex.stream import (
-    SENDS,
-    VITAL,
-    Call,
-    Connection,
-    matters,
-    turn_named_in,
-)
+from agent_spend._runtimes.codex.stream import SENDS, VITAL, Call, Connection, matters
 from agent_spend.plugin import BudgetExceeded, Exit, Hook, OpenSend, connect
 from agent_spend.plugin.tools import Json, Recent, guarded, obj, text
 
@@ -39,8 +32,11 @@ class _Link:
         self._client = ref(client)
         self.channel = connect(lambda host: Connection(host, self))
         self.closing = False
-        self._by_call: dict[str, OpenSend] = {}
-        self._by_turn: Recent[str, list[OpenSend]] = Recent(_MAX_TURNS)
+        self._stoppable: Recent[str, list[OpenSend]] = Recent(_MAX_TURNS)  # by turn
+
+    def accepted(self, turn_id: str, send: OpenSend) -> None:
+        if send.can_be_stopped:
+            self._stoppable.put(turn_id, [*self._stoppable.get(turn_id, ()), send])
 
     def request(self, method: str, params: Json) -> None:
         """Send a request and do not wait for its reply, since Codex may never give one."""
@@ -59,41 +55,31 @@ class _Link:
         if call_id is None or method is None:
             return None
         params = obj(message.get("params"))
-        thread_id, send = text(params.get("threadId")), None
-        if method in SENDS:
-            try:
-                send = self.channel.begin(NAME, thread_id)
-            except BudgetExceeded as refusal:
-                return refusal
-            if send.can_be_stopped:
-                self._by_call[call_id] = send
-        tier = text(params.get("serviceTierForTurn"))
+        thread_id, tier = text(params.get("threadId")), text(params.get("serviceTierForTurn"))
+        try:
+            send = self.channel.begin(NAME, thread_id) if method in SENDS else None
+        except BudgetExceeded as refusal:
+            return refusal
         call = Call(call_id, method, thread_id, tier, get_current(), send)
         self.channel.post(self.channel.decoder.called, call)
         return call
 
     @guarded
     def not_written(self, call: Call) -> None:
-        self._by_call.pop(call.id, None)
         self.channel.post(self.channel.decoder.rejected, call.id, time.time_ns())
 
     @guarded
     def take(self, message: object) -> None:
-        if not isinstance(message, dict) or not matters(message):
-            return
-        method = message.get("method")
-        send = None if method else self._by_call.pop(text(message.get("id")) or "", None)
-        if send and (turn_id := turn_named_in(message)):
-            self._by_turn.put(turn_id, [*self._by_turn.get(turn_id, ()), send])
-        pass_on = self.channel.post if method in VITAL else self.channel.offer
-        pass_on(self.channel.decoder.received, message, time.time_ns())
+        if isinstance(message, dict) and matters(message):
+            pass_on = self.channel.post if message.get("method") in VITAL else self.channel.offer
+            pass_on(self.channel.decoder.received, message, time.time_ns())
 
     @guarded
     def settle(self, subscription: object = None) -> BudgetExceeded | None:
         """Wait until all is recorded. Return the refusal if a budget has stopped the turn."""
         self.channel.wait()
         turn_id = getattr(getattr(subscription, "_state", None), "id", "")
-        stopped = next((send for send in self._by_turn.get(turn_id, ()) if send.refusal), None)
+        stopped = next((send for send in self._stoppable.get(turn_id, ()) if send.refusal), None)
         if stopped is None:
             return None
         deadline = time.monotonic() + _STOP_SECONDS

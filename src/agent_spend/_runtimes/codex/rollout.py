@@ -270,8 +270,10 @@ class Rollout:
             return
         if new.context_size and new[:3] != before[:3]:
             by_server = not turn.has_records and new.total != NOTHING
-            is_unseen = by_server and not (after_request and turn.without_usage)
-            turn.without_usage = max(int(is_unseen), turn.without_usage - (not is_unseen))
+            if by_server and not (after_request and turn.without_usage):  # its usage is unseen
+                turn.without_usage = max(1, turn.without_usage)
+            else:  # the repeat was no request
+                turn.without_usage = max(0, turn.without_usage - 1)
             self._repeats = 0
         elif has_grown and not is_recorded:
             turn.without_usage -= self._repeats * self._counts_rate_limits

@@ -27,7 +27,10 @@ _MAX_THREADS = 10_000
 
 
 class Server(Protocol):
-    """Lets a budget stop the app-server. Both methods may block."""
+    """Lets a budget stop a turn, or the app-server. `request` and `kill` may block."""
+
+    def accepted(self, turn_id: str, send: OpenSend) -> None:
+        """Note the turn that a send has started or joined, so that its caller hears of a stop."""
 
     def request(self, method: str, params: Json) -> None: ...
 
@@ -53,12 +56,6 @@ def matters(message: Json) -> bool:
         kind = obj(obj(message.get("params")).get("item")).get("type")
         return kind in (*_SUBAGENT_ITEMS, "contextCompaction", "webSearch")
     return method in (*VITAL, _USAGE, _SETTINGS, _ACCOUNT, _APPROVAL, "error", "warning")
-
-
-def turn_named_in(reply: Json) -> str | None:
-    """Return the turn that a send has started or joined."""
-    result = obj(reply.get("result"))
-    return text(obj(result.get("turn")).get("id") or result.get("turnId"))
 
 
 class Connection(plugin.Decoder):
@@ -126,7 +123,9 @@ class Connection(plugin.Decoder):
 
     async def _interrupt(self, job: Job, *, again: bool = False) -> None:
         """Interrupt each turn, because a subagent goes on when its parent is interrupted."""
-        for thread in job.running.values() if any(it.refusal for it in job.sends) else ():
+        if not any(send.refusal for send in job.sends):
+            return
+        for thread in job.running.values():
             turn = thread.turn
             if turn and turn.root == job.root and (again or not turn.is_interrupted):
                 turn.is_interrupted = True
@@ -144,7 +143,8 @@ class Connection(plugin.Decoder):
 
     def _reply(self, message: Json, at_ns: int) -> None:
         call = self._calls.get(text(message.get("id")) or "")
-        result, turn_id = obj(message.get("result")), turn_named_in(message)
+        result = obj(message.get("result"))
+        turn_id = text(obj(result.get("turn")).get("id") or result.get("turnId"))
         if call and "error" in message:
             self.rejected(call.id, at_ns)
         elif call and not call.send:
@@ -155,6 +155,7 @@ class Connection(plugin.Decoder):
                 self._opened(call, result)
         elif call and call.send and turn_id:  # a compaction names none: its thread's next is it
             del self._calls[call.id]
+            self._server.accepted(turn_id, call.send)
             thread = self._thread(call.thread_id or "")
             joins = thread.turn.root if thread.turn and thread.turn.id == turn_id else turn_id
             if job := self._jobs.get(joins):
@@ -221,6 +222,7 @@ class Connection(plugin.Decoder):
         for call in self._calls.values():
             if call.send and call.thread_id == thread.id and call.method != "turn/steer":
                 del self._calls[call.id]
+                self._server.accepted(root, call.send)
                 return self._open_job(root, thread, call.send, call.tier)
         session_id = thread.session_id or thread.id
         send = self._host.unprompted(NAME, session_id, after=thread.caller, started_ns=at_ns)

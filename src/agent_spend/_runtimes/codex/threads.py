@@ -4,7 +4,7 @@ Notifications give each thread's running token total. They are used for what the
 which is everything if the thread is ephemeral or its files are out of reach.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opentelemetry.context import Context
@@ -28,6 +28,8 @@ class StreamedTurn(ThreadTurn):
     compacting_from: int | None = None
     """During a compaction, the number of requests before it."""
     is_interrupted: bool = False
+    full_copies: Sequence[ThreadTurn] = ()
+    """Its records in the rollouts, if they lack nothing. A review is in its parent's file too."""
 
     def grow(self, tokens: Tokens, at_ns: int) -> None:
         if tokens != NOTHING:
@@ -35,9 +37,13 @@ class StreamedTurn(ThreadTurn):
         elif self.compacting_from is None:
             self.without_usage += 1
 
-    def is_covered_by(self, recorded: ThreadTurn) -> bool:
+    def compare(self, recorded: Iterable[ThreadTurn]) -> None:
+        """Find its records. If they have other requests, adding its own could count one twice."""
+        copies = [turn for turn in recorded if turn.id == self.id]
         streamed = Tokens.sum(self.counts.elements())
-        return bool(recorded.requests and Tokens.sum(recorded.counts.elements()).since(streamed))
+        sums = (Tokens.sum(copy.counts.elements()) for copy in copies if copy.requests)
+        self.full_copies = copies if any(tokens.since(streamed) for tokens in sums) else ()
+        self.is_damaged = any(copy.counts - self.counts for copy in copies)
 
 
 @dataclass(slots=True)
@@ -151,11 +157,9 @@ class Job:
             self._report(self._log.new_reports())
         recorded = self._log.own_turns()
         for turn in self._turns.values():
-            copies = [copy for copy in recorded if copy.id == turn.id]
-            # If the two sources count differently, their requests could overlap.
-            turn.is_damaged = any(copy.counts - turn.counts for copy in copies)
-            is_recorded = any(map(turn.is_covered_by, copies))
-            if (turn.model or is_last) and not (is_recorded or turn.is_damaged):
+            turn.compare(recorded)
+            # A subagent's requests wait until its model is known.
+            if (turn.model or is_last) and not (turn.full_copies or turn.is_damaged):
                 self._report(self._log.live.as_sent(turn.id, it) for it in turn.take_new())
 
     async def finish(self, how: Exit) -> None:
@@ -185,16 +189,13 @@ class Job:
 
     def _report_gaps(self) -> None:
         """Go by each turn's rollout, unless the notifications have shown more."""
-        send, recorded = self.send, self._log.own_turns()
-        was_cut = self.has_retried or len(self.sends) > 1
+        send, was_cut = self.send, self.has_retried or len(self.sends) > 1
         for turn in self._turns.values():
-            copies = [copy for copy in recorded if copy.id == turn.id]  # a review has two
-            is_recorded = any(map(turn.is_covered_by, copies))
-            for source in copies if is_recorded else [turn]:
+            for source in turn.full_copies or [turn]:
                 send.report(*source.flags(was_cut=was_cut))
-            if turn.gap and not is_recorded:
+            if turn.gap and not turn.full_copies:
                 send.report(Unmetered(turn.gap))
-        reviews = [turn for turn in recorded if turn.id not in self._turns]
+        reviews = [turn for turn in self._log.own_turns() if turn.id not in self._turns]
         send.report(*(flag for turn in reviews for flag in turn.flags()))
         if sum(turn.requests > 0 for turn in reviews) < self.reviews:
             send.report(Unmetered("no_usage"))
