@@ -43,8 +43,12 @@ def stopped(box, sink, threads=1):
     return send
 
 
+def rollouts(box):
+    return box.home.glob(".codex/sessions/*/*/*/*.jsonl")
+
+
 def recorded_numbers(box):
-    stored = "".join(file.read_text() for file in box.home.glob(".codex/sessions/*/*/*/*.jsonl"))
+    stored = "".join(file.read_text() for file in rollouts(box))
     return {r["n"] for r in box.provider.bill() if f'"response_id":"resp_{r["n"]}"' in stored}
 
 
@@ -174,7 +178,8 @@ def test_the_ui_is_stopped_in_its_second_session_though_a_shared_server_is_runni
     with Terminal(box, ["agent-spend", "run", "--", "codex"]) as screen:  # it starts the server
         screen.wait_for("GPT-6.1 Terra")
         screen.enter("play answer")
-        screen.wait_for("answer 1", "answer 2", "answer 3")
+        # The UI may draw its status between two pieces of the answer, so go by the rollout.
+        wait_until(lambda: any(b"task_complete" in it.read_bytes() for it in rollouts(box)))
         screen.enter("/quit")
         assert screen.process.wait(120) == 0
     [first] = sink.sends
