@@ -15,7 +15,7 @@ from agent_spend._base.wrappers import Wrapper
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine import lifecycle
 from agent_spend._engine.channel import Channel
-from agent_spend._engine.groups import Enclosure
+from agent_spend._engine.groups import NestedSums
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._engine.send import Send
 from agent_spend._model.events import Ended, SendInfo, SessionTotal, Unmetered
@@ -169,19 +169,19 @@ class send(Block[AdapterSend]):
 
     def _options(self) -> dict[str, Any]:
         includes = self._includes_nested
-        enclosure = None if includes is False else Enclosure(certain=includes is True)
+        nested = None if includes is False else NestedSums(certain=includes is True)
         return {
             "session_id": self._session_id,
             "agent_name": self._agent_name,
-            "enclosure": enclosure,
+            "nested": nested,
         }
 
     def _activity(self, channel: Channel[Decoder], begun: Send) -> AdapterSend:
         activity = AdapterSend(channel, begun, self._session_id, self._resumed)
         scope = scope_of(get_current())
-        around = (enclosure for enclosure in scope.enclosures if not enclosure.closed)
+        around = (nested for nested in scope.nested_sums if not nested.closed)
         inside = scope._replace(
-            enclosures=(*around, *filter(None, [begun.enclosure])),
+            nested_sums=(*around, *filter(None, [begun.nested])),
             adapters=(*(outer for outer in scope.adapters if not outer.ended), begun),
         )
         # A span that is current at a `yield` leaks to the consumer.

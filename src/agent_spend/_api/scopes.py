@@ -9,7 +9,7 @@ from agent_spend._api.blocks import Activity, Block
 from agent_spend._base.labels import check_label, check_name
 from agent_spend._base.values import MAX_USD, NANOS_PER_USD
 from agent_spend._contract.decoder import Decoder
-from agent_spend._engine.allowance import Allowance, Limits
+from agent_spend._engine.block_budgets import BlockBudget, BlockLimits
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._model.budgets import Period, Rule
 from agent_spend._sources.channels import connect
@@ -69,11 +69,11 @@ class budget(Block[Activity]):
             option = "unmetered_cost_usd" if assumed else "charged_only"
             raise ValueError(f"{option} needs max_cost_usd")
         _check_stop(stop, warn_only, has_limit=max_cost_usd is not None or max_seconds is not None)
-        self._limits: Limits | Rule
+        self._limits: BlockLimits | Rule
         if key is None:
             if per is not None or fail_closed:
                 raise ValueError("per and fail_closed are for a shared budget; give it a key")
-            self._limits = Limits(sends, cost, seconds, warn_only, assumed, stop, charged_only)
+            self._limits = BlockLimits(sends, cost, seconds, warn_only, assumed, stop, charged_only)
             return
         if max_sends is not None or max_seconds is not None:
             raise ValueError("a key shares only max_cost_usd; nest a budget for sends or seconds")
@@ -91,7 +91,7 @@ class budget(Block[Activity]):
         if isinstance(self._limits, Rule):
             scope = scope._replace(rules=(*scope.rules, self._limits))
         else:
-            scope = scope._replace(allowances=(*scope.allowances, Allowance(self._limits)))
+            scope = scope._replace(block_budgets=(*scope.block_budgets, BlockBudget(self._limits)))
         return Activity(with_scope(context, scope))
 
 

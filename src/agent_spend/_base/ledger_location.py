@@ -14,23 +14,23 @@ _ADDRESS = r"""(?isx) //[^/]*@ | (?! \.{0,2}[/\\] | ~ | [a-z]:[/\\] )
       | .*@[\w.-]+/\d+$ | [^/\\]*@(?:localhost|[\d.]+)$ | .*password= )"""
 
 
-class Location(NamedTuple):
+class LedgerLocation(NamedTuple):
     kind: Literal["memory", "server", "file"]
     where: str
     """The server's address, or the file's absolute path."""
 
 
-def locate(setting: str | None = None) -> Location:
+def locate(setting: str | None = None) -> LedgerLocation:
     """Returns the ledger that a setting names, by default the environment's."""
     setting = (os.environ.get(SETTING, "") if setting is None else setting).strip()
     if len(setting) > 1 and setting[0] == setting[-1] and setting[0] in "'\"":
         setting = setting[1:-1].strip()  # `docker --env-file` keeps the quotes
     if setting.lower() in ("memory", ":memory:"):
-        return Location("memory", "")
+        return LedgerLocation("memory", "")
     if setting and ("://" in setting or re.match(_ADDRESS, setting)):
-        return Location("server", setting)
+        return LedgerLocation("server", setting)
     # pathlib is slow to import.
-    return Location("file", os.path.abspath(os.path.expanduser(setting or _default_path())))  # noqa: PTH100, PTH111
+    return LedgerLocation("file", os.path.abspath(os.path.expanduser(setting or _default_path())))  # noqa: PTH100, PTH111
 
 
 def _default_path() -> str:

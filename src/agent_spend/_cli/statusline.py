@@ -15,7 +15,7 @@ from agent_spend._engine.preflight import configured_rules
 from agent_spend._ledger import open_store
 from agent_spend._ledger.page import Wanted
 from agent_spend._ledger.store import StoreError
-from agent_spend._ledger.totals import BILLINGS, Scope
+from agent_spend._ledger.totals import BILLINGS, BudgetScope
 from agent_spend._sources import registry
 
 
@@ -61,7 +61,9 @@ def _today() -> int:
     """Returns the spend since local midnight, with that of open sends."""
     midnight = int(time.mktime((*time.localtime()[:3], 0, 0, 0, 0, 0, -1)))
     hours = range(midnight, int(time.time()) + 1, 3600)
-    cells = [cell for at in hours for kind in BILLINGS for cell in Scope().cells("hour", at, kind)]
+    cells = [
+        cell for at in hours for kind in BILLINGS for cell in BudgetScope().cells("hour", at, kind)
+    ]
     with closing(open_store()) as store:
         totals = store.read(Wanted(totals=tuple(cells))).totals
     return sum(row.cost + row.open for row in totals.values())

@@ -34,9 +34,9 @@ class OpenSend(Protocol):
     """A send as a decoder has it. Hooks may use only `refusal`, `can_be_stopped` and `current`."""
 
     started: Started
-    about: SendInfo
+    info: SendInfo
     """All the `SendInfo` so far, with the model of the first request."""
-    has_evidence: bool
+    has_cost_report: bool
     """Something has been reported about its cost."""
     ended: bool
     refusal: BudgetExceeded | None

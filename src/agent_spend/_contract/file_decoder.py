@@ -163,7 +163,7 @@ class FileDecoder(LineDecoder):
                     continue
                 if turn not in self.turns:
                     location = Location(self._env, group, since_ns, turn.started_ns)
-                    session_id = self.send.about.session_id or turn.session_id
+                    session_id = self.send.info.session_id or turn.session_id
                     info = SendInfo(session_id, location=location)
                     self.send.report(info._replace(project=turn.cwd, branch=turn.branch))
                 events = turn.events[self.turns.get(turn, 0) :]

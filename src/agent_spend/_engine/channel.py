@@ -17,7 +17,7 @@ from agent_spend._base.projects import working_folder
 from agent_spend._contract import decoder as decoding
 from agent_spend._contract.decoder import Decoder, Done, Exit
 from agent_spend._engine import lifecycle
-from agent_spend._engine.groups import Enclosure
+from agent_spend._engine.groups import NestedSums
 from agent_spend._engine.limits import Admission
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import scope_of
@@ -63,10 +63,10 @@ class Channel(Lane, Generic[D]):
         agent_name: str | None = None,
         started_ns: int | None = None,
         refusable: bool = True,
-        enclosure: Enclosure | None = None,
+        nested: NestedSums | None = None,
     ) -> Send:
         self.admit(runtime, session_id, refusable=refusable)
-        return self._open(runtime, session_id, agent_name, started_ns, enclosure)
+        return self._open(runtime, session_id, agent_name, started_ns, nested)
 
     async def begin_async(
         self,
@@ -74,12 +74,12 @@ class Channel(Lane, Generic[D]):
         session_id: str | None,
         *,
         agent_name: str | None = None,
-        enclosure: Enclosure | None = None,
+        nested: NestedSums | None = None,
     ) -> Send:
         if asked := self._ask(runtime, session_id, refusable=True):
             await self.engine.worker.settled(Lane())
             asked.raise_refusal()
-        return self._open(runtime, session_id, agent_name, None, enclosure)
+        return self._open(runtime, session_id, agent_name, None, nested)
 
     def admit(
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
@@ -114,7 +114,7 @@ class Channel(Lane, Generic[D]):
     @property
     def session_id(self) -> str | None:
         """The session of the latest send that the worker has seen."""
-        return self._latest.about.session_id if self._latest else None
+        return self._latest.info.session_id if self._latest else None
 
     def _ask(
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
@@ -135,11 +135,11 @@ class Channel(Lane, Generic[D]):
         session_id: str | None,
         agent_name: str | None,
         started_ns: int | None,
-        enclosure: Enclosure | None,
+        nested: NestedSums | None,
     ) -> Send:
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
         send = Send(started, get_current(), self._output(), self.engine.recorder.changed, self)
-        send.enclosure = enclosure
+        send.nested = nested
         send.start_span()
         if (notice := Notice(runtime, session_id, started.started_ns)).is_posted:
             self.post(self.engine.notices.__setitem__, send, notice)
@@ -170,7 +170,7 @@ class Channel(Lane, Generic[D]):
             self,
         )
         send.start_span()
-        known = self._latest.about if self._latest else SendInfo(project=working_folder())
+        known = self._latest.info if self._latest else SendInfo(project=working_folder())
         self._enter(send, SendInfo(session_id, project=known.project, branch=known.branch))
         return send
 
@@ -185,8 +185,8 @@ class Channel(Lane, Generic[D]):
 
     async def end(self, send: Send, *events: Event) -> None:
         """Give a send its last reports, after those of the sends inside it."""
-        if send.enclosure is not None and send.enclosure.open:
-            inside = filter(None, map(self.engine.recorder.open.get, send.enclosure.open))
+        if send.nested is not None and send.nested.open:
+            inside = filter(None, map(self.engine.recorder.open.get, send.nested.open))
             await self.engine.worker.after({inner.lane for inner in inside} - {self})
         send.report(*events)
 

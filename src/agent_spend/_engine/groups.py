@@ -10,7 +10,7 @@ from agent_spend._base.guard import warn_once
 from agent_spend._model.record import Labels, Record, Tokens
 
 
-class Enclosure:
+class NestedSums:
     """Adds up the cost of the sends inside an adapter's send, at any depth."""
 
     def __init__(self, *, certain: bool) -> None:

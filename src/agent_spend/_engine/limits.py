@@ -79,19 +79,19 @@ class Limits:
     def admit(self, asked: Admission, uses: list[Use]) -> None:
         """Counts a new send against every budget, or refuses it and counts it in none."""
         refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
-        for allowance in asked.scope.allowances if asked.refusable else ():
-            refusal = refusal or allowance.refusal(billing.configured())
+        for budget in asked.scope.block_budgets if asked.refusable else ():
+            refusal = refusal or budget.refusal(billing.configured())
         if refusal is None:
-            for allowance in asked.scope.allowances:
-                allowance.sends += asked.sends
+            for budget in asked.scope.block_budgets:
+                budget.sends += asked.sends
         asked.refusal = refusal
 
     def next_request(self, send: Send, uses: list[Use]) -> BudgetExceeded | None:
         """Returns why an open send must make no more requests, if a budget is used up."""
         refusal = shared_budgets.refusal(uses, self._warned)
-        for allowance in send.scope.allowances:
-            if not allowance.limits.warn_only:
-                refusal = refusal or allowance.used_up(_billing(send))
+        for budget in send.scope.block_budgets:
+            if not budget.limits.warn_only:
+                refusal = refusal or budget.used_up(_billing(send))
         return refusal or next(_own_limits(send), None)
 
     def over_limit(self, sends: Iterable[Send]) -> Iterator[tuple[Send, str, BudgetExceeded]]:
@@ -112,7 +112,7 @@ class Limits:
 
 
 def _billing(send: Send) -> Billing | None:
-    return send.about.billing or send.started.billing
+    return send.info.billing or send.started.billing
 
 
 def _stops(rule: Rule, send: Send) -> bool:
@@ -127,6 +127,6 @@ def _own_limits(send: Send) -> Iterator[BudgetExceeded]:
             cost = ((send.record and send.record.cost) or 0) + send.cost_of(send.taken)
             if cost >= rule.limit:
                 yield Use(Share(rule), "", cost, certain=True).exceeded()
-    for allowance in send.scope.allowances:
-        if allowance.limits.stop and (found := allowance.used_up(_billing(send))):
+    for budget in send.scope.block_budgets:
+        if budget.limits.stop and (found := budget.used_up(_billing(send))):
             yield found

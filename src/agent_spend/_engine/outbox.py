@@ -193,7 +193,7 @@ class Outbox:
             self._uncounted[send] = None
             pending.held = pending.held or increase(send.counted, pending.stored, ended=False)
             more = increase(send.counted.plus(pending.held), record, ended=False)
-            if send.about.location:  # recovery finds the rest in the files
+            if send.info.location:  # recovery finds the rest in the files
                 more = _NOTHING
         else:
             more = increase(send.counted, record, ended=send.closed)

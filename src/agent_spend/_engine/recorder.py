@@ -21,7 +21,7 @@ from agent_spend._engine.scope import with_scope
 from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.webhook import Webhook
 from agent_spend._engine.writer import LedgerWriter
-from agent_spend._ledger.entries import Recovered, is_watched
+from agent_spend._ledger.entries import WrittenLate, is_watched
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import Nested, Started
 from agent_spend._model.record import Record, split
@@ -51,8 +51,8 @@ class Recorder:
 
     def enter(self, send: Send) -> None:
         self.open[send.started.id] = send
-        for enclosure in send.scope.enclosures:
-            enclosure.open.add(send.started.id)
+        for nested in send.scope.nested_sums:
+            nested.open.add(send.started.id)
         for phase in send.scope.phases:
             phase.open.add(send.started.id)
             phase.sends += not send.started.unprompted
@@ -69,7 +69,7 @@ class Recorder:
         while self._ended:
             # A send with others inside it needs to know what they have cost.
             first, *rest = self._ended
-            batch = [first, *takewhile(lambda s: not (s.enclosure and s.enclosure.open), rest)]
+            batch = [first, *takewhile(lambda s: not (s.nested and s.nested.open), rest)]
             del self._ended[: len(batch)]
             self._write(batch)
 
@@ -82,11 +82,11 @@ class Recorder:
     def write_spent(self) -> None:
         """Write the sends that can count for a budget. Those with no cost yet wait for the tick."""
         self.write_ended()
-        if batch := [send for send in self._changed if send.has_evidence]:
-            self._changed = {send: None for send in self._changed if not send.has_evidence}
+        if batch := [send for send in self._changed if send.has_cost_report]:
+            self._changed = {send: None for send in self._changed if not send.has_cost_report}
             self._write(batch)
 
-    def take_late(self, written: list[Recovered]) -> None:
+    def take_late(self, written: list[WrittenLate]) -> None:
         """Export what the ledger could work out only after a send's span had ended."""
         for send_id, row, left_out, session_cost in written:
             send = self._late.pop(send_id, None)
@@ -150,8 +150,8 @@ class Recorder:
         if record.cost:
             self._spending[record.runtime, record.session_id].add(send)
         send.spent = send.with_all_requests(record)
-        for allowance in send.scope.allowances:
-            allowance.cost += allowance.held(send.spent)
+        for budget in send.scope.block_budgets:
+            budget.cost += budget.held(send.spent)
         self.outbox.written(send)
 
     def _undo_update(self, send: Send) -> None:
@@ -163,8 +163,8 @@ class Recorder:
                 del self._spending[session]
         if (spent := send.spent) is not None:
             send.spent = None
-            for allowance in send.scope.allowances:
-                allowance.cost -= allowance.held(spent)
+            for budget in send.scope.block_budgets:
+                budget.cost -= budget.held(spent)
 
     def _close(self, send: Send, record: Record) -> None:
         scope, send_id = send.scope, send.started.id
@@ -172,18 +172,18 @@ class Recorder:
         self.open.pop(send_id, None)
         is_confirmed = _end_spans(send, record)
         spent = send.with_all_requests(record)
-        send.evidence = SendEvents()
+        send.events = SendEvents()
         for phase in scope.phases:
             phase.open.discard(send_id)
             phase.add(record, innermost=phase is scope.phases[-1])
-        for enclosure in scope.enclosures:
-            enclosure.open.discard(send_id)
-            if not enclosure.closed:
-                enclosure.costs[record.runtime, record.session_id] += record.cost or 0
-        for allowance in scope.allowances:
-            allowance.add(spent)
-        if send.enclosure is not None:
-            send.enclosure.close(record)
+        for nested in scope.nested_sums:
+            nested.open.discard(send_id)
+            if not nested.closed:
+                nested.costs[record.runtime, record.session_id] += record.cost or 0
+        for budget in scope.block_budgets:
+            budget.add(spent)
+        if send.nested is not None:
+            send.nested.close(record)
         if self.writer.is_open:
             ledger = self.writer.ledger
             if shares := send.shares():
@@ -207,7 +207,7 @@ class Recorder:
             self.open.pop(send.started.id, None)
             return
         send.ledger_id, send.record, send.counted = new_id(), None, Amounts()
-        send.unwritten = dict(send.evidence.charges)
+        send.unwritten = dict(send.events.charges)
         send.started = send.started._replace(unprompted=True)
         send.start_span()
         self.changed(send)
@@ -222,25 +222,25 @@ class Recorder:
 
     def _open_inside(self, send: Send) -> list[Send]:
         """Return the open sends at any depth. A stream can end after the send around it."""
-        return list(filter(None, map(self.open.get, send.enclosure.open))) if send.enclosure else []
+        return list(filter(None, map(self.open.get, send.nested.open))) if send.nested else []
 
     def _add_nested(self, send: Send, so_far: dict[Send, int]) -> None:
-        if (enclosure := send.enclosure) is None:
+        if (nested := send.nested) is None:
             return
-        costs = enclosure.costs.copy()
+        costs = nested.costs.copy()
         for inner in self._open_inside(send):
             session = inner.session if send.ended else ("", None)  # only closing moves a baseline
             costs[session] += so_far.get(inner, 0)
         if costs.total():
-            in_session = costs[send.session] if send.about.session_id else 0
-            send.add(Nested(in_session, costs.total() - in_session, enclosure.certain))
+            in_session = costs[send.session] if send.info.session_id else 0
+            send.add(Nested(in_session, costs.total() - in_session, nested.certain))
 
     def _shown_by_others(self, send: Send) -> int:
         own = send.record.cost or 0 if send.record else 0
         return max(0, self._open_cost(send) - own)
 
     def _open_cost(self, send: Send) -> int:
-        spending = self._spending.get(send.session, ()) if send.about.session_id else ()
+        spending = self._spending.get(send.session, ()) if send.info.session_id else ()
         return sum(other.record.cost or 0 for other in spending if other.record)
 
 

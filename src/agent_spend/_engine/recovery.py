@@ -88,11 +88,11 @@ class Recovery:
             recorder.outbox.count()
 
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
-        if send.about.location:
-            runtime, info = send.started.runtime, send.about
+        if send.info.location:
+            runtime, info = send.started.runtime, send.info
             found = await self._engine.worker.in_thread(lambda: list(self._recover(runtime, info)))
             send.report(*(event for event in found or () if not isinstance(event, Ended)))
-        paid = (event.at_ns for event in send.evidence.in_order() if isinstance(event, Charge))
+        paid = (event.at_ns for event in send.events.in_order() if isinstance(event, Charge))
         ended_ns = min(max([last_seen_ns, *paid]), time.time_ns())
         send.report(Unmetered("no_result"), Ended("died", "process_killed", ended_ns))
 

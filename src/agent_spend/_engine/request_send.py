@@ -112,7 +112,7 @@ class RequestSend(Channel[Decoder]):
         for report in read():
             if subagent and isinstance(report, Usage):
                 report = report.replace(subagent=subagent)
-            elif isinstance(report, SendInfo) and self._send.about.model:
+            elif isinstance(report, SendInfo) and self._send.info.model:
                 continue  # a later request must not replace the send's main model
             self._send.report(report)
 

@@ -12,8 +12,8 @@ from opentelemetry.context import Context, create_key, set_value
 from agent_spend._base.forks import between_forks
 from agent_spend._base.guard import warn_once
 from agent_spend._base.labels import check_label, parse_labels
-from agent_spend._engine.allowance import Allowance
-from agent_spend._engine.groups import Enclosure, PhaseSums
+from agent_spend._engine.block_budgets import BlockBudget
+from agent_spend._engine.groups import NestedSums, PhaseSums
 from agent_spend._engine.preflight import configured_rules
 from agent_spend._model.budgets import Rule
 from agent_spend._model.record import Labels, Origin
@@ -31,9 +31,9 @@ class Scope(NamedTuple):
 
     labels: Labels = ()
     phases: tuple[PhaseSums, ...] = ()
-    """Outermost first, as are the allowances."""
-    allowances: tuple[Allowance, ...] = ()
-    enclosures: tuple[Enclosure, ...] = ()
+    """Outermost first, as are the next two."""
+    block_budgets: tuple[BlockBudget, ...] = ()
+    nested_sums: tuple[NestedSums, ...] = ()
     rules: tuple[Rule, ...] = ()
     """The budgets that are shared through the ledger, and those on each send."""
     interrupt: Callable[[BudgetExceeded, int], bool] | None = None
@@ -57,11 +57,11 @@ class Scope(NamedTuple):
 
     @property
     def has_budgets(self) -> bool:
-        return bool(self.rules or self.allowances)
+        return bool(self.rules or self.block_budgets)
 
     @property
     def stops(self) -> bool:
-        return any(r.stop for r in self.rules) or any(a.limits.stop for a in self.allowances)
+        return any(r.stop for r in self.rules) or any(a.limits.stop for a in self.block_budgets)
 
 
 def scope_of(context: Context) -> Scope:

@@ -12,7 +12,7 @@ from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import attempt, warn_once
 from agent_spend._base.projects import checkout_of
 from agent_spend._base.values import text
-from agent_spend._engine.groups import Enclosure
+from agent_spend._engine.groups import NestedSums
 from agent_spend._engine.output import NoOutput, Output, RequestSpans
 from agent_spend._engine.scope import scope_of
 from agent_spend._engine.worker import Lane
@@ -61,15 +61,15 @@ class Send:
         self.output = NoOutput() if self.scope.origin == "history" else output
         self.span: trace.Span = trace.INVALID_SPAN
         self.request_spans: RequestSpans | None = None
-        self.enclosure: Enclosure | None = None
+        self.nested: NestedSums | None = None
         """For an adapter's send whose reports may include the sends inside it."""
         self.refusal: BudgetExceeded | None = None
         self.stopped_by: str | None = None
 
-        self.about = SendInfo()
-        self.evidence = SendEvents()
-        """All its reports but those in `about`."""
-        self.has_evidence = self.ended = False
+        self.info = SendInfo()
+        self.events = SendEvents()
+        """All its reports but those in `info`."""
+        self.has_cost_report = self.ended = False
         self._on_change = on_change
         self._places = self._ended_ns = 0
 
@@ -116,15 +116,15 @@ class Send:
 
     def own_charge(self, key: str) -> Charge | None:
         """Return a request, or None if the ledger has given its key to another send."""
-        event = self.evidence.charges[key].event
+        event = self.events.charges[key].event
         return event if isinstance(event, Charge) and key not in self.taken else None
 
     def own_charges(self) -> Iterator[Charge]:
-        return filter(None, map(self.own_charge, self.evidence.charges))
+        return filter(None, map(self.own_charge, self.events.charges))
 
     def cost_of(self, keys: Iterable[str]) -> int:
         """Return the cost of those of these requests that were made since the send began."""
-        events = (self.evidence.charges[key].event for key in keys if key in self.evidence.charges)
+        events = (self.events.charges[key].event for key in keys if key in self.events.charges)
         since_ns = self.started.started_ns
         return sum(it.cost or 0 for it in events if isinstance(it, Charge) and it.at_ns >= since_ns)
 
@@ -155,7 +155,7 @@ class Send:
 
     @property
     def session(self) -> tuple[str, str | None]:
-        return self.started.runtime, self.about.session_id
+        return self.started.runtime, self.info.session_id
 
     def shares(self) -> list[Share]:
         """Return its shared budgets, except those whose period began after it ended."""
@@ -186,7 +186,7 @@ class Send:
         self.report(SendTotal(tuple(map(charge_of, parts))))
 
     def _report_usage(self, usage: Usage) -> None:
-        known, provider = self.about, text(usage.provider)
+        known, provider = self.info, text(usage.provider)
         is_new_session = usage.session_id not in (None, known.session_id)
         if is_new_session or not known.model or (provider and not known.provider):
             model = known.model or text(usage.model)
@@ -216,12 +216,12 @@ class Send:
 
     def _keep(self, numbered: Numbered) -> bool:
         if isinstance(numbered.event, SendInfo):
-            before, self.about = self.about, self.about.updated(numbered.event)
-            return self.about != before
-        if (kept := self.evidence.add(numbered)) is None:
+            before, self.info = self.info, self.info.updated(numbered.event)
+            return self.info != before
+        if (kept := self.events.add(numbered)) is None:
             return False
         event = kept.event
-        self.has_evidence = self.has_evidence or is_about_cost(event)
+        self.has_cost_report = self.has_cost_report or is_about_cost(event)
         if isinstance(event, Charge) and event.key is not None:
             self.unwritten[event.key] = kept
         elif isinstance(event, Ended):
@@ -234,13 +234,13 @@ class Send:
         if isinstance(event, SendInfo) and event.project:
             project, branch = checkout_of(event.project, self.started.started_ns)
             branch = text(event.branch) or branch
-            if branch is None and project != self.about.project:
+            if branch is None and project != self.info.project:
                 branch = ""  # it replaces the branch of the project that was assumed
             return event._replace(project=project, branch=branch)
         if isinstance(event, SendTotal):
             return SendTotal(tuple(filter(None, map(self._priced, event.parts))))
         if isinstance(event, SessionTotal):
-            return priced_total(event, self.about.model)
+            return priced_total(event, self.info.model)
         if isinstance(event, Ended):
             if self.stopped_by is not None:
                 event = Ended("cancelled", None, event.at_ns, self.stopped_by)
@@ -248,13 +248,13 @@ class Send:
         return event
 
     def _priced(self, charge: Charge, provider: str | None = None) -> Charge | None:
-        if charge.model and not self.about.model:
+        if charge.model and not self.info.model:
             self.report(SendInfo(model=charge.model))
-        found, gap = priced(charge, self.about.model, provider or self.about.provider)
+        found, gap = priced(charge, self.info.model, provider or self.info.provider)
         if gap is not None:
             self.report(gap)
         if found is None:
             return None
         if found.unpriced:
-            self.warn_cannot_stop(f"the model {found.model or self.about.model!r} has no price")
+            self.warn_cannot_stop(f"the model {found.model or self.info.model!r} has no price")
         return found if found.at_ns else found._replace(at_ns=time.time_ns())

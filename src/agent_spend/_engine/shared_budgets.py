@@ -12,8 +12,8 @@ from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.page import Page, Unpriced, Wanted
 from agent_spend._ledger.totals import (
     BILLINGS,
+    BudgetScope,
     Cell,
-    Scope,
     account_scope,
     label_scope,
     session_account,
@@ -153,11 +153,11 @@ def _cells(share: Share, start: int) -> list[Cell]:
     return [cell for it in scopes for kind in kinds for cell in it.cells(rule.per, start, kind)]
 
 
-def _scope(share: Share) -> Scope:
+def _scope(share: Share) -> BudgetScope:
     if share.rule.kind == "label":
         return label_scope(share.rule.key, share.subject)
     account = session_account(*share.session) if share.session else _keyed(share)
-    return account_scope(account.name) if account else Scope()
+    return account_scope(account.name) if account else BudgetScope()
 
 
 def _keyed(share: Share) -> Account | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.send import Send
 from agent_spend._ledger import open_store
-from agent_spend._ledger.entries import Closing, Destination, Open, Receipt, Recovered, Row
+from agent_spend._ledger.entries import Closing, Destination, Open, Receipt, Row, WrittenLate
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.events import (
     FREE,
@@ -58,10 +58,10 @@ class LedgerWriter:
     def is_open(self) -> bool:
         return self._ledger is not None
 
-    def drain(self, deadline: float) -> list[Recovered]:
+    def drain(self, deadline: float) -> list[WrittenLate]:
         return self._ledger.drain(deadline) if self._ledger else []
 
-    def close(self, deadline: float) -> list[Recovered]:
+    def close(self, deadline: float) -> list[WrittenLate]:
         ledger, self._ledger = self._ledger, None
         return ledger.close(deadline) if ledger else []
 
@@ -94,7 +94,7 @@ class LedgerWriter:
         now_ns, started, send_id = time.time_ns(), send.started, send.ledger_id
         destination = Destination() if started.origin == "history" else self.destination
         common = (
-            write_notes(started, [Numbered(0, send.about), *send.evidence.others]),
+            write_notes(started, [Numbered(0, send.info), *send.events.others]),
             send.inherited or shared_budgets.accounts(send.shares()),
             tuple(charge for key, charge in send.unwritten.items() if key not in send.taken),
             destination,
@@ -113,9 +113,8 @@ class LedgerWriter:
         return _Draft(Open(send_id, started.started_ns, row, *common), found, so_far)
 
     def _tally(self, send: Send) -> Tally:
-        evidence = send.evidence
-        events = evidence.in_order() if send.ended or send.taken else evidence.summed()
-        events.insert(0, send.about)
+        events = send.events.in_order() if send.ended or send.taken else send.events.summed()
+        events.insert(0, send.info)
         if send.taken:
             taken = [it for it in events if isinstance(it, Charge) and it.key in send.taken]
             events = [FREE if isinstance(e, Charge) and e.key in send.taken else e for e in events]
@@ -141,7 +140,7 @@ def _recorded_by_others(send: Send, taken: list[Charge], events: list[Event]) ->
 def _unpriced(found: Tally) -> tuple[tuple[str, str | None], ...]:
     """Returns the models that had no price, unless a total has made the send's cost whole."""
     requests = found.requests if found.reason else ()
-    main = found.about.model or UNKNOWN_MODEL
+    main = found.info.model or UNKNOWN_MODEL
     return tuple(
         {(it.model or main, it.tier) for it in requests if it.unpriced and it.cost is None}
     )
@@ -161,7 +160,7 @@ def _row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
     return Row(
         ended_ns=ended_ns,
         runtime=started.runtime,
-        session_id=found.about.session_id,
+        session_id=found.info.session_id,
         phase=started.phase,
         labels=started.labels,
         weights=found.weights,
@@ -170,11 +169,11 @@ def _row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
         reason=found.reason or (None if found.ended else "no_result"),
         estimated=found.estimated,
         send_id=send_id,
-        billing=found.about.billing or started.billing,
-        provider=found.about.provider,
+        billing=found.info.billing or started.billing,
+        provider=found.info.provider,
         parts=parts_of(found, started.started_ns, ended_ns),
-        project=found.about.project,
-        branch=found.about.branch or None,
+        project=found.info.project,
+        branch=found.info.branch or None,
     )
 
 
@@ -185,8 +184,8 @@ def _record_of(started: Started, found: Tally, row: Row, settlement: Settlement)
     return Record(
         runtime=row.runtime,
         session_id=row.session_id,
-        model=found.about.model,
-        provider=found.about.provider,
+        model=found.info.model,
+        provider=found.info.provider,
         outcome=row.outcome,
         error_type=ended.error_type or (row.outcome if failed else None),
         reason=row.reason,
@@ -203,6 +202,6 @@ def _record_of(started: Started, found: Tally, row: Row, settlement: Settlement)
         started_ns=started.started_ns,
         ended_ns=row.ended_ns,
         stopped_by=ended.stopped_by,
-        traced_elsewhere=bool(found.about.traced_elsewhere),
+        traced_elsewhere=bool(found.info.traced_elsewhere),
         billing=row.billing,
     )

@@ -176,7 +176,7 @@ class Pending(NamedTuple):
     """None if its process did not say."""
 
 
-class Recovered(NamedTuple):
+class WrittenLate(NamedTuple):
     """A `Closing` that waited for an outage to end, and has now been written."""
 
     send_id: str

@@ -12,7 +12,7 @@ from typing import TypeVar
 from agent_spend._base.guard import logger, warn_once
 from agent_spend._ledger import retention, retries, store
 from agent_spend._ledger.backlog import Backlog, Cache
-from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, Recovered
+from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, WrittenLate
 from agent_spend._ledger.page import Page, StoredSend, Wanted
 from agent_spend._ledger.posting import Posting, is_urgent, wanted_by
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
@@ -40,7 +40,7 @@ class Ledger:
         self._retries = retries.Retries(store)
         self._cache = Cache()
         self._backlog = Backlog(self._owner, self._cache)
-        self._recovered: list[Recovered] = []
+        self._recovered: list[WrittenLate] = []
         self._adopting: dict[str, str] = {}  # perhaps ours already, but not yet handed over
         self._written_at: float | None = None
         self._restored: set[SessionKey] = set()
@@ -119,7 +119,7 @@ class Ledger:
             self._check_writable()
         return self._retries.read(lambda: use(self._store))
 
-    def upkeep(self) -> list[Recovered]:
+    def upkeep(self) -> list[WrittenLate]:
         """Writes the backlog, renews the lease and prunes. Returns the sends written late."""
         if self.busy and self._retries.may_try():
             with suppress(StoreError):
@@ -154,12 +154,12 @@ class Ledger:
         if not self._store.remote:
             self._store.close()
 
-    def drain(self, deadline: float = math.inf) -> list[Recovered]:
+    def drain(self, deadline: float = math.inf) -> list[WrittenLate]:
         """Writes as much of the backlog as it can by a deadline on the monotonic clock."""
         self._drain(deadline)
         return self._take_recovered()
 
-    def close(self, deadline: float = math.inf) -> list[Recovered]:
+    def close(self, deadline: float = math.inf) -> list[WrittenLate]:
         """Drains the backlog, gives up the rest of it, and leaves what is pending to others."""
         problem, (count, cost) = self._drain(deadline), self._backlog.drop_all()
         if count:
@@ -190,7 +190,7 @@ class Ledger:
             return str(error)
         return "there was no time left"
 
-    def _take_recovered(self) -> list[Recovered]:
+    def _take_recovered(self) -> list[WrittenLate]:
         recovered, self._recovered = self._recovered, []
         return recovered
 
@@ -276,7 +276,7 @@ class Ledger:
             settlement = receipt.settlement or answer
             left_out = max(0, (settlement.cost or 0) - (answer.cost or 0))
             row, spent = entry.row.settled(settlement), settlement.session.spent
-            self._recovered.append(Recovered(entry.send_id, row, left_out, spent))
+            self._recovered.append(WrittenLate(entry.send_id, row, left_out, spent))
 
     def _adopt(self, limit: int, turn: str | None) -> list[Pending]:
         if turn is not None or not self._adopting:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agent_spend._ledger.entries import Account, Destination, Row
-from agent_spend._ledger.totals import Additions, Cell, Scope, Sums
+from agent_spend._ledger.totals import Additions, BudgetScope, Cell, Sums
 from agent_spend._model.events import Charge
 from agent_spend._model.totals import Session, SessionKey, Settlement
 
@@ -49,7 +49,7 @@ class Wanted(NamedTuple):
     sessions: tuple[SessionKey, ...] = ()
     keys: tuple[str, ...] = ()
     totals: tuple[Cell, ...] = ()
-    unpriced: tuple[Scope, ...] = ()
+    unpriced: tuple[BudgetScope, ...] = ()
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _Records:
     sessions: dict[SessionKey, Session] = field(default_factory=dict)
     holders: dict[str, str] = field(default_factory=dict)
     """For each key, the id of the send that has it."""
-    unpriced: dict[Scope, list[Unpriced]] = field(default_factory=dict)
+    unpriced: dict[BudgetScope, list[Unpriced]] = field(default_factory=dict)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from agent_spend._ledger.entries import Closing, Counted, Entry, Open, Receipt, is_watched
 from agent_spend._ledger.page import Page, StoredSend, Unpriced, Wanted, hooked_key
-from agent_spend._ledger.totals import Scope, account_scope, accounts_of, scopes_of
+from agent_spend._ledger.totals import BudgetScope, account_scope, accounts_of, scopes_of
 from agent_spend._model.events import Charge
 from agent_spend._model.totals import Session, SessionKey, Settlement, settle
 
@@ -142,7 +142,7 @@ class Posting:
 
 def wanted_by(entries: Iterable[Entry]) -> Wanted:
     """Returns what must be read before these entries can be applied."""
-    sends, sessions, keys, unpriced = set(), set[SessionKey](), set[str](), set[Scope]()
+    sends, sessions, keys, unpriced = set(), set[SessionKey](), set[str](), set[BudgetScope]()
     for entry in entries:
         sends.add(entry.send_id)
         if isinstance(entry, Open | Closing):
@@ -171,7 +171,7 @@ def _shared_keys(entry: Open | Closing) -> list[str]:
     return [*keys, entry.send_id] if is_watched(entry.send_id) else keys
 
 
-def _budget_scopes(entry: Closing) -> list[Scope]:
+def _budget_scopes(entry: Closing) -> list[BudgetScope]:
     accounts = accounts_of(entry.row, entry.accounts)
     return [*scopes_of(entry.row), *(account_scope(account.name) for account in accounts)]
 

@@ -77,7 +77,7 @@ class Figures(NamedTuple):
 Sums = dict[Cell, Figures]
 
 
-class Scope(NamedTuple):
+class BudgetScope(NamedTuple):
     """The sends that a budget can limit: all, those with one label, or those of an account."""
 
     view: str = TOTAL
@@ -90,16 +90,16 @@ class Scope(NamedTuple):
         return [(bucket(self.view, _LEVEL_OF[per], at), series) for at in starts]
 
 
-def label_scope(name: str, value: str) -> Scope:
-    return Scope(label_view(name), ((name, value),))
+def label_scope(name: str, value: str) -> BudgetScope:
+    return BudgetScope(label_view(name), ((name, value),))
 
 
 def label_view(name: str) -> str:
     return f"label:{storable(name)}"
 
 
-def account_scope(name: str) -> Scope:
-    return Scope(_ACCOUNTS, (("", name),))
+def account_scope(name: str) -> BudgetScope:
+    return BudgetScope(_ACCOUNTS, (("", name),))
 
 
 def session_account(runtime: str, session_id: str) -> Account:
@@ -112,8 +112,8 @@ def account_cell(account: Account, at: int, billing: Billing | None) -> Cell:
     return bucket(view, _LEVEL_OF[account.per], at), series_id(Series(billing, labels))
 
 
-def scopes_of(row: Row) -> list[Scope]:
-    return [Scope(), *(label_scope(*label) for label in row.labels)]
+def scopes_of(row: Row) -> list[BudgetScope]:
+    return [BudgetScope(), *(label_scope(*label) for label in row.labels)]
 
 
 def accounts_of(row: Row, accounts: Iterable[Account]) -> list[Account]:

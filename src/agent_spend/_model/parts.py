@@ -65,7 +65,7 @@ def whole(cost: int, weights: Mapping[str, int]) -> list[Part]:
 def _gathered(found: Tally, started_ns: int, ended_ns: int) -> Iterable[Part]:
     groups: defaultdict[tuple[int, str, str], list[tuple[int, Charge]]] = defaultdict(list)
     models = {request.model for request in found.requests}
-    known_as = {it: _nearest(it or found.about.model or "", found.weights) for it in models}
+    known_as = {it: _nearest(it or found.info.model or "", found.weights) for it in models}
     for request in found.requests:
         at_ns = min(max(request.at_ns, started_ns), ended_ns)  # the runtime's clock may be off
         model = known_as[request.model]

@@ -25,7 +25,7 @@ ROUNDING = 1000  # nanodollars
 
 
 class Tally(NamedTuple):
-    about: SendInfo
+    info: SendInfo
     claim: Claim
     reason: Reason | None
     """Why the send is unmetered, as far as its own events show."""
@@ -52,15 +52,15 @@ def is_about_cost(event: Event) -> bool:
 
 def tally(events: Sequence[Event]) -> Tally:
     """Add up events that are priced and in order."""
-    about, nested, ended = SendInfo(), None, None
+    info, nested, ended = SendInfo(), None, None
     for event in events:
         if isinstance(event, SendInfo):
-            about = about.updated(event)
+            info = info.updated(event)
         elif isinstance(event, Nested):
             nested = event
         elif isinstance(event, Ended):
             ended = ended or event
-    sums = _Sums(about.model)
+    sums = _Sums(info.model)
     for event in _counting(events):
         sums.take(event)
     if ended is not None and not any(map(is_about_cost, events)):
@@ -69,8 +69,8 @@ def tally(events: Sequence[Event]) -> Tally:
     reason = sums.reason or ("unpriced" if own.unpriced else None)
     weights = sums.weights or {sums.model or UNKNOWN_MODEL: 0}
     return Tally(
-        about=about._replace(model=sums.model),
-        claim=sums.claim(about),
+        info=info._replace(model=sums.model),
+        claim=sums.claim(info),
         reason="guessed_price" if own.guessed else reason,  # the others promise a lower bound
         estimated=own.estimated,
         fallback_estimated=sums.covered.estimated,
@@ -150,8 +150,8 @@ class _Sums:
             self._last = event.start if self._last is None else self._last
             self._total(event.amount, event.discount)
 
-    def claim(self, about: SendInfo) -> Claim:
-        ahead = _Subtotal() if about.covered_later is False else self.tail
+    def claim(self, info: SendInfo) -> Claim:
+        ahead = _Subtotal() if info.covered_later is False else self.tail
         return Claim(
             own=self.own.joined(self.tail).cost,
             first=self._first,
@@ -161,9 +161,9 @@ class _Sums:
             last=self._last,
             ahead=ahead.cost or 0,
             ahead_estimated=bool(ahead.cost) and ahead.estimated,
-            resumed=about.resumed is True,
-            restarts=about.restarts is not False,
-            saved_state=about.saved_state,
+            resumed=info.resumed is True,
+            restarts=info.restarts is not False,
+            saved_state=info.saved_state,
             discount=self._discount,
         )
 

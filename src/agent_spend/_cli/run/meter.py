@@ -65,7 +65,7 @@ def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
     if job.options.limit is not None:
         scope = scope._replace(rules=(*scope.rules, job.options.limit))
     if summary is not None:
-        scope = scope._replace(allowances=(summary,))
+        scope = scope._replace(block_budgets=(summary,))
     attach(with_scope(context, scope))
     if job.options.phase is None:
         return None

@@ -8,18 +8,18 @@ from pathlib import Path
 from agent_spend._cli.run.child import say
 from agent_spend._cli.tables import escaped
 from agent_spend._cli.terminal import printable
-from agent_spend._engine.allowance import Allowance, Limits
+from agent_spend._engine.block_budgets import BlockBudget, BlockLimits
 from agent_spend._model.budgets import money
 from agent_spend._model.record import Record
 
 _STEP_SUMMARY = "GITHUB_STEP_SUMMARY"
 
 
-class Summary(Allowance):
+class Summary(BlockBudget):
     """Adds up this run's sends, without recovered ones. It is a budget with no limits."""
 
     def __init__(self) -> None:
-        super().__init__(Limits(inf, inf, inf, warn_only=True, assumed=0, stop=False))
+        super().__init__(BlockLimits(inf, inf, inf, warn_only=True, assumed=0, stop=False))
         self._ended = self._estimated = self._flat_rate = 0
         self._unmetered: Counter[str] = Counter()
         self._by_model: Counter[str] = Counter()

@@ -132,14 +132,14 @@ class _Session:
             self._behind |= ending.goes_on or passed or prompt.is_covered is False
         elif ending.ended.outcome == "cancelled":
             send.report(Unmetered("cut_request"))
-        elif not (send.has_evidence or prompt.is_flagged):
+        elif not (send.has_cost_report or prompt.is_flagged):
             # The total stood still. After tokens were used, that means the agent has no price.
             spent = ending.used_tokens or (self.has_context and not self.total)
             send.report(Unmetered("unpriced") if spent and not prompt.is_merged else plugin.FREE)
         if prompt.is_merged and self.total is not None:
             send.report(SessionTotal(self.total, baseline_only=True))
         state = _BEHIND if self._behind else _CURRENT
-        send.report(SendInfo(model=send.about.model or self.model, saved_state=state), ending.ended)
+        send.report(SendInfo(model=send.info.model or self.model, saved_state=state), ending.ended)
 
     def _load(self) -> tuple[int | None, bool]:
         saved = self._host.stored_session(NAME, self.id)
@@ -192,7 +192,7 @@ class ConnectionDecoder(plugin.Decoder):
             self._make_meter = await self._host.in_thread(self._profile.find_meter, session.id)
 
     def prompted(self, send: OpenSend, stop: Callable[[int], None]) -> None:
-        session = self._session(send.about.session_id)
+        session = self._session(send.info.session_id)
         prompt = self._open[send] = _Prompt(send, session, stop)
         send.report(SendInfo(project=session.folder))
         if session.id and self._make_meter:

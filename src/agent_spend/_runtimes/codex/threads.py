@@ -133,7 +133,7 @@ class Job:
         """Take a subagent, whose turn may have begun, or may begin after its parent's has ended."""
         child.model, child.tier = model or parent.model, parent.tier
         child.provider, child.is_ephemeral = parent.provider, parent.is_ephemeral
-        child.session_id, child.caller = self.send.about.session_id, self.send
+        child.session_id, child.caller = self.send.info.session_id, self.send
         if turn := child.turn:
             turn.model = turn.opening_model = child.model
             turn.tier, turn.agent = child.tier, SUBAGENT
@@ -176,7 +176,7 @@ class Job:
         send.report(ended)
         for joined in self.sends[1:]:
             usage.report_free(joined)
-            joined.report(SendInfo(model=send.about.model, provider=send.about.provider), ended)
+            joined.report(SendInfo(model=send.info.model, provider=send.info.provider), ended)
 
     def _report(self, reports: Iterable[plugin.Report]) -> None:
         """Keep a request's first copy. The send would keep the one with the higher price."""

@@ -70,7 +70,7 @@ def provider_name(configured: object) -> str | None:
 
 def report_free(send: OpenSend) -> None:
     """Say that a send is free if it has no requests. With no report it would be unmetered."""
-    if not send.has_evidence:
+    if not send.has_cost_report:
         send.report(NO_COST)
 
 

@@ -156,7 +156,7 @@ class JsonDecoder(_Decoder):
     async def close(self, how: Exit) -> None:
         """Also read the store, which may be the only record of a run that was killed at once."""
         await self.poll()
-        if not (self.turns or self.send.ended) and (session_id := self.send.about.session_id):
+        if not (self.turns or self.send.ended) and (session_id := self.send.info.session_id):
             stored = Requests(self._command.home, session_id)
             stored.start_run(self.send.started.id, self.launch.started_ns, is_new=False)
             rows = await self.host.in_thread(lambda: list(stored.in_store(how.at_ns))) or ()
@@ -170,7 +170,7 @@ class JsonDecoder(_Decoder):
             self.send.report(NO_USAGE)
         ended = self.ending(how)
         whole = self._result is not None or (ended.outcome == "cancelled" and how.code == 0)
-        self._live.end(ended, whole=whole and (self.send.has_evidence or not self._skipped))
+        self._live.end(ended, whole=whole and (self.send.has_cost_report or not self._skipped))
         return ()
 
     def ending(self, how: Exit) -> Ended:

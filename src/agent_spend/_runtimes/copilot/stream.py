@@ -48,7 +48,7 @@ class LiveSend(Meter):
             self.count_call(event)
         if event.agent is None:
             self.note_outcome(event)
-            if event.type == "model.call_start" and not self.send.about.model:
+            if event.type == "model.call_start" and not self.send.info.model:
                 self.report(SendInfo(model=text(event.data.get("model"))))
 
     def add_all(self, requests: Iterable[Request]) -> None:
@@ -70,7 +70,7 @@ class LiveSend(Meter):
         self.report(SendInfo(restarts=False))
         self.report(plugin.SessionTotal(checkpoint.total or 0, baseline_only))
         if not (baseline_only or self._has_total):
-            session = host.stored_session("copilot", self.send.about.session_id)
+            session = host.stored_session("copilot", self.send.info.session_id)
             if session is not None and session.saved_state == AFTER_GAP.saved_state:
                 self.report(Usage(cost_usd=0, cost_source="estimated"))
         self.report(SendInfo(saved_state="level"))

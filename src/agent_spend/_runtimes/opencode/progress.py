@@ -23,7 +23,7 @@ class Progress(NamedTuple):
 
     @classmethod
     def load(cls, host: Host, send: OpenSend) -> Self:
-        session = host.stored_session(send.started.runtime, send.about.session_id)
+        session = host.stored_session(send.started.runtime, send.info.session_id)
         done, _, owed = ((session and session.saved_state) or "").partition(" ")
         return cls(int(done), int(owed)) if done.isdecimal() and owed.isdecimal() else cls()
 
@@ -60,7 +60,7 @@ class Progress(NamedTuple):
         steps = self.due(history.steps(self.owed)) if self.owed else []
         late = [step for step in steps if step.completed and step.created < since]
         if any(step.requests for step in late):
-            other = host.unprompted(send.started.runtime, send.about.session_id, after=owner)
+            other = host.unprompted(send.started.runtime, send.info.session_id, after=owner)
             other.report(SendInfo(covered_later=False))
             report_steps(other, late, are_over=True)
             other.report(Ended("passed"))
@@ -70,7 +70,7 @@ class Progress(NamedTuple):
 def report_steps(send: OpenSend, steps: Iterable[Step], *, are_over: bool = False) -> None:
     """Put steps on a send. Its model and provider are those of the first."""
     for step in steps:
-        known = SendInfo(model=send.about.model, provider=send.about.provider)
+        known = SendInfo(model=send.info.model, provider=send.info.provider)
         send.report(step.info.updated(known), *step.usages())
         send.report(*(step.gaps() if are_over else ()))
 

@@ -14,7 +14,7 @@ _logger = logger()
 """Made now, so that no thread of a program imports `logging` during a fork."""
 
 
-class Limits(NamedTuple):
+class BlockLimits(NamedTuple):
     sends: float
     cost: float
     seconds: float
@@ -24,10 +24,10 @@ class Limits(NamedTuple):
     charged_only: bool = False
 
 
-class Allowance:
+class BlockBudget:
     """Counts a block's sends against its limits. Only the worker changes it."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: BlockLimits) -> None:
         self.limits = limits
         self.sends = 0
         self.cost = 0
