@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from heapq import nlargest
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ from agent_spend._sources import registry
 from agent_spend._sources.watch.reader import warn_unreadable
 
 _POLLED = 50
+_AFTER_SEND_NS = 10 * 10**9
+"""An agent may write to its session file for this long after a send, as it exits."""
+_BEFORE_END_NS = 3600 * 10**9
+"""A send may go on for this long after the last write, as when a slow tool is stopped."""
 
 
 class Checkpoint(NamedTuple):
@@ -89,6 +94,12 @@ class FileIndex:
     def modified_ns(self, group: str) -> int:
         return max((self.known[path].modified_ns for path in self.groups[group]), default=0)
 
+    def holds(self, group: str, session_id: str | None) -> bool:
+        """Return whether a group has a session. An agent may keep all sessions in one database."""
+        if session_id is None or len(self.groups) > 1:
+            return session_id == group
+        return bool(self._source.paths_of(session_id, 0))
+
     def digests(self, group: str) -> tuple[str, ...]:
         return tuple(sorted(_digest(path, self.known[path]) for path in self.groups[group]))
 
@@ -140,16 +151,22 @@ def checkpoints_in(texts: Mapping[str, str]) -> dict[str, Checkpoint]:
 
 
 def has_unread(store: Store, env: Mapping[str, str]) -> bool:
-    """Return whether a session file has changed since a watcher read it. It writes nothing."""
+    """Return whether a session file has changed since it was recorded. It writes nothing."""
     # A group with an open turn has no digests. Its send's row is as new as the last read.
-    watched = (it.row.ended_ns for it in store.open_sends() if is_watched(it.send_id))
-    read_ns = max(watched, default=0)
+    sends = store.open_sends()
+    read_ns = max((it.row.ended_ns for it in sends if is_watched(it.send_id)), default=0)
+    under_way = [it.row for it in sends if not is_watched(it.send_id)]
     for _, source in registry.session_files(env):
         kept = store.places(ledger_name(store, source))
         files = FileIndex(source, checkpoints_in(kept))
         files.scan()
-        if any(files.modified_ns(name) > read_ns for name in files.changed):
-            return True
+        for name in files.changed:
+            at_ns = files.modified_ns(name)
+            # `run` and an SDK's hooks leave no checkpoint, but a send that ended about then.
+            ended = store.history(at_ns - _AFTER_SEND_NS, at_ns + _BEFORE_END_NS)
+            rows = chain(under_way, (it for it in ended if not is_watched(it.send_id)))
+            if at_ns > read_ns and not any(files.holds(name, it.session_id) for it in rows):
+                return True
     return False
 
 
