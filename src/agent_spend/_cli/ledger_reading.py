@@ -21,7 +21,8 @@ def read(reading: Callable[[Store], T]) -> T:
         try:
             return checked(store, lambda: reading(store))
         except StoreError as error:
-            raise CommandError(complaint(store, error)) from error
+            problem = f"the ledger cannot be read: {printable(str(error))}"
+            raise CommandError(f"{problem}\n{remedy(store, error)}") from error
 
 
 def patiently(action: Callable[[], T]) -> T:
@@ -42,10 +43,6 @@ def checked(store: Store, reading: Callable[[], T]) -> T:
         return patiently(reading)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise StoreError(f"{store.path or 'the ledger'}: a row is damaged") from error
-
-
-def complaint(store: Store, error: StoreError) -> str:
-    return f"the ledger cannot be read: {printable(str(error))}\n{remedy(store, error)}"
 
 
 def remedy(store: Store, error: StoreError) -> str:

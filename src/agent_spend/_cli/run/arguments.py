@@ -50,13 +50,8 @@ def parse(argv: list[str]) -> Options:
         allow_abbrev=False,
         formatter_class=partial(argparse.HelpFormatter, width=100),  # else it imports shutil
     )
-    add = parser.add_argument
-    add(
-        "--runtime",
-        action=Once,
-        metavar="NAME",
-        help="the agent, if COMMAND is a wrapper such as docker",
-    )
+    add, once = parser.add_argument, partial(parser.add_argument, action=Once)
+    once("--runtime", metavar="NAME", help="the agent, if COMMAND is a wrapper such as docker")
     add(
         "--label",
         metavar="NAME=VALUE",
@@ -64,13 +59,8 @@ def parse(argv: list[str]) -> Options:
         default=[],
         help="add a label to the spend; may be repeated",
     )
-    add("--phase", action=Once, metavar="NAME", help="group the spend under a phase of this name")
-    add(
-        "--max-cost",
-        action=Once,
-        metavar="USD",
-        help="stop the agent when one send has cost this much",
-    )
+    once("--phase", metavar="NAME", help="group the spend under a phase of this name")
+    once("--max-cost", metavar="USD", help="stop the agent when one send has cost this much")
     add("--ci", action="store_true", help="label the spend with the GitHub or GitLab CI job")
     add("--summary", action="store_true", help="print the cost when COMMAND ends")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the CLI and its arguments")
