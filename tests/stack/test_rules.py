@@ -122,7 +122,7 @@ def exports_around_a_sleep(days):
         box.run([sys.executable, TOY, "watch", "--once"])  # what follows is no history
         session.turn(5)
         quick = {"OTEL_METRIC_EXPORT_INTERVAL": "100", "OTEL_BSP_SCHEDULE_DELAY": "100"}
-        box.popen([sys.executable, "-c", program], **sink.env(), **quick)
+        box.popen([sys.executable, "-c", program], PYTHONPATH=str(TOY.parent), **sink.env() | quick)
         before = last_export(1)
         refused = []
         sink.status = lambda _: refused.append(1) or 500
