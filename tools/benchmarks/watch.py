@@ -104,7 +104,7 @@ def history(transcript: Transcript, files: int) -> None:
             time.sleep(10)
             watcher.cpu_percent()
             time.sleep(IDLE_SECONDS)
-            memory = watcher.memory_info().rss / 1e6
+            memory = sum(it.memory_info().rss for it in (watcher, *watcher.children())) / 1e6
             print(f"An idle watcher: {watcher.cpu_percent():.1f}% of a core, {memory:.0f} MB")
 
 
