@@ -152,6 +152,28 @@ def test_forking_while_another_thread_loads_a_part_of_ours(service, module, use)
     assert service.sink.total("agent_spend.cost") == 1
 
 
+def test_a_fork_right_after_the_first_send_prints_nothing(service):
+    """filelock adds fork hooks as it loads, which fail if that happens during a fork."""
+    source = """
+        class Slowly:
+            def find_spec(self, name, path, target):
+                if name == "filelock":
+                    loading.set()
+                    time.sleep(0.5)
+
+        loading = threading.Event()
+        sys.meta_path.insert(0, Slowly())
+        agent_spend.configure()
+        leave_open(1)
+        assert loading.wait(60)
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    service.run_quietly(source, PYTHONWARNINGS="ignore::DeprecationWarning")
+    assert service.sink.total("agent_spend.cost") == 1
+
+
 @pytest.mark.slow
 def test_forking_while_another_thread_declares_the_metrics(service):
     source = """

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
 from agent_spend._base import forks
 from agent_spend._base.guard import guarded
@@ -44,6 +45,8 @@ def engine(output: Callable[[], Output]) -> Engine:
     if _process.engine is None:
         with forks.between_forks(), _process.making:
             if _process.engine is None:
+                # It adds fork hooks, which fail if the worker loads it while a fork is waiting.
+                import_module("filelock")
                 _process.engine = Engine(output)
                 _process.engine.worker.start()  # second: under gevent, this lets other callers in
                 _register_exit_hooks()
