@@ -12,6 +12,9 @@ from tests.exported import TOLERANCE
 SERVICE = Path(__file__).with_name("service.py")
 CLAUDE = ("claude", "--allowedTools=Bash")
 STREAM = ("--output-format", "stream-json", "--verbose")
+# The UI may first show "auto mode" in its footer. It then draws only the letters that differ, which
+# leaves out one of "shortcuts".
+READY = "shortcuts", "manual mode on"
 JSON = ("--output-format", "json")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from harness.terminal import Terminal
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import CLAUDE, STREAM, exactly, onboard, run, values
+from tests.claude.support import CLAUDE, READY, STREAM, exactly, onboard, run, values
 from tests.run.runner import until
 from tests.watch.support import watching
 
@@ -40,7 +40,7 @@ def test_run_stops_the_ui_at_its_limit(box, sink):
     box.provider.reply_seconds = 1
     command = ["agent-spend", "run", "--max-cost", "0.05", "--", *CLAUDE]
     with Terminal(box, command, **sink.env()) as screen:
-        screen.wait_for("shortcuts")
+        screen.wait_for(*READY)
         screen.enter(LOOP)
         assert screen.process.wait(120) == 77
     (cost,) = values(sink, "cost.usd")

@@ -10,7 +10,7 @@ import pytest
 from harness.sandbox import PIPE
 from harness.terminal import ESC, Terminal
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import CLAUDE, JSON, exactly, onboard, values
+from tests.claude.support import CLAUDE, JSON, READY, exactly, onboard, values
 from tests.run.runner import until
 from tests.watch.support import assert_recorded, once, report, watching
 
@@ -59,7 +59,7 @@ def test_a_typed_session_is_recorded_turn_by_turn(box, sink):
         screen.wait_for(shown)
 
     with watching(box, sink, "--label", "team={project}"), Terminal(box, CLAUDE) as screen:
-        screen.wait_for("shortcuts")
+        screen.wait_for(*READY)
         turn("script: tool say")
         turn("script: background:slow+say say", spans=2)
         box.provider.wait_for_stall()
