@@ -322,7 +322,8 @@ class Transcript(SessionReader):
         """Return whether a total that was just saved may be from `/background`."""
         if self._has_moved or not (self.path and self._turn and self._turn.typed):
             return False
-        return 0 <= time.time_ns() - modified_ns(self.path) < _MOVING_NS
+        # The age is negative if the CLI writes its next line just after the clock was read.
+        return abs(time.time_ns() - modified_ns(self.path)) < _MOVING_NS
 
     def _take_totals(self) -> None:
         while self._totals:
