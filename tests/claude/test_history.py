@@ -88,6 +88,21 @@ def test_a_turn_that_goes_on_in_the_background_is_exact_in_both_sessions(typed, 
 
 
 @pytest.mark.slow
+def test_a_copy_is_recognised_if_the_first_prompt_was_written_after_its_reply(box, typed, costs):
+    original, copy = typed(), typed()
+    original.type()
+    original.reply(1000, "tool_use")
+    original.tool_result()
+    copy.copy(original, sessionKind="bg")
+    copy.reply(4000)
+    original.delay_first_lines(2)
+    original.age(hours=2)
+    copy.age(hours=2)
+    assert costs() == {original.id: usd(1000), copy.id: usd(4000)}
+    assert report(box)["total"]["sends"] == 1
+
+
+@pytest.mark.slow
 def test_a_copy_in_another_project_counts_once_and_its_own_turns_count(typed, costs):
     original, copy = typed(), typed("-other")
     turn(original, 1000)

@@ -77,6 +77,21 @@ def test_a_background_subagent_is_on_the_turn_that_started_it(session):
     assert turns_of(session) == [(1, 2, 3, 5, "passed"), (4, "passed"), *late]
 
 
+@pytest.mark.parametrize("begin", [Session.type, Session.prompt])
+@pytest.mark.parametrize("stop", ["end_turn", "tool_use"])
+def test_a_first_prompt_that_is_written_after_its_reply_is_in_that_turn(session, begin, stop):
+    begin(session)
+    session.reply(1, stop)
+    session.delay_first_lines(2)
+    if stop == "tool_use":
+        session.tool_result()
+        session.reply(2)
+    begin(session)
+    session.reply(3)
+    first = (1, 2, "passed") if stop == "tool_use" else (1, "passed")
+    assert turns_of(session) == [first, (3, "passed")]
+
+
 def test_turns_that_are_cut_short(session):
     session.prompt()
     session.reply(1, "tool_use")

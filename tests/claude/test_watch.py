@@ -139,18 +139,15 @@ def test_history_with_a_cleared_session_goes_into_the_ledger_alone(box, sink):
 @pytest.mark.parametrize("box", GENERATIONS, indirect=True)
 def test_a_turn_that_is_sent_to_the_background_is_counted_once(box, sink):
     onboard(box)
-    with watching(box, sink) as watcher, Terminal(box, CLAUDE) as screen:
+    with watching(box, sink), Terminal(box, CLAUDE) as screen:
         screen.wait_for("Billing")
         screen.enter("script: tool say")
         sink.wait_for(lambda: sink.sends)
         screen.enter("script: tool tool hold tool say")
         until(lambda: any(it["step"] == "hold" for it in box.provider.bill()), 120)
-        # A watcher that reads during the move can flag the turn, as docs/runtimes/claude.md says.
-        watcher.send_signal(signal.SIGSTOP)
         screen.enter("/background")
         until(lambda: len(list(box.home.glob(".claude/projects/*/*.jsonl"))) > 1, 120)
         until(lambda: sum(it["step"] == "hold" for it in box.provider.bill()) > 1, 120)
-        watcher.send_signal(signal.SIGCONT)
         (box.cwd / "released").touch()
         sink.wait_for(lambda: len({it.attributes[SESSION] for it in sink.sends}) > 1)
     total = report(box)["total"]

@@ -25,17 +25,20 @@ class Session:
         self.total = Counter()
         self._common = {"sessionId": self.id, "cwd": cwd, "entrypoint": entrypoint}
         self._prompt_id = None
+        self._parents = {}
 
     def write(self, line, agent=None):
         path = self.path.with_suffix("") / f"subagents/agent-{agent}.jsonl" if agent else self.path
         path.parent.mkdir(parents=True, exist_ok=True)
+        self._parents[agent] = line.get("uuid", self._parents.get(agent))
         self.log.append((path, json.dumps(line) + "\n"))
         with path.open("a") as file:
             file.write(self.log[-1][1])
 
     def message(self, kind, agent=None, **fields):
-        line = {"parentUuid": None, "type": kind, "uuid": str(uuid.uuid4()), "timestamp": _now()}
-        self.write(line | self._common | {"isSidechain": bool(agent)} | fields, agent)
+        line = {"type": kind, "uuid": str(uuid.uuid4()), "timestamp": _now()}
+        line |= {"parentUuid": self._parents.get(agent), "isSidechain": bool(agent)}
+        self.write(line | self._common | fields, agent)
 
     def user(self, content, agent=None, **fields):
         self.message(
@@ -62,6 +65,11 @@ class Session:
         """Repeat a session's lines so far, with nothing to show that they are copies."""
         for line in [json.loads(text) for _, text in original.log]:
             self.write(line | self._common | fields if "uuid" in line else line, agent)
+
+    def delay_first_lines(self, count):
+        """Move them behind the next reply, as the CLI does if it is slow to create the file."""
+        self.log[: count + 2] = self.log[count : count + 2] + self.log[:count]
+        self.path.write_text("".join(text for _, text in self.log))
 
     def age(self, hours):
         """Move the times in the transcript back."""

@@ -68,7 +68,7 @@ class ClaudeFiles(plugin.SessionFiles):
     def _moved_from(self, turn: Turn) -> Path | None:
         """Return the transcript of a turn that goes on in a background session."""
         paths = self.paths_of(turn.session_id, 0) if turn.typed else ()
-        return next((path for path in paths if went_to_background(path, turn.id)), None)
+        return next((it for it in paths if went_to_background(it, turn.started_ns)), None)
 
     def recover(self, location: Location) -> Iterable[Report]:
         """Return a dead send's requests, up to the first prompt that it did not know of."""

@@ -117,6 +117,7 @@ class Line(Struct, rename="camel", gc=False):
     type: Any = None
     subtype: Any = None
     uuid: str | None = None
+    parent_uuid: Any = None
     timestamp: Any = None
     session_id: Any = None
     version: Any = None

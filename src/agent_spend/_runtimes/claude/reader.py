@@ -1,11 +1,13 @@
 """Reads the lines of a session's files in order, and leaves out those that were copied there."""
 
 import heapq
+import time
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,8 @@ from agent_spend.plugin.tools import Tail, decode, has_changed, modified_ns, tim
 
 MAIN = ""
 """Stands for the transcript itself, among the names of the subagents' files."""
+_HEAD_LINES = 1000
+_FILLED_NS = 5 * 10**9  # a new transcript has its first message within this time
 
 
 class _State(msgspec.Struct, omit_defaults=True):
@@ -108,10 +112,11 @@ class SessionReader(Parser):
                     self._state.offsets[name] = tail.offset
 
     def _is_copy(self, line: Line, path: Path) -> bool:
-        if (head := self._head) is None:
-            head = self._head = _Head.of(path)
-            if not (head.began_here or self._since_ns):
-                self._copied = _copied_messages(path, head)
+        if self._head is None and line.parent_uuid is None:
+            self._head = _Head.of(path)
+            if not (self._head.began_here or self._since_ns):
+                self._copied = _copied_messages(path, self._head)
+        head = self._head or _Head()
         if line.forked_from is not None:  # such a session's total starts at zero
             return True
         # A fork notes its first prompt before it writes the older messages that it copies.
@@ -149,7 +154,8 @@ class _Head(NamedTuple):
     """Describes how a transcript begins."""
 
     first_id: str | None = None
-    """The id of its first message, which a copy keeps."""
+    """The id of its first message, which a copy keeps. That message has no parent. It is not
+    always the first in the file: a reply can be written while the CLI still creates the file."""
     is_background: bool = False
     prompted_ns: int = 0
     """When the CLI noted a prompt before that message, as it does in a new session or a fork."""
@@ -158,8 +164,8 @@ class _Head(NamedTuple):
     @classmethod
     def of(cls, path: Path) -> "_Head":
         prompted_ns, prompt_id = 0, None
-        for line in Tail(path).read_as(Line):
-            if line.type in MESSAGES:
+        for line in islice(Tail(path).read_as(Line), _HEAD_LINES):
+            if line.type in MESSAGES and line.parent_uuid is None:
                 return cls(line.uuid, line.session_kind == "bg", prompted_ns, prompt_id)
             if line.snapshot is not None:
                 prompted_ns, prompt_id = time_ns(line.snapshot.timestamp), line.message_id
@@ -173,7 +179,7 @@ class _Head(NamedTuple):
 
 
 @lru_cache(8)
-def _by_first_message(folder: Path, _changed_ns: int) -> dict[str | None, dict[Path, _Head]]:
+def _by_first_message(folder: Path, _as_of_ns: int) -> dict[str | None, dict[Path, _Head]]:
     found: defaultdict[str | None, dict[Path, _Head]] = defaultdict(dict)
     for path in folder.glob("*.jsonl"):
         head = _Head.of(path)
@@ -183,7 +189,8 @@ def _by_first_message(folder: Path, _changed_ns: int) -> dict[str | None, dict[P
 
 def _relatives(path: Path, head: _Head) -> dict[Path, _Head]:
     """Return the other transcripts of the folder that begin with the same message."""
-    same = _by_first_message(path.parent, modified_ns(path.parent)).get(head.first_id, {})
+    as_of_ns = min(time.time_ns(), modified_ns(path.parent) + _FILLED_NS)
+    same = _by_first_message(path.parent, as_of_ns).get(head.first_id, {})
     return {other: it for other, it in same.items() if other != path and head.first_id}
 
 
@@ -202,11 +209,11 @@ def _copied_messages(path: Path, head: _Head) -> set[str | None]:
     return {line.uuid for other, _ in originals for line in Tail(other).read_as(Line)} - {None}
 
 
-def went_to_background(path: Path, prompt_id: str) -> bool:
+def went_to_background(path: Path, started_ns: int) -> bool:
     """Return whether an unfinished turn goes on in a background session."""
     with suppress(OSError):
         head = _Head.of(path)
         copies = (other for other, it in _relatives(path, head).items() if it.is_background)
-        marker = prompt_id.encode()
-        return not head.is_background and any(any(Tail(it).lines(marker)) for it in copies)
+        times = (line.at_ns for copy in copies for line in Tail(copy).read_as(Line))
+        return not head.is_background and started_ns in times
     return False

@@ -175,7 +175,9 @@ class Transcript(SessionReader):
             self.prompts_ns.append(prompt.at_ns)
         self.is_headless, self._state.added = not prompt.typed, {}
         self._main.replies.forget(prompt.at_ns)
-        if turn and not self._turn_info and prompt.at_ns - turn.at_ns < _MERGED_NS:
+        if not self._turn_ids and prompt.at_ns < self._state.latest.at_ns:
+            prompt_of_turn = self._state.latest  # its reply was written first, and began the turn
+        elif turn and not self._turn_info and prompt.at_ns - turn.at_ns < _MERGED_NS:
             prompt_of_turn = turn
         elif line.prompt_source is None:  # a slash command, or any prompt of an old version
             prompt_of_turn = self._state.command = prompt
