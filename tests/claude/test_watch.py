@@ -147,7 +147,6 @@ def test_a_turn_that_is_sent_to_the_background_is_counted_once(box, sink):
         until(lambda: any(it["step"] == "hold" for it in box.provider.bill()), 120)
         screen.enter("/background")
         until(lambda: len(list(box.home.glob(".claude/projects/*/*.jsonl"))) > 1, 120)
-        until(lambda: sum(it["step"] == "hold" for it in box.provider.bill()) > 1, 120)
         (box.cwd / "released").touch()
         sink.wait_for(lambda: len({it.attributes[SESSION] for it in sink.sends}) > 1)
     total = report(box)["total"]

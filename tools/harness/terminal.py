@@ -7,6 +7,7 @@ with Terminal(box, ["claude"]) as screen:
 
 from __future__ import annotations
 
+import fcntl
 import os
 import pty
 import re
@@ -31,7 +32,7 @@ class Terminal:
     def __init__(self, box: Sandbox, argv: Argv, **env: str) -> None:
         self._ours, theirs = pty.openpty()
         termios.tcsetwinsize(theirs, (40, 140))
-        self._shown = b""
+        self._device, self._shown = os.ttyname(theirs), b""
         self._grown = threading.Condition()
         login = [sys.executable, "-c", _LOGIN, *argv]
         self.process = box.popen(login, stdin=theirs, **{"TERM": "xterm-256color"} | env)
@@ -65,8 +66,19 @@ class Terminal:
         self.press(line)
         with self._grown:
             self._grown.wait_for(lambda: self.text, 120)
+        # A spinner draws too, so that does not show that a busy UI has read the line.
+        deadline = time.monotonic() + 120
+        while self._has_unread_keys() and time.monotonic() < deadline:
+            time.sleep(0.02)
         time.sleep(_PASTE_SECONDS)
         self.press("\r")
+
+    def _has_unread_keys(self) -> bool:
+        theirs = os.open(self._device, os.O_RDONLY | os.O_NOCTTY)
+        try:
+            return any(fcntl.ioctl(theirs, termios.FIONREAD, bytes(4)))
+        finally:
+            os.close(theirs)
 
     def _read(self) -> None:
         with suppress(OSError):  # the program has gone
