@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from agent_spend._base.imports import lazy_names as _lazy_names
+from agent_spend._base.forks import lazy_names as _lazy_names
 from agent_spend._version import __version__
 
 if TYPE_CHECKING:
@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from agent_spend._api.instrument import instrument, uninstrument
     from agent_spend._api.instrumentor import AgentSpendInstrumentor
     from agent_spend._api.line_reader import LineReader
-    from agent_spend._api.phase import PhaseSummary, phase
-    from agent_spend._api.scopes import budget, check_budgets, labels
-    from agent_spend._model.refusal import BudgetExceeded
+    from agent_spend._api.scopes import PhaseSummary, budget, check_budgets, labels, phase
+    from agent_spend._model.budgets import BudgetExceeded
     from agent_spend._model.usage import Usage
 
 __all__ = [
@@ -46,9 +45,8 @@ if not TYPE_CHECKING:
             "_api.instrument": "instrument uninstrument",
             "_api.instrumentor": "AgentSpendInstrumentor",
             "_api.line_reader": "LineReader",
-            "_api.phase": "PhaseSummary phase",
-            "_api.scopes": "budget check_budgets labels",
-            "_model.refusal": "BudgetExceeded",
+            "_api.scopes": "PhaseSummary budget check_budgets labels phase",
+            "_model.budgets": "BudgetExceeded",
             "_model.usage": "Usage",
             "testing": "testing",
         },

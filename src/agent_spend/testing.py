@@ -5,21 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from opentelemetry.context import attach, get_current
+from opentelemetry.context import get_current
 from opentelemetry.metrics import NoOpMeter, NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider, Span
 
 from agent_spend._api.instrument import instrument, is_instrumented, uninstrument
-from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import forget_warnings
 from agent_spend._base.values import dollars
 from agent_spend._engine import lifecycle
-from agent_spend._engine.scope import root_scope, with_scope
+from agent_spend._engine.scope import attached, root_scope, with_scope
 from agent_spend._export import telemetry
 from agent_spend._export.metrics import Metrics
-from agent_spend._model.budget_setting import parse_budgets
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Outcome, Reason, Record, Tokens
+from agent_spend._model.settings import parse_budgets
 from agent_spend._pricing import price_file
 
 __all__ = ["RecordedSend", "Spend", "isolated"]
@@ -63,7 +62,7 @@ class Spend:
     """Shows what was spent inside an `isolated` block, both during it and after it."""
 
     def __init__(self, recording: _Recording) -> None:
-        self._recording, self._engine = recording, lifecycle.engine(telemetry.current)
+        self._recording, self._engine = recording, telemetry.engine()
 
     @property
     def sends(self) -> list[RecordedSend]:
@@ -107,7 +106,7 @@ def isolated(
         stack.callback(_set, _set({_PREFIX + name: it for name, it in given.items() if it}))
         stack.enter_context(telemetry.replaced(recording := _Recording()))
         stack.enter_context(lifecycle.replaced(telemetry.current))
-        stack.callback(restore, attach(with_scope(get_current(), root_scope())))
+        stack.enter_context(attached(with_scope(get_current(), root_scope())))
         if not is_instrumented():
             stack.callback(uninstrument)
             instrument()

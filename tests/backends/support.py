@@ -1,9 +1,9 @@
 from contextlib import contextmanager
 
 from agent_spend._contract.decoder import Decoder
+from agent_spend._export.telemetry import connect
 from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
-from agent_spend._sources.channels import connect
 
 USD = 10**9
 

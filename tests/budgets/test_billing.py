@@ -9,8 +9,8 @@ import pytest
 import agent_spend
 from agent_spend._cli.main import main
 from agent_spend._contract.decoder import Decoder
+from agent_spend._export.telemetry import connect
 from agent_spend._model.events import Charge, Ended, SendInfo
-from agent_spend._sources.channels import connect
 from tests.budgets.support import admitted
 from tests.core.support import spend, tell
 from tests.exported import catch_up, restart

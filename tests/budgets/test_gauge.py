@@ -3,7 +3,7 @@
 import pytest
 
 from agent_spend import budget, labels
-from agent_spend._export.gauges import MAX_BUDGETS
+from agent_spend._export.metrics import MAX_BUDGETS
 from agent_spend._ledger.entries import Account
 from tests.budgets.support import admitted, set_calendar
 from tests.core.support import spend

@@ -55,7 +55,7 @@ def test_only_the_growth_of_a_total_counts():
 
 def test_time_runs_from_the_entry_and_never_stops_a_send(exported, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(import_module("agent_spend._engine.block_budgets"), "time", clock)
+    monkeypatch.setattr(import_module("agent_spend._engine.scope"), "time", clock)
     now, limit = 0, budget(max_seconds=60)
     now = 1000
     with limit:

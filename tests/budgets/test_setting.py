@@ -8,9 +8,8 @@ from claude_agent_sdk import ClaudeSDKClient, query
 
 import agent_spend
 from agent_spend import BudgetExceeded, LineReader, Usage, labels
-from agent_spend._model.budget_matching import shares
-from agent_spend._model.budget_setting import parse_budgets, read_budgets
-from agent_spend._model.budgets import Rule
+from agent_spend._model.budgets import Rule, shares
+from agent_spend._model.settings import parse_budgets, read_budgets
 from harness.otlp import OtlpSink
 from harness.sandbox import Sandbox
 from tests.budgets.support import admitted, die, set_calendar

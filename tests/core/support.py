@@ -6,8 +6,8 @@ from opentelemetry.context import get_current
 import agent_spend
 from agent_spend import Usage
 from agent_spend._contract.decoder import Decoder
+from agent_spend._export.telemetry import connect
 from agent_spend._model.events import Ended
-from agent_spend._sources.channels import connect
 
 
 def spend(session_id=None, **usage):

@@ -26,7 +26,6 @@ from opentelemetry.trace import (
 import agent_spend
 from agent_spend import Usage
 from agent_spend._engine import lifecycle
-from agent_spend._export import gauges
 from tests.core.support import meter, spend
 
 RUNTIME = {"agent_spend.runtime": "acme"}
@@ -228,7 +227,7 @@ def test_a_collection_that_the_worker_is_late_for_repeats_the_one_before(exporte
 
 
 def test_an_idle_session_leaves_the_gauge_and_comes_back_with_its_total(monkeypatch):
-    monkeypatch.setattr(gauges, "IDLE_SECONDS", 0)
+    monkeypatch.setattr("agent_spend._export.metrics.IDLE_SECONDS", 0)
     reader = InMemoryMetricReader()
     export_to(reader)
     spend("s", cost_usd=1)

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from agent_spend._base import json_lines as session_files
-from agent_spend._base.json_lines import Tail, read_backwards
+from agent_spend._base import file_readers as session_files
+from agent_spend._base.file_readers import Tail, read_backwards
 from tests.fuzz import damaged_file
 
 MARKER = b'"cost"'

@@ -13,10 +13,10 @@ from opentelemetry.context import Context
 
 from agent_spend._engine import writer
 from agent_spend._engine.recorder import Recorder
-from agent_spend._engine.recovery import Recovery
 from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.worker import Lane
 from agent_spend._export import telemetry
+from agent_spend._export.telemetry import engine
 from agent_spend._ledger import open_store
 from agent_spend._model.events import (
     Charge,
@@ -29,7 +29,7 @@ from agent_spend._model.events import (
     request_key,
 )
 from agent_spend._model.record import Tokens
-from agent_spend._sources.channels import engine
+from agent_spend._sources.recovery import Recovery
 from tests.exported import restart
 
 MODEL = "claude-haiku-4-5"

@@ -10,7 +10,7 @@ import agent_spend
 from agent_spend import Usage
 from agent_spend._engine import worker
 from agent_spend._engine.worker import Lane
-from agent_spend._sources.channels import engine
+from agent_spend._export.telemetry import engine
 from tests.core.support import meter, spend
 from tests.exported import restart
 from tests.ledger.support import recorded

@@ -11,7 +11,7 @@ from agent_spend._cli.ledger_reading import checked
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Closing, Exported, Open, Row
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.posting import Wanted
 from agent_spend._ledger.totals import BILLINGS, account_scope
 from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.totals import Claim

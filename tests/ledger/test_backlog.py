@@ -11,8 +11,7 @@ import pytest
 from agent_spend._ledger import backlog, open_store, retries
 from agent_spend._ledger.entries import Account, Counted, Exported
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._ledger.page import Wanted
-from agent_spend._ledger.posting import Posting
+from agent_spend._ledger.posting import Posting, Wanted
 from agent_spend._ledger.store import StoreBusyError
 from tests.ledger.servers import PATIENT
 from tests.ledger.support import (

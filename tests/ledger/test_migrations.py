@@ -24,7 +24,7 @@ import pytest
 import agent_spend
 from agent_spend._cli.main import main
 from agent_spend._ledger import open_store, retention
-from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.posting import Wanted
 from agent_spend._ledger.redis_server import RedisServer
 from agent_spend._ledger.totals import account_scope
 from tests.core.support import spend

@@ -3,11 +3,11 @@
 from datetime import datetime
 
 from agent_spend._contract.decoder import Decoder
+from agent_spend._export.telemetry import connect
 from agent_spend._ledger.entries import Closing, Row
 from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
 from agent_spend._model.totals import Claim
-from agent_spend._sources.channels import connect
 from tests.ledger.support import fill, new_id
 
 _PLAIN = Row(0, "claude", None, None, (), {"opus": 1}, "passed", False, None, False)

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import agent_spend
-from agent_spend._contract.wrapped import own_command
+from agent_spend._contract.runtime import own_command
 from harness.sandbox import Sandbox
 
 

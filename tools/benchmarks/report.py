@@ -17,9 +17,9 @@ from pathlib import Path
 
 from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.entries import Closing, Row
-from agent_spend._ledger.page import Changes
+from agent_spend._ledger.posting import Changes
 from agent_spend._ledger.store import NUMBERS, writes_for
-from agent_spend._model.parts import Part
+from agent_spend._model.tally import Part
 from agent_spend._model.totals import Claim
 from tests.ledger.servers import Redis
 from tests.ledger.support import fill

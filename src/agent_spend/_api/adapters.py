@@ -11,18 +11,17 @@ from opentelemetry.context import get_current
 from agent_spend._api.blocks import Activity, Block, ending_of
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.labels import check_name
-from agent_spend._base.wrappers import Wrapper
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine import lifecycle
 from agent_spend._engine.channel import Channel
-from agent_spend._engine.groups import NestedSums
-from agent_spend._engine.scope import scope_of, with_scope
+from agent_spend._engine.scope import NestedSums, scope_of, with_scope
 from agent_spend._engine.send import Send
+from agent_spend._export.telemetry import connect
+from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._model.events import Ended, SendInfo, SessionTotal, Unmetered
 from agent_spend._model.record import Outcome, Reason
-from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.usage import Usage, events_of, id_text
-from agent_spend._sources.channels import connect
+from agent_spend._sources.hooks import Wrapper
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 

@@ -13,9 +13,9 @@ import wrapt
 from opentelemetry.context import Context, attach, create_key, get_current, set_value
 
 from agent_spend._base.finalisers import blank_out, in_collection, is_cancellation, restore
-from agent_spend._base.wrappers import Wrapper
 from agent_spend._engine.worker import Lane, Worker
 from agent_spend._model.events import Ended
+from agent_spend._sources.hooks import Wrapper
 
 A = TypeVar("A", bound="Activity")
 F = TypeVar("F", bound=Callable[..., Any])

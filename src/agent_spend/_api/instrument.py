@@ -7,15 +7,14 @@ import wrapt
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from agent_spend._base.forks import between_forks
+from agent_spend._base.forks import between_forks, installed_version
 from agent_spend._base.guard import guarded, warn_once
-from agent_spend._base.imports import installed_version
 from agent_spend._contract.runtime import Runtime, Sdk
 from agent_spend._engine import lifecycle, sigterm
 from agent_spend._export import telemetry
 from agent_spend._pricing import price_file
 from agent_spend._sources.hooks import Patches, is_disabled
-from agent_spend._sources.orphans import recover_in_background
+from agent_spend._sources.recovery import recover_in_background
 from agent_spend._sources.registry import runtimes
 
 _RECOVER_AFTER_SECONDS = 1.0  # the program's own start comes first

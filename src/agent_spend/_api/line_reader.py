@@ -10,8 +10,8 @@ from agent_spend._base.forks import between_forks
 from agent_spend._base.guard import warn_once
 from agent_spend._contract.decoder import Decoder
 from agent_spend._contract.runtime import Launch
-from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._sources.channels import connect
+from agent_spend._export.telemetry import connect
+from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._sources.interrupter import Interrupter
 from agent_spend._sources.lines import Feed, give_hint
 from agent_spend._sources.registry import find_runtime, is_idle, make_plan

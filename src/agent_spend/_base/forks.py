@@ -1,4 +1,4 @@
-"""Keeps a fork apart from our imports and our set-up on other threads.
+"""Keeps a fork apart from our late imports and our set-up on other threads.
 
 A child inherits the lock of a module that another thread was importing, and hangs when it wants
 that module. This holds no lock itself, since an import can wait for another thread's.
@@ -7,8 +7,10 @@ that module. This holds no lock itself, since an import can wait for another thr
 import os
 import time
 from _thread import get_ident
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 WAIT_SECONDS = 5.0
 """The longest that a fork waits for one thing, and that anything waits for a fork."""
@@ -69,3 +71,28 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )
+
+
+def lazy_names(package: dict[str, Any], modules: Mapping[str, str]) -> Callable[[str], Any]:
+    """Return a `__getattr__` for a package's globals. `modules` lists each module's names."""
+    homes = {name: module for module, names in modules.items() for name in names.split()}
+
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+        with between_forks():
+            module = import_module(f"agent_spend.{homes[name]}")
+            package[name] = module if homes[name] == name else getattr(module, name)
+        return package[name]
+
+    return load
+
+
+@between_forks()
+def installed_version(distribution: str) -> str | None:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version(distribution)
+    except PackageNotFoundError:
+        return None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     from logging import Logger
+    from threading import Thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,3 +66,15 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
         return attempt(function, *args, **kwargs)
 
     return guard
+
+
+def in_background(job: Callable[[], object], name: str) -> "Thread | None":
+    """Run a guarded job on a daemon thread. Return None if Python is exiting and starts none."""
+    from threading import Thread
+
+    thread = Thread(target=guarded(job), name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread

@@ -58,26 +58,17 @@ def is_wanted(signal: Signal, env: Mapping[str, str]) -> bool:
 
 def protocol(signal: Signal, env: Mapping[str, str]) -> Literal["grpc", "http"]:
     """Return the protocol. The default is gRPC, as under `opentelemetry-instrument`."""
-    for variable in (
-        f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL",
-        "OTEL_EXPORTER_OTLP_PROTOCOL",
-    ):
-        match env.get(variable, "").strip().lower():
-            case "":
-                continue
-            case "grpc":
-                return "grpc"
-            case "http/protobuf":
-                return "http"
-            case other:
-                raise ValueError(f"{variable} is {other!r}; use grpc or http/protobuf")
-    return "grpc"
+    chosen = setting(signal, "PROTOCOL", env).lower()
+    if chosen not in ("", "grpc", "http/protobuf"):
+        variable = variable_for(signal, "PROTOCOL", env)
+        raise ValueError(f"{variable} is {chosen!r}; use grpc or http/protobuf")
+    return "http" if chosen == "http/protobuf" else "grpc"
 
 
 def variable_for(signal: Signal, name: str, env: Mapping[str, str]) -> str:
     """Name the variable that decides an OTLP setting: the signal's own, or else the shared one."""
     own = f"{PREFIX}{signal.upper()}_{name}"
-    return own if env.get(own) else PREFIX + name
+    return own if env.get(own, "").strip() else PREFIX + name
 
 
 def setting(signal: Signal, name: str, env: Mapping[str, str]) -> str:

@@ -1,16 +1,24 @@
-"""Checks values from outside. Whatever is missing, mistyped or absurd reads as None."""
+"""Checks values from outside, and limits how many are kept.
 
+Whatever is missing, mistyped or absurd reads as None.
+"""
+
+from collections import OrderedDict
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 Json = dict[str, Any]
 
 NANOS_PER_USD = 10**9
 """Money is a whole number of billionths of a dollar everywhere but in exported telemetry."""
 
+ROUNDING = 1000
+"""The nanodollars by which two floating-point sums of the same costs may differ."""
 MAX_USD = 1_000_000
 MAX_TOKENS = 10**10
 MAX_TEXT = 512
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 def obj(value: object) -> Json:
@@ -48,3 +56,17 @@ def usd(value: object) -> int | None:
 
 def dollars(nanos: int) -> float:
     return nanos / NANOS_PER_USD
+
+
+class Recent(OrderedDict[K, V]):
+    """Keeps the keys that were `put` last."""
+
+    def __init__(self, capacity: int = 1000) -> None:  # `pickle` calls it with no argument
+        super().__init__()
+        self._capacity = capacity
+
+    def put(self, key: K, value: V) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > self._capacity:
+            self.popitem(last=False)

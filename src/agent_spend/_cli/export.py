@@ -9,6 +9,7 @@ from typing import Any
 
 from agent_spend._base import otlp_settings as settings
 from agent_spend._base.guard import warn_once
+from agent_spend._base.ledger_location import locate
 from agent_spend._base.otlp_settings import Endpoint, Signal
 from agent_spend._engine import lifecycle
 from agent_spend._export import names, otlp, telemetry
@@ -45,7 +46,7 @@ class Export:
         """Try once more, briefly, and leave the rest in the ledger."""
         deadline = max(child_exited_at + _AFTER_CHILD_SECONDS, time.monotonic() + _LEAST_SECONDS)
         if lifecycle.deliver(deadline):
-            is_kept = os.environ.get("AGENT_SPEND_LEDGER", "").strip() != "memory"
+            is_kept = locate().kind != "memory"
             fate = "it is kept for a later run to deliver" if is_kept else "it is lost"
             warn_once("export", "%s; %s", self.problem(), fate)
 

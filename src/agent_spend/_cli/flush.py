@@ -17,9 +17,9 @@ from agent_spend._engine.output import NoOutput
 from agent_spend._export import telemetry
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Destination
-from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.posting import Wanted
 from agent_spend._ledger.store import UNDELIVERED, Store, StoreError
-from agent_spend._sources.orphans import recover_now
+from agent_spend._sources.recovery import recover_now
 
 _EXPORT_SECONDS = 20.0
 _TRIES = 3

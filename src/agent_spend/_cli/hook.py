@@ -15,12 +15,9 @@ from agent_spend._base.values import NANOS_PER_USD, Json, obj, text
 from agent_spend._cli.recorder import Recorder
 from agent_spend._contract.agent_settings import AgentSettings, Moment
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.preflight import configured_rules
 from agent_spend._ledger import open_store
-from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.billing import is_exempt
-from agent_spend._model.budget_matching import shares
-from agent_spend._model.budgets import Rule, Share
+from agent_spend._model.budgets import Rule, Share, is_exempt, shares
+from agent_spend._model.settings import configured_rules
 from agent_spend._sources import registry
 
 _FAR = 10 * NANOS_PER_USD
@@ -64,8 +61,7 @@ def budget_uses(
     """Reads the use of the budgets that a session falls under."""
     own, _ = labels.read_labels(os.environ.get(labels.SETTING, ""), str(event.get("cwd") or "."))
     wanted = list(shares(rules, runtime, session_id, tuple(own.items())))
-    with closing(Ledger(open_store())) as ledger:
-        return shared_budgets.read(ledger, wanted, admitting=admitting)
+    return shared_budgets.read_once(wanted, admitting=admitting)
 
 
 def _refusal(

@@ -13,15 +13,12 @@ from agent_spend._cli import ledger_reading, settings_file, tables
 from agent_spend._cli.setup.hooks import enforcement
 from agent_spend._cli.tables import Table, from_rows
 from agent_spend._cli.terminal import printable, write
-from agent_spend._engine.preflight import SETTING
 from agent_spend._engine.shared_budgets import use_in, wanted_for
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.store import OPEN, Store
 from agent_spend._ledger.totals import label_scope
-from agent_spend._model.billing import is_exempt
-from agent_spend._model.budget_matching import shares
-from agent_spend._model.budget_setting import read_budgets
-from agent_spend._model.budgets import Rule, Share
+from agent_spend._model.budgets import Rule, Share, is_exempt, shares
+from agent_spend._model.settings import BUDGETS_SETTING, read_budgets
 
 
 def main(argv: list[str]) -> int:
@@ -33,9 +30,9 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args(argv)
-    rules, mistakes = read_budgets(os.environ.get(SETTING, ""))
+    rules, mistakes = read_budgets(os.environ.get(BUDGETS_SETTING, ""))
     for mistake in mistakes:
-        print(f"{parser.prog}: {SETTING}: {printable(mistake)}", file=sys.stderr)
+        print(f"{parser.prog}: {BUDGETS_SETTING}: {printable(mistake)}", file=sys.stderr)
     sends, budgets, undelivered = ledger_reading.read(
         lambda store: [list(_sends(store)), list(_budgets(store, rules)), list(_undelivered(store))]
     )
@@ -48,7 +45,7 @@ def main(argv: list[str]) -> int:
     if hooks:
         head = ["your own sessions in", "when a budget is used up"]
         shell = "These budgets come from a variable. An agent that lacks it uses the settings file."
-        notes = [] if SETTING in settings_file.loaded else [shell]
+        notes = [] if BUDGETS_SETTING in settings_file.loaded else [shell]
         found.append(from_rows(2, head, *([it.runtime, it.effect] for it in hooks), notes=notes))
     if undelivered:
         found.append(_undelivered_table(undelivered))
@@ -62,7 +59,7 @@ def sends_table(store: Store) -> Table:
 
 def budget_tables(store: Store, most: int) -> list[Table]:
     """Returns the table of the budgets that are nearest to their limits, if there are budgets."""
-    uses = list(_budgets(store, read_budgets(os.environ.get(SETTING, ""))[0]))
+    uses = list(_budgets(store, read_budgets(os.environ.get(BUDGETS_SETTING, ""))[0]))
     uses.sort(key=lambda it: -(it["used_usd"] or 0) / it["limit_usd"] if it["limit_usd"] else -1)
     notes = [f"`agent-spend status` shows {len(uses) - most:,} more."] * (len(uses) > most)
     return [_budget_table(uses[:most])._replace(notes=notes)] if uses else []

@@ -11,11 +11,11 @@ from agent_spend._cli.hook import budget_uses, read_event
 from agent_spend._cli.recorder import Recorder
 from agent_spend._cli.tables import money
 from agent_spend._cli.terminal import printable, write
-from agent_spend._engine.preflight import configured_rules
 from agent_spend._ledger import open_store
-from agent_spend._ledger.page import Wanted
+from agent_spend._ledger.posting import Wanted
 from agent_spend._ledger.store import StoreError
 from agent_spend._ledger.totals import BILLINGS, BudgetScope
+from agent_spend._model.settings import configured_rules
 from agent_spend._sources import registry
 
 

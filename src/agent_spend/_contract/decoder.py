@@ -10,15 +10,15 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
 
     from agent_spend._base.values import Json
-    from agent_spend._model.events import Event, SendInfo, Started
+    from agent_spend._model.budgets import BudgetExceeded
+    from agent_spend._model.events import Ended, Event, SendInfo, Started
     from agent_spend._model.record import Outcome
-    from agent_spend._model.refusal import BudgetExceeded
     from agent_spend._model.totals import Session
     from agent_spend._model.usage import Report, Usage
 
@@ -193,3 +193,49 @@ class Channel(Protocol[D_co]):
 
     async def settled(self) -> None:
         """Do `wait` on asyncio or trio. Do not call it in a task that is being cancelled."""
+
+
+class SessionMeter(Decoder):
+    """Meters one session's prompts from the agent's own records, in place of its running total."""
+
+    def began(self, send: OpenSend) -> None:
+        raise NotImplementedError
+
+    async def poll(self) -> None:
+        """Report what is new in the records."""
+
+    async def ended(self, send: OpenSend, ended: Ended, goes_on: bool, total: int) -> None:
+        """Report the rest, and end the send. With `goes_on`, the agent may still be working.
+
+        `total` is the session's total that the agent gave during the prompt, or zero.
+        """
+        raise NotImplementedError
+
+
+class AgentProfile:
+    """Tells a protocol client, which can talk to many kinds of agent, how one kind differs from
+    what the protocol promises. By default it does not."""
+
+    total_restarts = True
+    """A running total that falls began again at zero."""
+    cannot_stop: str | None = None
+    """If its total comes only at a prompt's end: the reason to give the user."""
+
+    def __init__(self, version: str | None) -> None:
+        self.version = version
+
+    def fork_start(self) -> Literal["parent", "zero", "unknown"]:
+        """Say where the running total of a forked session starts."""
+        return "unknown"
+
+    def model(self, name: str) -> str:
+        """Return a model's own name, given the agent's name for it."""
+        return name
+
+    def is_outside_total(self, update: dict[str, Any]) -> bool:
+        """Say whether a progress message shows work that the running total leaves out."""
+        return False
+
+    def find_meter(self, session_id: str) -> Callable[[Host, str], SessionMeter] | None:
+        """Return what makes meters, if this session's records are here. It may read files."""
+        return None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent_spend._base.folders import has_changed, walk
-from agent_spend._base.recent import Recent
+from agent_spend._base.values import Recent
 from agent_spend._model.events import Ended, Location, SendInfo, Unmetered
 from agent_spend._model.usage import Report, Usage
 

@@ -17,15 +17,14 @@ from agent_spend._base.projects import working_folder
 from agent_spend._contract import decoder as decoding
 from agent_spend._contract.decoder import Decoder, Done, Exit
 from agent_spend._engine import lifecycle
-from agent_spend._engine.groups import NestedSums
 from agent_spend._engine.limits import Admission
 from agent_spend._engine.output import Output
-from agent_spend._engine.scope import scope_of
+from agent_spend._engine.scope import NestedSums, scope_of
 from agent_spend._engine.send import Send, new_id
 from agent_spend._engine.worker import Lane
+from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._model.events import Ended, Event, SendInfo, Started, Unmetered
 from agent_spend._model.record import Reason
-from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.totals import Session
 
 T = TypeVar("T")
@@ -85,9 +84,8 @@ class Channel(Lane, Generic[D]):
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
     ) -> None:
         """Count a send against its budgets, or raise `BudgetExceeded`. Zero `sends` only checks."""
-        if (
-            asked := self._ask(runtime, session_id, refusable=refusable, sends=sends)
-        ) and refusable:
+        asked = self._ask(runtime, session_id, refusable=refusable, sends=sends)
+        if asked and refusable:
             self.engine.worker.wait_fully(Lane())
             asked.raise_refusal()
 
@@ -138,12 +136,16 @@ class Channel(Lane, Generic[D]):
         nested: NestedSums | None,
     ) -> Send:
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
-        send = Send(started, get_current(), self._output(), self.engine.recorder.changed, self)
+        send = self._new_send(started, get_current())
         send.nested = nested
-        send.start_span()
         if (notice := Notice(runtime, session_id, started.started_ns)).is_posted:
             self.post(self.engine.notices.__setitem__, send, notice)
         self.post(self._enter, send, SendInfo(session_id, project=working_folder()))
+        return send
+
+    def _new_send(self, started: Started, parent: Context) -> Send:
+        send = Send(started, parent, self._output(), self.engine.recorder.changed, self)
+        send.start_span()
         return send
 
     # For the decoder
@@ -162,14 +164,7 @@ class Channel(Lane, Generic[D]):
         if isinstance(after, Send):
             parent = after.context if as_child else after.parent
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
-        send = Send(
-            started._replace(unprompted=True),
-            parent,
-            self._output(),
-            self.engine.recorder.changed,
-            self,
-        )
-        send.start_span()
+        send = self._new_send(started._replace(unprompted=True), parent)
         known = self._latest.info if self._latest else SendInfo(project=working_folder())
         self._enter(send, SendInfo(session_id, project=known.project, branch=known.branch))
         return send

@@ -7,14 +7,13 @@ from typing import NamedTuple, Protocol, TypeVar
 from agent_spend._base.guard import attempt, guarded
 from agent_spend._base.notices import Notice
 from agent_spend._contract.decoder import Exit
-from agent_spend._engine.groups import PhaseSums
 from agent_spend._engine.limits import Limits
 from agent_spend._engine.output import Output
 from agent_spend._engine.recorder import Recorder
+from agent_spend._engine.scope import PhaseSums
 from agent_spend._engine.send import Send
-from agent_spend._engine.waiting import PATIENCE_SECONDS
-from agent_spend._engine.worker import Lane, Worker
-from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._engine.worker import PATIENCE_SECONDS, Lane, Worker
+from agent_spend._model.budgets import BudgetExceeded
 
 T = TypeVar("T")
 
@@ -76,8 +75,7 @@ class Engine:
     def call(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
         """Run a job on the worker, and return its result. Return None if the time runs out."""
         results: list[T] = []
-        self.worker.post(lane := Lane(), lambda: results.append(job()))
-        self.worker.wait_fully(lane, seconds)
+        self.worker.run(lambda: results.append(job()), seconds)
         return results[0] if results else None
 
     def confirm(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
@@ -89,8 +87,7 @@ class Engine:
 
     def catch_up(self) -> None:
         """Wait for all that has been posted, also in lanes that are reading files."""
-        self.worker.post(lane := Lane(), lambda: self.worker.after(self.worker.paused))
-        self.worker.wait_fully(lane)
+        self.worker.run(lambda: self.worker.after(self.worker.paused))
 
     def flush_exports(self, deadline: float | None = None, *, last: bool = False) -> int:
         """Export everything now. Return the number of sends that have not arrived.

@@ -134,8 +134,7 @@ def _end_first_at_exit() -> None:
 def _at_exit() -> None:
     if (found := _process.engine) is not None and not _process.flushed:
         if found.at_exit is not None:
-            found.worker.post(lane := Lane(), found.at_exit)
-            found.worker.wait_fully(lane)
+            found.worker.run(found.at_exit)
         end_open()
 
 

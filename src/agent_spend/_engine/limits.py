@@ -10,11 +10,9 @@ from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.scope import Scope
 from agent_spend._engine.send import Send
 from agent_spend._engine.shared_budgets import Use
-from agent_spend._model import billing
-from agent_spend._model.budget_matching import shares
-from agent_spend._model.budgets import Rule, Share
+from agent_spend._model.budgets import BudgetExceeded, Rule, Share, is_exempt, shares
 from agent_spend._model.record import Billing, Record
-from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._model.settings import configured_billing
 
 _IDLE_AT_ONCE = 50
 """Sends that have not changed take turns, so that a check costs the same however many are open."""
@@ -80,7 +78,7 @@ class Limits:
         """Counts a new send against every budget, or refuses it and counts it in none."""
         refusal = shared_budgets.refusal(uses, self._warned) if asked.refusable else None
         for budget in asked.scope.block_budgets if asked.refusable else ():
-            refusal = refusal or budget.refusal(billing.configured())
+            refusal = refusal or budget.refusal(configured_billing())
         if refusal is None:
             for budget in asked.scope.block_budgets:
                 budget.sends += asked.sends
@@ -116,7 +114,7 @@ def _billing(send: Send) -> Billing | None:
 
 
 def _stops(rule: Rule, send: Send) -> bool:
-    return rule.stop and not billing.is_exempt(_billing(send), rule.charged_only)
+    return rule.stop and not is_exempt(_billing(send), rule.charged_only)
 
 
 def _own_limits(send: Send) -> Iterator[BudgetExceeded]:

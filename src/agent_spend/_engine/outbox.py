@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from agent_spend._base.guard import attempt, warn_once
-from agent_spend._engine.groups import PhaseSums
 from agent_spend._engine.output import Output
+from agent_spend._engine.scope import PhaseSums
 from agent_spend._engine.send import Send
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import Counted, Exported

@@ -13,7 +13,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from agent_spend._base.guard import attempt
-from agent_spend._base.recent import Recent
+from agent_spend._base.values import Recent
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.outbox import Outbox
 from agent_spend._engine.output import Output

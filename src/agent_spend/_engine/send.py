@@ -3,23 +3,19 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from opentelemetry import trace
-from opentelemetry.context import Context, attach
+from opentelemetry.context import Context
 
-from agent_spend._base.finalisers import restore
 from agent_spend._base.guard import attempt, warn_once
 from agent_spend._base.projects import checkout_of
 from agent_spend._base.values import text
-from agent_spend._engine.groups import NestedSums
 from agent_spend._engine.output import NoOutput, Output, RequestSpans
-from agent_spend._engine.scope import scope_of
+from agent_spend._engine.scope import NestedSums, attached, scope_of
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import Account, is_watched
-from agent_spend._model import billing
-from agent_spend._model.budget_matching import shares
-from agent_spend._model.budgets import Share
+from agent_spend._model.budgets import BudgetExceeded, Share, shares
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import (
     Charge,
@@ -33,11 +29,11 @@ from agent_spend._model.events import (
     Trace,
 )
 from agent_spend._model.record import Record
-from agent_spend._model.refusal import BudgetExceeded
 from agent_spend._model.send_events import SendEvents
+from agent_spend._model.settings import configured_billing
 from agent_spend._model.tally import is_about_cost
 from agent_spend._model.usage import Report, Usage, charge_of, check, events_of, id_text
-from agent_spend._pricing.charges import priced, priced_total
+from agent_spend._pricing.prices import priced, priced_total
 
 
 def new_id() -> str:
@@ -96,7 +92,7 @@ class Send:
             phase=phases[-1].name if phases else None,
             labels=self.scope.labels,
             origin=self.scope.origin,
-            billing=billing.configured(),
+            billing=configured_billing(),
         )
         self.span = attempt(self.output.start_span, started, self.parent) or trace.INVALID_SPAN
         own = self.span.get_span_context()
@@ -137,13 +133,8 @@ class Send:
     def context(self) -> Context:
         return trace.set_span_in_context(self.span, self.parent)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        token = attach(self.context)
-        try:
-            yield
-        finally:
-            restore(token)
+    def current(self) -> AbstractContextManager[None]:
+        return attached(self.context)
 
     @property
     def can_be_stopped(self) -> bool:

@@ -1,15 +1,17 @@
 """Checks shared budgets against the ledger's totals, which every process adds to."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
 from agent_spend._base.guard import logger, warn_once
 from agent_spend._base.values import dollars
+from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Account
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._ledger.page import Page, Unpriced, Wanted
+from agent_spend._ledger.posting import Page, Unpriced, Wanted
 from agent_spend._ledger.totals import (
     BILLINGS,
     BudgetScope,
@@ -18,9 +20,15 @@ from agent_spend._ledger.totals import (
     label_scope,
     session_account,
 )
-from agent_spend._model import billing
-from agent_spend._model.budgets import Share, assumed_account, key_account, money
-from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._model.budgets import (
+    BudgetExceeded,
+    Share,
+    assumed_account,
+    is_exempt,
+    key_account,
+    money,
+)
+from agent_spend._model.settings import configured_billing
 
 _MAX_WARNED = 10_000
 
@@ -76,6 +84,12 @@ def read(ledger: Ledger, shares: Sequence[Share], *, admitting: bool = False) ->
     return [use_in(page, share, certain=certain) for share in shares]
 
 
+def read_once(shares: Sequence[Share], *, admitting: bool) -> list[Use]:
+    """Open the ledger, `read` and close it, for a command that has no engine."""
+    with closing(Ledger(open_store())) as ledger:
+        return read(ledger, shares, admitting=admitting)
+
+
 def after(ledger: Ledger, shares: Sequence[Share]) -> list[Use]:
     """Returns the use of the budgets that a send has just added to, without asking the store."""
     page = ledger.last_known(wanted_for(shares)) if shares else Page()
@@ -112,7 +126,7 @@ def refusal(uses: Iterable[Use], warned: Warned) -> BudgetExceeded | None:
     """
     for use in uses:
         rule = use.share.rule
-        if rule.charged_only and billing.is_exempt(billing.configured(), rule.charged_only):
+        if rule.charged_only and is_exempt(configured_billing(), rule.charged_only):
             continue
         is_strict = rule.fail_closed and not rule.warn_only
         if use.is_used_up:
@@ -149,7 +163,7 @@ def _start(share: Share) -> int:
 def _cells(share: Share, start: int) -> list[Cell]:
     rule, assumed = share.rule, _assumed(share)
     scopes = [_scope(share), *([account_scope(assumed.name)] if assumed else ())]
-    kinds = [kind for kind in BILLINGS if not billing.is_exempt(kind, rule.charged_only)]
+    kinds = [kind for kind in BILLINGS if not is_exempt(kind, rule.charged_only)]
     return [cell for it in scopes for kind in kinds for cell in it.cells(rule.per, start, kind)]
 
 

@@ -7,16 +7,15 @@ The URL is a secret, so no message may hold it, nor the text of a library's erro
 import json
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from agent_spend._base.guard import warn_once
+from agent_spend._base.guard import in_background, warn_once
 from agent_spend._base.labels import unquoted, user_name
-from agent_spend._base.recent import Recent
+from agent_spend._base.values import Recent
 from agent_spend._engine import shared_budgets
 from agent_spend._engine.shared_budgets import Use
 from agent_spend._engine.writer import LedgerWriter
@@ -105,7 +104,12 @@ class Webhook:
             if not store.is_first(alert.markers[0], _CLAIM_SECONDS):
                 return True
             answer = alert.answer = list[str | None]()
-            _in_thread(lambda: answer.append(post(configured_url(), alert.text)))
+
+            def job() -> None:
+                answer.append(post(configured_url(), alert.text))
+
+            if not in_background(job, "agent-spend-webhook"):
+                job()
         if not alert.answer:
             return False
         if (problem := alert.answer[0]) is None:
@@ -131,13 +135,6 @@ def url_mistake(url: str) -> str | None:
         if not url or (parts.hostname and parts.port != 0 and not re.search(r"\s", url)):
             return None
     return "it is not a URL"
-
-
-def _in_thread(job: Callable[[], None]) -> None:
-    try:
-        threading.Thread(target=job, name="agent-spend-webhook", daemon=True).start()
-    except RuntimeError:  # from Python 3.12 on, no thread starts during exit
-        job()
 
 
 def post(url: str, text: str) -> str | None:

@@ -7,6 +7,7 @@ gevent can replace threads and locks at any time, even after the worker has star
 here waits on a lock that was made earlier, or on a C queue: that would freeze every greenlet.
 """
 
+import sys
 import threading
 import time
 from collections import deque
@@ -17,9 +18,10 @@ from types import CoroutineType
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from agent_spend._base.finalisers import in_collection
-from agent_spend._base.guard import attempt, log_fault
-from agent_spend._engine.waiting import PATIENCE_SECONDS, Ticket, held_lock, on_event_loop
+from agent_spend._base.guard import attempt, in_background, log_fault
 
+PATIENCE_SECONDS = 10.0
+"""The longest that anyone waits. The work is still done, only later."""
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 _Job = tuple[Callable[..., object], tuple[object, ...]]
@@ -32,6 +34,82 @@ _LOOP_SECONDS = 0.005
 _MAX_READ_THREADS = 16
 
 _on_worker = ContextVar("agent_spend.on_worker", default=False)  # gevent changes a thread's id
+
+
+class Ticket:
+    """Tells one caller that the worker has done, and recorded, all the jobs ahead of it.
+
+    A thread blocks on it, and a task on asyncio or trio awaits it.
+    """
+
+    def __init__(self) -> None:
+        self.done = False
+        self._wake: Callable[[], object] | None = None
+
+    def resolve(self) -> None:
+        self.done = True
+        if self._wake is not None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._wake()
+
+    def block(self, seconds: float) -> bool:
+        lock = held_lock()
+        self._wake = lock.release
+        return self.done or lock.acquire(timeout=seconds)
+
+    async def sleep(self) -> None:
+        if (loop := _asyncio_loop()) is not None:
+            await self._on_asyncio(loop)
+        elif _in_trio():
+            await self._on_trio(sys.modules["trio"])
+        else:
+            self.block(PATIENCE_SECONDS)
+
+    async def _on_asyncio(self, loop: Any) -> None:
+        future = loop.create_future()
+
+        def finish() -> None:
+            if not future.done():
+                future.set_result(None)
+
+        self._wake = lambda: loop.call_soon_threadsafe(finish)
+        timer = loop.call_later(PATIENCE_SECONDS, finish)
+        try:
+            if not self.done:
+                await future
+        finally:
+            timer.cancel()
+
+    async def _on_trio(self, trio: Any) -> None:
+        event, token = trio.Event(), trio.lowlevel.current_trio_token()
+        self._wake = lambda: token.run_sync_soon(event.set)
+        with trio.move_on_after(PATIENCE_SECONDS) as scope:
+            scope.shield = True  # a cancellation here would lose the caller's result
+            if not self.done:
+                await event.wait()
+
+
+def held_lock() -> threading.Lock:
+    """Return a new lock to sleep on. Any thread can wake the sleeper by releasing it."""
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
+def on_event_loop() -> bool:
+    return _asyncio_loop() is not None or _in_trio()
+
+
+def _asyncio_loop() -> Any:
+    with suppress(KeyError, AttributeError, RuntimeError):
+        return sys.modules["asyncio"].get_running_loop()
+    return None
+
+
+def _in_trio() -> bool:
+    with suppress(KeyError, AttributeError, RuntimeError):
+        return sys.modules["trio"].lowlevel.current_task() is not None
+    return False
 
 
 class Lane:
@@ -82,10 +160,9 @@ class _ReadThreads:
 
     def _add_thread(self) -> None:
         if self._threads < _MAX_READ_THREADS:
-            try:
-                threading.Thread(target=self._work, name="agent-spend-files", daemon=True).start()
+            if in_background(self._work, "agent-spend-files"):
                 self._threads += 1
-            except RuntimeError:  # from Python 3.12 on, no thread starts during exit
+            else:
                 self._run_tasks()
 
     def _run_tasks(self) -> None:
@@ -121,10 +198,8 @@ class Worker:
         """Set once it takes no more jobs, as in a forked child, which has a worker of its own."""
 
     def start(self) -> None:
-        try:
-            threading.Thread(target=self._work, name="agent-spend", daemon=True).start()
-        except RuntimeError:  # Python 3.12 during exit: `_block` does the work instead
-            self._has_no_thread = True
+        """Start the thread. If that is refused, as during exit, those who wait do the work."""
+        self._has_no_thread = not in_background(self._work, "agent-spend")
 
     # For any thread
 
@@ -158,6 +233,11 @@ class Worker:
     def wait_fully(self, lane: Lane, seconds: float = PATIENCE_SECONDS) -> bool:
         """Wait for the lane, even on an event loop. Return False if the time ran out."""
         return self._block(self.ticket(lane), seconds)
+
+    def run(self, job: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
+        """Post a job, and wait for it."""
+        self.post(lane := Lane(), job)
+        self.wait_fully(lane, seconds)
 
     async def settled(self, lane: Lane) -> None:
         if self._may_wait():

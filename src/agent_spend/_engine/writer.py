@@ -25,10 +25,9 @@ from agent_spend._model.events import (
     SessionTotal,
     Started,
 )
-from agent_spend._model.parts import parts_of
 from agent_spend._model.record import UNKNOWN_MODEL, Record, Tokens, split
 from agent_spend._model.send_events import write_notes
-from agent_spend._model.tally import Tally, less_nested, tally
+from agent_spend._model.tally import Tally, less_nested, parts_of, tally
 from agent_spend._model.totals import Session, Settlement, settle
 
 

@@ -10,7 +10,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanContext, SpanKind, StatusCode, TraceFlags, Tracer
 
 from agent_spend._base.values import dollars
-from agent_spend._engine.groups import PhaseSums
+from agent_spend._engine.scope import PhaseSums
 from agent_spend._export import names, settings
 from agent_spend._model.events import Started
 from agent_spend._model.record import Record

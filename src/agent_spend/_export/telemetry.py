@@ -7,9 +7,9 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import finalize
 
 from opentelemetry import trace
@@ -18,8 +18,12 @@ from opentelemetry.metrics import MeterProvider, NoOpMeter, NoOpMeterProvider, g
 from opentelemetry.trace import NoOpTracer, ProxyTracer, Span, Tracer, TracerProvider
 
 from agent_spend._base.forks import between_forks
-from agent_spend._base.guard import attempt
+from agent_spend._base.guard import attempt, in_background
 from agent_spend._base.otlp_settings import address_of
+from agent_spend._contract.decoder import Decoder, Host
+from agent_spend._engine import lifecycle
+from agent_spend._engine.channel import Channel
+from agent_spend._engine.engine import Engine
 from agent_spend._engine.output import NoOutput, Output
 from agent_spend._export import child_spans, names, sdk_state, settings, spans, tracking
 from agent_spend._export.child_spans import Children, RateLimit, RequestSpans
@@ -30,6 +34,8 @@ from agent_spend._model.counting import Progress
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Record
 from agent_spend._version import __version__
+
+D = TypeVar("D", bound=Decoder)
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 16.0
 
@@ -216,7 +222,7 @@ class Telemetry:
             self._export_recovered(recovered)
 
         # On threads, so that the time limit holds against a collector that hangs.
-        threads = [tracking.in_background(job) for job in (flush_spans, flush_metrics)]
+        threads = [in_background(job, "agent-spend-export") for job in (flush_spans, flush_metrics)]
         for thread in filter(None, threads):
             thread.join(max(0, deadline - time.monotonic()))
         if last and (tracker := route.metrics) is not None:
@@ -301,6 +307,15 @@ if hasattr(os, "register_at_fork"):
 def current() -> Telemetry:
     """Return what new sends export to: the providers given to `use`, else the global ones."""
     return _process.replacement or _process.current or use(None, None)
+
+
+def engine() -> Engine:
+    """Return this process's engine, which exports to the providers in use."""
+    return lifecycle.engine(current)
+
+
+def connect(make: Callable[[Host], D]) -> Channel[D]:
+    return Channel(make, current)
 
 
 @contextmanager

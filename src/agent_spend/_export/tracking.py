@@ -6,12 +6,11 @@ It also keeps our spans until they have arrived, so that lost ones can be sent a
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary, WeakSet
 
-from agent_spend._base.guard import attempt, guarded, warn_once
+from agent_spend._base.guard import attempt, in_background, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
 from agent_spend._engine.outbox import Collected, Outbox, span_delay
@@ -66,7 +65,7 @@ class Tracker:
 
     def retry(self, job: Callable[[], None]) -> None:
         if self.is_running and not (self.retrying and self.retrying.is_alive()):
-            self.retrying = in_background(job)
+            self.retrying = in_background(job, "agent-spend-export")
 
     def wait_for_answers(self) -> None:
         while any(time.monotonic() < due for due in list(self._answer_due.values())):
@@ -99,14 +98,6 @@ class Tracker:
             return self._shut_down(*args, **options)
         finally:
             _report(Outbox.close_if_done)
-
-
-def in_background(job: Callable[[], None]) -> threading.Thread | None:
-    thread = threading.Thread(target=guarded(job), name="agent-spend-export", daemon=True)
-    with suppress(RuntimeError):  # from Python 3.12 on, no thread starts during exit
-        thread.start()
-        return thread
-    return None
 
 
 def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:

@@ -11,13 +11,19 @@ from itertools import islice
 from typing import TypeVar
 
 from agent_spend._base.guard import warn_once
-from agent_spend._base.recent import Recent
+from agent_spend._base.values import ROUNDING, Recent
 from agent_spend._ledger.entries import Closing, Counted, Entry, Exported, Open, Receipt
-from agent_spend._ledger.page import Changes, Page, StoredSend, Wanted
-from agent_spend._ledger.posting import Posting, wanted_by, without_future_time
+from agent_spend._ledger.posting import (
+    Changes,
+    Page,
+    Posting,
+    StoredSend,
+    Wanted,
+    wanted_by,
+    without_future_time,
+)
 from agent_spend._ledger.totals import FULL, Cell, Figures, Sums
 from agent_spend._model.events import Numbered
-from agent_spend._model.tally import ROUNDING
 from agent_spend._model.totals import Claim, Session, SessionKey, Settlement
 
 K = TypeVar("K", bound=Hashable)

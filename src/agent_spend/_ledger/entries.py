@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from agent_spend._model.budgets import Period
 from agent_spend._model.events import Numbered
-from agent_spend._model.parts import Part, with_cost
 from agent_spend._model.record import Billing, Labels, Outcome, Reason
+from agent_spend._model.tally import Part, with_cost
 from agent_spend._model.totals import Claim, Session, SessionKey, Settlement
 
 WATCHED = "watch-"

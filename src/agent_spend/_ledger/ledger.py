@@ -13,8 +13,7 @@ from agent_spend._base.guard import logger, warn_once
 from agent_spend._ledger import retention, retries, store
 from agent_spend._ledger.backlog import Backlog, Cache
 from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, WrittenLate
-from agent_spend._ledger.page import Page, StoredSend, Wanted
-from agent_spend._ledger.posting import Posting, is_urgent, wanted_by
+from agent_spend._ledger.posting import Page, Posting, StoredSend, Wanted, is_urgent, wanted_by
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
 from agent_spend._ledger.totals import Figures
 from agent_spend._model.budgets import money

@@ -20,15 +20,15 @@ from typing import Any
 
 from agent_spend._ledger import redis, retention, sqlite, store
 from agent_spend._ledger.entries import Account, Row, is_watched
-from agent_spend._ledger.page import Changes, StoredSend, hooked_key
+from agent_spend._ledger.posting import Changes, StoredSend, hooked_key
 from agent_spend._ledger.redis_server import TAG, Command, RedisServer
 from agent_spend._ledger.store import Address, StoreBusyError, StoreError, Writes
 from agent_spend._ledger.totals import Figures, account_cell
 from agent_spend._model.budgets import Period, assumed_account, key_account
 from agent_spend._model.encoding import decode, digest, encode, storable
 from agent_spend._model.events import Charge
-from agent_spend._model.parts import Part
 from agent_spend._model.record import Tokens
+from agent_spend._model.tally import Part
 from agent_spend._model.totals import Session, SessionKey, Settlement
 
 _AT_ONCE = 200

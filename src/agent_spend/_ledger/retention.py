@@ -15,8 +15,7 @@ from agent_spend._base.guard import logger, warn_once
 from agent_spend._base.labels import unquoted
 from agent_spend._ledger import store as layout
 from agent_spend._ledger.entries import Waiting
-from agent_spend._ledger.page import Page, Wanted
-from agent_spend._ledger.posting import Posting
+from agent_spend._ledger.posting import Page, Posting, Wanted
 from agent_spend._ledger.store import Found, Store, Writes
 from agent_spend._model.budgets import money
 from agent_spend._model.encoding import decode, encode

@@ -8,7 +8,7 @@ from contextlib import suppress
 from threading import Event, Thread
 from typing import NamedTuple, TypeVar
 
-from agent_spend._base.guard import warn_once
+from agent_spend._base.guard import in_background, warn_once
 from agent_spend._ledger.store import Store, StoreBusyError, StoreError
 
 T = TypeVar("T")
@@ -98,9 +98,7 @@ class Retries:
             return False
         self._retry_at = time.monotonic() + RETRY_SECONDS
         if self._store.remote:
-            self._probe = Thread(target=self._probe_server, name="agent-spend-probe", daemon=True)
-            with suppress(RuntimeError):  # no new threads while the interpreter exits
-                self._probe.start()
+            self._probe = in_background(self._probe_server, "agent-spend-probe")
         return not self._store.remote
 
     def _probe_server(self) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from agent_spend._ledger.entries import Destination, Open, Row, Waiting, is_watched
-from agent_spend._ledger.page import Changes, Page, StoredSend, Unpriced, Wanted
+from agent_spend._ledger.posting import Changes, Page, StoredSend, Unpriced, Wanted
 from agent_spend._ledger.totals import Cell, Series, Sums, series_id
 from agent_spend._model.encoding import decode, digest, encode, storable
 from agent_spend._model.events import Charge, Numbered

@@ -19,8 +19,8 @@ from typing import Literal, NamedTuple
 from agent_spend._ledger.entries import Account, Row
 from agent_spend._model.budgets import Period, month_start
 from agent_spend._model.encoding import digest, storable
-from agent_spend._model.parts import whole
 from agent_spend._model.record import Billing, Labels
+from agent_spend._model.tally import whole
 
 Level = Literal["quarter", "day", "month", "ever"]
 Cell = tuple[str, str]

@@ -33,7 +33,7 @@ Billing = Literal["api", "subscription"]
 Labels = tuple[tuple[str, str], ...]
 """The user's labels, sorted by key."""
 
-UNKNOWN_MODEL = "unknown"
+UNKNOWN_MODEL = UNKNOWN_BILLING = "unknown"
 
 
 class Tokens(NamedTuple):

@@ -23,8 +23,8 @@ from agent_spend._model.events import (
     Trace,
     Unmetered,
 )
-from agent_spend._model.parts import QUARTER_HOUR_NS
 from agent_spend._model.record import Tokens
+from agent_spend._model.tally import QUARTER_HOUR_NS
 from agent_spend._model.totals import MAX_SEND_COST
 
 _PLACE = attrgetter("place")

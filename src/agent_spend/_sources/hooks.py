@@ -1,15 +1,46 @@
-"""Puts a runtime's hooks into its SDK, all or none, and takes them out again."""
+"""Wraps functions. It puts a runtime's hooks into its SDK, all or none, and takes them out."""
 
+import copy
 import inspect
 import os
+import pkgutil
 import re
 from importlib import import_module
-from typing import Any
+from typing import Any, SupportsIndex
 
-from agent_spend._base.wrappers import Wrapper
+import wrapt
+
 from agent_spend._contract.runtime import Hook, Sdk
 
 DISABLE = "AGENT_SPEND_DISABLE"
+
+
+def _reduce(wrapper: Any, protocol: SupportsIndex) -> Any:
+    function = wrapper.__wrapped__
+    if inspect.isfunction(function):
+        return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
+    return function.__reduce_ex__(protocol)
+
+
+def _deepcopy(wrapper: Any, memo: dict[int, Any]) -> Any:
+    if inspect.ismethod(method := wrapper.__wrapped__):
+        return getattr(copy.deepcopy(method.__self__, memo), method.__name__)
+    return wrapper
+
+
+def _copy(wrapper: Any) -> Any:
+    return wrapper
+
+
+class _BoundWrapper(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    __reduce_ex__, __deepcopy__, __copy__ = _reduce, _deepcopy, _copy
+
+
+class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """Wraps a function, and can be pickled and copied as that function could."""
+
+    __reduce_ex__, __deepcopy__, __copy__ = _reduce, _deepcopy, _copy
+    __bound_function_wrapper__ = _BoundWrapper
 
 
 def disabled_names() -> set[str]:

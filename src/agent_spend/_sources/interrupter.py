@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from agent_spend._base.processes import is_alive
-from agent_spend._model.refusal import BudgetExceeded
+from agent_spend._model.budgets import BudgetExceeded
 
 if TYPE_CHECKING:
     import psutil

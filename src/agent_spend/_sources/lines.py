@@ -2,20 +2,64 @@
 
 import json
 import threading
+from collections.abc import Callable
 
-from opentelemetry.context import attach, get_current
+from opentelemetry.context import get_current
 
-from agent_spend._base.finalisers import in_collection, restore
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.values import Json
-from agent_spend._contract.runtime import Plan
-from agent_spend._engine.scope import scope_of, with_scope
-from agent_spend._model.refusal import BudgetExceeded
-from agent_spend._sources.channels import DecodedLines
+from agent_spend._contract.decoder import Exit, Host, LineDecoder
+from agent_spend._contract.runtime import Launch, Plan
+from agent_spend._engine.scope import attached, scope_of, with_scope
+from agent_spend._export.telemetry import connect
+from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._sources.interrupter import Interrupter
 from agent_spend._sources.registry import MAX_LINE
 
 _PADDING = b" \t\r\n\xef\xbb\xbf"  # white space, and a byte order mark
+
+
+class DecodedLines:
+    """Passes a CLI's lines on to a decoder on the worker. It is a `Reader`."""
+
+    def __init__(
+        self,
+        runtime: str,
+        make: Callable[[Host], LineDecoder],
+        launch: Launch,
+        session_id: str | None,
+        agent_name: str | None,
+        is_prompt: Callable[[Json], bool] | None,
+    ) -> None:
+        self._runtime, self._session_id, self._agent_name = runtime, session_id, agent_name
+        self._is_prompt = is_prompt
+        self.channel = connect(make)
+        if is_prompt is None:
+            self._begin(None, launch.started_ns)
+
+    def sent(self, message: Json, at_ns: int) -> None:
+        if self._is_prompt is not None and self._is_prompt(message):
+            self._begin(message, at_ns)
+
+    def received(self, message: Json, at_ns: int) -> None:
+        self.channel.offer(self.channel.decoder.received, message, at_ns)
+
+    def skipped(self) -> None:
+        self.channel.offer(self.channel.decoder.skipped)
+
+    def close(self, exit_code: int | None, at_ns: int) -> None:
+        self.channel.close(Exit("died", None, exit_code, at_ns))
+
+    def _begin(self, prompt: Json | None, at_ns: int) -> None:
+        """Begin a send. A launch cannot be refused here, because its process is running."""
+        send = self.channel.begin(
+            self._runtime,
+            self.channel.session_id or self._session_id,
+            agent_name=self._agent_name,
+            started_ns=at_ns,
+            refusable=prompt is not None,
+        )
+        self.channel.post(self.channel.decoder.prompted, send, prompt, at_ns)
 
 
 class Splitter:
@@ -101,9 +145,8 @@ class Feed:
         self._context = with_scope(get_current(), scope)
         self._lock, self._documents = threading.RLock(), _Documents()
         self._reads_input = plan is not None and plan.reads_input
-        token = attach(self._context)
-        self._reader = guarded(plan.reader)() if plan else None
-        restore(token)
+        with attached(self._context):
+            self._reader = guarded(plan.reader)() if plan else None
         self._channel = self._reader.channel if isinstance(self._reader, DecodedLines) else None
 
     def output(self, line: bytes | None, at_ns: int) -> None:
@@ -134,15 +177,10 @@ class Feed:
 
     @guarded
     def _tell(self, event: str, *args: object) -> BudgetExceeded | None:
-        with self._lock:
-            # A generator that holds a `LineReader` can be closed by the garbage collector.
-            token = None if in_collection() else attach(self._context)
+        with self._lock, attached(self._context):
             try:
                 if self._reader is not None:
                     getattr(self._reader, event)(*args)
             except BudgetExceeded as refusal:
                 return refusal
-            finally:
-                if token is not None:
-                    restore(token)
         return None

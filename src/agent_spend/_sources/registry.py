@@ -11,8 +11,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from agent_spend._base.forks import between_forks
-from agent_spend._contract.runtime import Launch, Plan, Runtime
-from agent_spend._contract.wrapped import own_command
+from agent_spend._contract.runtime import Launch, Plan, Runtime, own_command
 
 if TYPE_CHECKING:
     from agent_spend._contract.files import SessionFiles

@@ -7,9 +7,18 @@ General helpers are in `agent_spend.plugin.tools`.
 from typing import TYPE_CHECKING
 
 from agent_spend._base.folders import home_folder
-from agent_spend._base.imports import lazy_names
-from agent_spend._contract.decoder import Channel, Decoder, Done, Exit, Host, LineDecoder, OpenSend
-from agent_spend._contract.profile import AgentProfile, SessionMeter
+from agent_spend._base.forks import lazy_names
+from agent_spend._contract.decoder import (
+    AgentProfile,
+    Channel,
+    Decoder,
+    Done,
+    Exit,
+    Host,
+    LineDecoder,
+    OpenSend,
+    SessionMeter,
+)
 from agent_spend._contract.runtime import Hook, Launch, Library, Plan, Reader, Runtime, Sdk, lazy
 from agent_spend.plugin.send import Send, agent_profile, connect, decoder_plan, find_runtime
 
@@ -28,9 +37,9 @@ if TYPE_CHECKING:
         Subagent,
         Turn,
     )
+    from agent_spend._model.budgets import BudgetExceeded
     from agent_spend._model.events import Ended, Location, SendInfo, SessionTotal, Unmetered
     from agent_spend._model.record import Billing, Outcome, Reason, Tokens
-    from agent_spend._model.refusal import BudgetExceeded
     from agent_spend._model.usage import FREE, Report, Usage
 
 __all__ = [
@@ -54,7 +63,7 @@ if not TYPE_CHECKING:
             " Subagent Turn",
             "_model.events": "Ended Location SendInfo SessionTotal Unmetered",
             "_model.record": "Billing Outcome Reason Tokens",
-            "_model.refusal": "BudgetExceeded",
+            "_model.budgets": "BudgetExceeded",
             "_model.usage": "FREE Report Usage",
         },
     )

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from agent_spend._base.forks import between_forks
-from agent_spend._contract.decoder import Channel, Decoder, Host, LineDecoder
-from agent_spend._contract.profile import AgentProfile
+from agent_spend._contract.decoder import AgentProfile, Channel, Decoder, Host, LineDecoder
 from agent_spend._contract.runtime import Launch, Plan, Reader, Runtime
 
 if TYPE_CHECKING:
@@ -37,12 +36,12 @@ class Send:
 
             from agent_spend._api.adapters import AdapterSend
             from agent_spend._base.labels import check_name
+            from agent_spend._export import telemetry
             from agent_spend._model.usage import id_text
-            from agent_spend._sources import channels
 
         if not isinstance(session_id, str | UUID | int | None):
             raise TypeError(f"session_id must be a string, not {type(session_id).__name__}")
-        named, channel = id_text(session_id), channels.connect(lambda _: Decoder())
+        named, channel = id_text(session_id), telemetry.connect(lambda _: Decoder())
         send = channel.begin(
             check_name("runtime", runtime),
             named,
@@ -77,9 +76,9 @@ class Send:
 def connect(make: Callable[[Host], D]) -> Channel[D]:
     """Open a channel to a new decoder. `make` is called at once, so it must read no file."""
     with between_forks():
-        from agent_spend._sources import channels
+        from agent_spend._export import telemetry
 
-    return channels.connect(make)
+    return telemetry.connect(make)
 
 
 def decoder_plan(
@@ -97,7 +96,7 @@ def decoder_plan(
     """
 
     def reader() -> Reader:
-        from agent_spend._sources.channels import DecodedLines
+        from agent_spend._sources.lines import DecodedLines
 
         return DecodedLines(runtime, make, launch, plan.session_id, agent_name, is_prompt)
 

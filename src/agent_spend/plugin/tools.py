@@ -3,11 +3,19 @@
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from agent_spend._base.file_readers import (
+    Tail,
+    decode,
+    offset_before,
+    parse,
+    read_backwards,
+    read_sqlite,
+    size,
+)
 from agent_spend._base.finalisers import is_cancellation, restore
 from agent_spend._base.folders import has_changed, modified_ns
+from agent_spend._base.forks import installed_version
 from agent_spend._base.guard import guarded, log_fault, warn_once
-from agent_spend._base.imports import installed_version
-from agent_spend._base.json_lines import Tail, decode, offset_before, parse, read_backwards, size
 from agent_spend._base.processes import (
     ancestors,
     command_line,
@@ -18,9 +26,7 @@ from agent_spend._base.processes import (
     processes_named,
     start_time,
 )
-from agent_spend._base.recent import Recent
-from agent_spend._base.sqlite_reader import read_sqlite
-from agent_spend._base.values import Json, count, items, obj, text, usd
+from agent_spend._base.values import ROUNDING, Json, Recent, count, items, obj, text, usd
 from agent_spend._model.events import request_key
 from agent_spend._model.record import split
 from agent_spend._model.usage import Usage, charge_of
@@ -29,11 +35,12 @@ if TYPE_CHECKING:
     from agent_spend._pricing.prices import Quote
 
 __all__ = [
-    "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode", "descendants",
-    "guarded", "has_changed", "has_own_price", "installed_version", "is_alive", "is_cancellation",
-    "is_listed", "items", "log_fault", "modified_ns", "obj", "offset_before", "open_files", "parse",
-    "pid_namespace", "processes_named", "quote", "read_backwards", "read_sqlite", "request_key",
-    "restore", "size", "split", "start_time", "text", "time_ns", "usd", "warn_once",
+    "ROUNDING", "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode",
+    "descendants", "guarded", "has_changed", "has_own_price", "installed_version", "is_alive",
+    "is_cancellation", "is_listed", "items", "log_fault", "modified_ns", "obj", "offset_before",
+    "open_files", "parse", "pid_namespace", "processes_named", "quote", "read_backwards",
+    "read_sqlite", "request_key", "restore", "size", "split", "start_time", "text", "time_ns",
+    "usd", "warn_once",
 ]  # fmt: skip
 
 

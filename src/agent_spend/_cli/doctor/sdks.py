@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 
-from agent_spend._base.imports import installed_version
+from agent_spend._base.forks import installed_version
 from agent_spend._cli.doctor import Finding, ok, problem, warning
 from agent_spend._contract.runtime import Library, Runtime, Sdk
 from agent_spend._sources.hooks import DISABLE, disabled_names, is_disabled, locate

@@ -15,9 +15,8 @@ from agent_spend._cli.tables import counted
 from agent_spend._engine import webhook
 from agent_spend._export import settings
 from agent_spend._ledger import retention
-from agent_spend._model import billing
-from agent_spend._model.budget_matching import misses
-from agent_spend._model.budget_setting import read_budgets
+from agent_spend._model.budgets import misses
+from agent_spend._model.settings import BILLING_SETTING, read_billing, read_budgets
 from agent_spend._pricing import price_file
 
 _STALE_DAYS = 60
@@ -134,7 +133,7 @@ def _labels_and_budgets() -> Iterator[Finding]:
 
 
 def _others() -> Iterator[Finding]:
-    for setting, read in (billing.SETTING, billing.read), (retention.SETTING, retention.read):
+    for setting, read in (BILLING_SETTING, read_billing), (retention.SETTING, retention.read):
         try:
             if read(typed := os.environ.get(setting, "")):
                 yield ok("settings", f"{setting} is {unquoted(typed)}")

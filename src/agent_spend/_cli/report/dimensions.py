@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from agent_spend._base.labels import unquoted
 from agent_spend._cli.report import dates
 from agent_spend._cli.tables import NONE
-from agent_spend._model import billing
+from agent_spend._model.record import UNKNOWN_BILLING
 
 
 class Field(NamedTuple):
@@ -78,7 +78,7 @@ _DIMENSIONS = {
         (Field("provider", ("provider",)),),
         (Field("model", ("model",)),),
         (Field("agent", ("agent",)),),
-        (Field("billing", ("billing",), lambda kind: kind or billing.UNKNOWN),),
+        (Field("billing", ("billing",), lambda kind: kind or UNKNOWN_BILLING),),
         (Field("phase", ("phase",)),),
         (Field("label", ("labels",), lambda labels: ",".join(map("=".join, labels)) or None),),
     )
@@ -126,7 +126,7 @@ def _value(field: Field, typed: str) -> str | None:
             raise ValueError(f"{typed!r} is more than one {field.name}; use --since and --until")
         return str(field.read(start))
     if field.name == "billing":
-        if typed.lower() not in ("api", "subscription", billing.UNKNOWN):
+        if typed.lower() not in ("api", "subscription", UNKNOWN_BILLING):
             raise ValueError(f"billing is api, subscription or unknown, not {typed!r:.40}")
         return typed.lower()
     return None if typed == NONE else typed

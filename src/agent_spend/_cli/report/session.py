@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from agent_spend._base.values import Json, dollars
+from agent_spend._base.values import ROUNDING, Json, dollars
 from agent_spend._cli.report import data, table
 from agent_spend._cli.report.totals import Total, combine, open_rows
 from agent_spend._cli.tables import Table, counted, money
@@ -14,9 +14,8 @@ from agent_spend._cli.terminal import encodable, printable
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.store import Store
 from agent_spend._model.events import Charge, Numbered
-from agent_spend._model.parts import MAIN_AGENT, Part, whole
 from agent_spend._model.record import Tokens
-from agent_spend._model.tally import ROUNDING
+from agent_spend._model.tally import MAIN_AGENT, Part, whole
 from agent_spend._pricing import prices
 
 _CANDIDATES = 10

@@ -4,16 +4,15 @@ import argparse
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from agent_spend._base.guard import attempt
 from agent_spend._base.labels import check_label, check_name, parse_options, read_labels
 from agent_spend._cli.options import Once
 from agent_spend._contract.runtime import Plan, Runtime
-from agent_spend._engine.preflight import configured_rules, preflight
+from agent_spend._model.budgets import Rule, shares
+from agent_spend._model.settings import BUDGETS_SETTING, configured_rules, read_budgets
 from agent_spend._sources.registry import find_runtime
-
-if TYPE_CHECKING:
-    from agent_spend._model.budgets import Rule
 
 
 class Options(NamedTuple):
@@ -21,19 +20,38 @@ class Options(NamedTuple):
     runtime: Runtime
     labels: dict[str, str]
     phase: str | None
-    limit: "Rule | None"
+    limit: Rule | None
     """What `--max-cost` gave."""
     ci: dict[str, str] | None
     """With `--ci`, the job's attributes. Those that stay the same are among `labels` too."""
     summary: bool
 
-    def refusal(self, plan: Plan | None) -> str | None:
-        """Returns why a budget forbids another send, if one does."""
-        return preflight(self.runtime.name, plan.session_id if plan else None, self.labels)
+    @property
+    def all_labels(self) -> dict[str, str]:
+        """With those of the environment, whose mistakes the send will name."""
+        return read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0] | self.labels
 
-    def stopping_budgets(self) -> "list[Rule]":
-        """Returns the budgets of the environment that would stop this command's sends."""
-        labels = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0] | self.labels
+    def refusal(self, plan: Plan | None) -> str | None:
+        """Return why a budget forbids another send, if one does.
+
+        It reads the ledger without the engine, whose thread and imports would delay the start.
+        """
+        rules, mistakes = read_budgets(os.environ.get(BUDGETS_SETTING, ""))
+        if mistakes:
+            return f"{BUDGETS_SETTING} cannot be read: {'; '.join(mistakes)}"
+        if not rules:
+            return None
+        from agent_spend._engine import shared_budgets
+
+        session_id, labels = plan.session_id if plan else None, tuple(self.all_labels.items())
+        wanted = list(shares(rules, self.runtime.name, session_id, labels))
+        uses = attempt(shared_budgets.read_once, wanted, admitting=True)
+        refusal = shared_budgets.refusal(uses or (), warned=set())
+        return None if refusal is None else str(refusal)
+
+    def stopping_budgets(self) -> list[Rule]:
+        """Return the budgets of the environment that would stop this command's sends."""
+        labels = self.all_labels
         covered = {*labels.items(), *((name, None) for name in labels)}
         rules = (rule for rule in configured_rules() if rule.stop)
         return [it for it in rules if it.kind != "label" or (it.key, it.value) in covered]
@@ -87,7 +105,7 @@ def parse(argv: list[str]) -> Options:
 
 
 def _limit(amount: str) -> "Rule":
-    from agent_spend._model.budget_setting import read_budgets
+    from agent_spend._model.settings import read_budgets
 
     rules, mistakes = read_budgets(f"send={amount}")
     if mistakes or [rule.kind for rule in rules] != ["send"]:

@@ -10,7 +10,7 @@ from logging.handlers import MemoryHandler
 from opentelemetry.context import attach
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from agent_spend._api.phase import Phase, PhaseOutcome
+from agent_spend._api.scopes import Phase, PhaseOutcome
 from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.notices import Notice
 from agent_spend._cli.export import Export
@@ -20,7 +20,7 @@ from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._pricing import price_file
 from agent_spend._sources.lines import Feed, Splitter, give_hint
-from agent_spend._sources.orphans import recover_in_background
+from agent_spend._sources.recovery import recover_in_background
 from agent_spend._sources.registry import MAX_LINE
 
 _CHECKS_TO_FIND_A_TURN = 8  # session files are read once a second

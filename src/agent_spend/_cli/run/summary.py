@@ -8,7 +8,7 @@ from pathlib import Path
 from agent_spend._cli.run.child import say
 from agent_spend._cli.tables import escaped
 from agent_spend._cli.terminal import printable
-from agent_spend._engine.block_budgets import BlockBudget, BlockLimits
+from agent_spend._engine.scope import BlockBudget, BlockLimits
 from agent_spend._model.budgets import money
 from agent_spend._model.record import Record
 

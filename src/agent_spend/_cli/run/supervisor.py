@@ -14,7 +14,7 @@ from agent_spend._cli.run.arguments import Options
 from agent_spend._cli.run.signals import Forwarder
 from agent_spend._cli.run.streams import Inbox, InputCopier, OutputCopier
 from agent_spend._contract.runtime import Launch, Plan
-from agent_spend._engine import preflight
+from agent_spend._model.settings import BUDGETS_SETTING
 from agent_spend._sources.interrupter import Interrupter
 from agent_spend._sources.registry import is_own_program
 
@@ -78,7 +78,7 @@ class Job:
         else:
             # Beside a watcher, a prompt's send must leave its notice before the agent answers.
             is_watched = self.notice is not None and self.notice.is_posted
-            gated = is_watched or bool(os.environ.get(preflight.SETTING))
+            gated = is_watched or bool(os.environ.get(BUDGETS_SETTING))
             InputCopier(self._process.stdin, self.inbox, gated=gated).start()
         if self._process.stdout is None:
             child.release(1)

@@ -13,8 +13,7 @@ from agent_spend._cli.main import main as command
 from agent_spend._cli.setup import hooks, watcher
 from agent_spend._cli.setup.files import SetupError, replace
 from agent_spend._cli.terminal import printable, write
-from agent_spend._engine.preflight import SETTING as BUDGETS
-from agent_spend._model.budget_setting import read_budgets
+from agent_spend._model.settings import BUDGETS_SETTING, read_budgets
 
 
 def main(argv: list[str]) -> int:
@@ -56,8 +55,8 @@ def _save_variables() -> Iterator[str]:
     """Copies this shell's settings into the settings file, since the watcher has no shell."""
     from agent_spend._engine import webhook  # `status` loads this package, and needs no engine
 
-    if mistakes := read_budgets(os.environ.get(BUDGETS, ""))[1]:
-        raise SetupError(f"{BUDGETS} cannot be read: {'; '.join(mistakes)}")
+    if mistakes := read_budgets(os.environ.get(BUDGETS_SETTING, ""))[1]:
+        raise SetupError(f"{BUDGETS_SETTING} cannot be read: {'; '.join(mistakes)}")
     if mistake := webhook.url_mistake(webhook.configured_url()):
         raise SetupError(f"{webhook.SETTING} cannot be used: {mistake}")
     path, saved = Path(settings_file.path()), settings_file.read()[0]

@@ -15,10 +15,8 @@ from agent_spend._base.values import Json
 from agent_spend._cli import settings_file
 from agent_spend._cli.setup.files import SetupError, delete, replace
 from agent_spend._contract.agent_settings import AgentSettings, HookCommand, HookCommands
-from agent_spend._engine.preflight import SETTING as BUDGETS
-from agent_spend._model.budget_matching import misses
-from agent_spend._model.budget_setting import read_budgets
-from agent_spend._model.budgets import Rule
+from agent_spend._model.budgets import Rule, misses
+from agent_spend._model.settings import BUDGETS_SETTING, read_budgets
 from agent_spend._sources import registry
 
 _OUR_COMMAND = re.compile(r".* -P -m agent_spend (hook \S+ \w+|statusline); exit 0")
@@ -96,8 +94,10 @@ def set_up(names: Sequence[str], *, remove: bool) -> Iterator[str]:
         except (SetupError, OSError) as error:
             failures.append(f"{name}: {error}")
     if not remove:
-        budgets = os.environ.get(BUDGETS)
-        missing = f"No budget is set. Add {BUDGETS}=total=20/day stop to {settings_file.path()}"
+        budgets = os.environ.get(BUDGETS_SETTING)
+        missing = (
+            f"No budget is set. Add {BUDGETS_SETTING}=total=20/day stop to {settings_file.path()}"
+        )
         yield f"From each agent's next start, the budgets are: {budgets}" if budgets else missing
         # An agent hides a hook's warnings, so this is where a person can see them.
         labels = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0]

@@ -24,12 +24,12 @@ from agent_spend._cli.watch import progress
 from agent_spend._contract.files import Turn
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import Scope, root_scope
+from agent_spend._export.telemetry import engine
 from agent_spend._ledger import open_store
 from agent_spend._ledger.store import StoreError
 from agent_spend._pricing import price_file
 from agent_spend._sources import registry
-from agent_spend._sources.channels import engine
-from agent_spend._sources.orphans import recover_in_background, recover_now
+from agent_spend._sources.recovery import recover_in_background, recover_now
 from agent_spend._sources.watch.reader import Reader
 from agent_spend._sources.watch.watcher import Watcher
 from agent_spend._sources.watch.writer import TurnWriter

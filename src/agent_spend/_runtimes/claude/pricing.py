@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from agent_spend._runtimes.claude import messages
 from agent_spend._runtimes.claude.messages import BEDROCK, VERTEX, among, is_foreign
-from agent_spend._runtimes.claude.totals import ROUNDING, Result, Share, Spend
+from agent_spend._runtimes.claude.totals import Result, Share, Spend
 from agent_spend.plugin import Tokens, Usage
-from agent_spend.plugin.tools import has_own_price, is_listed, quote
+from agent_spend.plugin.tools import ROUNDING, has_own_price, is_listed, quote
 
 
 class Pricer(NamedTuple):

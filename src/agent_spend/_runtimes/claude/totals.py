@@ -16,10 +16,17 @@ from agent_spend._runtimes.claude.messages import ApiUsage, Line, ModelUsage, am
 from agent_spend._runtimes.claude.sessions import QUEUED, TIME, backwards
 from agent_spend._runtimes.claude.start import SESSION_ID, Start, newest_first
 from agent_spend.plugin import Host, Tokens
-from agent_spend.plugin.tools import Json, Tail, obj, parse, read_backwards, size, text, usd
-
-ROUNDING = 1000
-"""The nanodollars by which the CLI's floating-point sums may disagree."""
+from agent_spend.plugin.tools import (
+    ROUNDING,
+    Json,
+    Tail,
+    obj,
+    parse,
+    read_backwards,
+    size,
+    text,
+    usd,
+)
 
 _FIRST_TO_SAVE_TOTALS = (2, 1, 277)
 _PROVIDERS = {"bedrock": messages.BEDROCK, "vertex": messages.VERTEX}

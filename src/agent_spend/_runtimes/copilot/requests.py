@@ -16,6 +16,7 @@ from agent_spend._runtimes.copilot import messages
 from agent_spend._runtimes.copilot.messages import Event, Request, RequestIds, credits_of, tokens_of
 from agent_spend.plugin import Tokens
 from agent_spend.plugin.tools import (
+    ROUNDING,
     Json,
     count,
     obj,
@@ -26,7 +27,6 @@ from agent_spend.plugin.tools import (
     time_ns,
 )
 
-_ROUNDING = 1000  # nanodollars
 _STORE_SECONDS = 5
 _TOKEN_COLUMNS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _QUERY = """
@@ -129,7 +129,7 @@ class Requests:
         if start is None or total is None:
             return []
         rest = total - start - sum(it.cost or 0 for it in known)
-        if rest <= _ROUNDING:
+        if rest <= ROUNDING:
             return []
         if sizes := {it: sum(it.tokens or [1]) for it in known if it.request_id in uncredited}:
             return [it.replace(cost=share) for it, share in split(rest, sizes).items()]

@@ -23,10 +23,9 @@ from agent_spend.plugin import (
     SessionMeter,
     Unmetered,
 )
-from agent_spend.plugin.tools import Json, obj
+from agent_spend.plugin.tools import ROUNDING, Json, obj
 
 _HURRIED_SECONDS = 0.5  # when the program is being stopped
-_ROUNDING = 1000  # nanodollars by which two of OpenCode's sums of the same steps may differ
 
 
 class Profile(AgentProfile):
@@ -176,7 +175,7 @@ class CallMeter(SessionMeter):
         if not history.is_whole and (stored := await self._update(History(*wanted), None)).is_read:
             # This machine may hold only an old copy of a session that runs elsewhere.
             has_reply = reply is None or reply.id in stored.messages
-            if has_reply and (stored.total or 0) + _ROUNDING >= ending.least_total:
+            if has_reply and (stored.total or 0) + ROUNDING >= ending.least_total:
                 return stored
         return history
 

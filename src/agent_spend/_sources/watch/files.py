@@ -14,8 +14,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from agent_spend._base.file_readers import decode
 from agent_spend._base.folders import walk
-from agent_spend._base.json_lines import decode
 from agent_spend._contract.files import SessionFiles
 from agent_spend._ledger.entries import is_watched
 from agent_spend._ledger.store import Store

@@ -19,7 +19,7 @@ from agent_spend._contract.files import Turn
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, is_watched
-from agent_spend._ledger.page import Wanted, hooked_key
+from agent_spend._ledger.posting import Wanted, hooked_key
 from agent_spend._ledger.store import END_OF_TIME_NS, OLD_WATCHED, OPEN, Store
 from agent_spend._model.encoding import storable
 

@@ -16,16 +16,16 @@ from opentelemetry.context import Context
 
 from agent_spend._contract.files import Turn
 from agent_spend._engine.engine import Engine
-from agent_spend._engine.recovery import revive
 from agent_spend._engine.scope import Scope, with_scope
 from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane
 from agent_spend._ledger.entries import WATCHED, is_watched
-from agent_spend._ledger.page import Page, Wanted
+from agent_spend._ledger.posting import Page, Wanted
 from agent_spend._ledger.store import Store
 from agent_spend._model.events import Ended, SendInfo, Started
 from agent_spend._model.record import Origin
 from agent_spend._model.usage import Report, Usage
+from agent_spend._sources.recovery import revive
 from agent_spend._sources.watch.others import OtherProcesses, TurnChain
 from agent_spend._sources.watch.reader import TURNS_AT_ONCE
 

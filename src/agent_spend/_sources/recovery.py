@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import NamedTuple
 
 from opentelemetry.context import Context
 
@@ -12,34 +13,34 @@ from agent_spend._engine.output import Output
 from agent_spend._engine.scope import Scope, with_scope
 from agent_spend._engine.send import Send
 from agent_spend._engine.worker import Lane
+from agent_spend._export.telemetry import engine
 from agent_spend._ledger.entries import Exported, Pending
 from agent_spend._model.counting import Progress
-from agent_spend._model.events import Charge, Ended, Event, SendInfo, Unmetered
+from agent_spend._model.events import Charge, Ended, Unmetered
 from agent_spend._model.send_events import read_notes
-from agent_spend._model.usage import Report
-
-Recover = Callable[[str, SendInfo], Iterable[Report | Event]]
-"""Reads a send's session files, by its runtime and its location."""
+from agent_spend._sources.registry import recover
 
 _EVERY_SECONDS = 30.0
 _AT_FIRST = 20
 """Few are taken until an export has arrived, so that a short run in an outage stays quick."""
 _AT_ONCE = 500
 """Well below the 2,048 spans that a batch span processor holds."""
+_ROUND_SECONDS = 600.0
+_RETRY_SECONDS = 1.0
 
 
 class Recovery:
     """Adopts dead processes' sends, in rounds. Only the worker calls it."""
 
-    def __init__(self, engine: Engine, recover: Recover) -> None:
-        self._engine, self._recover = engine, recover
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._limit = _AT_FIRST
         self.adopted: list[Send] = []
         self.failure: Exception | None = None
         """Both are of the last round."""
 
     def start_after(self, seconds: float) -> None:
-        self._engine.scheduled = time.monotonic() + seconds, self.in_background
+        self._again_in(seconds)
         self._engine.at_exit = self._before_early_exit
 
     async def _before_early_exit(self) -> None:
@@ -90,7 +91,7 @@ class Recovery:
     async def _complete(self, send: Send, last_seen_ns: int) -> None:
         if send.info.location:
             runtime, info = send.started.runtime, send.info
-            found = await self._engine.worker.in_thread(lambda: list(self._recover(runtime, info)))
+            found = await self._engine.worker.in_thread(lambda: list(recover(runtime, info)))
             send.report(*(event for event in found or () if not isinstance(event, Ended)))
         paid = (event.at_ns for event in send.events.in_order() if isinstance(event, Charge))
         ended_ns = min(max([last_seen_ns, *paid]), time.time_ns())
@@ -119,3 +120,38 @@ def revive(
     if not progress.span:
         send.revive_span()
     return send
+
+
+class Recovered(NamedTuple):
+    sends: int
+    cost: int
+    failure: Exception | None
+
+
+def recover_in_background(after_seconds: float = 0) -> None:
+    """Have this process finish the sends of dead ones on its ledger, then and from then on."""
+    worker, recovery = engine().worker, Recovery(engine())
+    if after_seconds:
+        worker.post(Lane(), recovery.start_after, after_seconds)
+    else:
+        worker.post(Lane(), recovery.in_background)
+
+
+def recover_now(seconds: float, tries: int) -> Recovered:
+    """Finish and export the sends of dead processes, until none is left or the exports fail.
+
+    Each try at an export gets `seconds`. One that delivers something is not counted.
+    """
+    running, sends, cost = engine(), 0, 0
+    recovery = Recovery(running)
+    while True:
+        running.worker.run(recovery.round, _ROUND_SECONDS)
+        sends += len(recovery.adopted)
+        cost += sum(send.record.cost or 0 for send in recovery.adopted if send.record)
+        left, failed = len(recovery.adopted), 0
+        while left and failed < tries:
+            time.sleep(_RETRY_SECONDS * failed)
+            before, left = left, running.flush_exports(time.monotonic() + seconds)
+            failed += left >= before
+        if left or not recovery.adopted:
+            return Recovered(sends, cost, recovery.failure)

@@ -1,11 +1,15 @@
-"""Reads the lines that matter from a runtime's JSON Lines files, in bounded time and memory.
+"""Reads another program's JSON Lines files and SQLite databases, in bounded time and memory.
 
-The files are private to their runtimes, so one that is missing or damaged simply gives nothing.
+The files are private to their runtimes, so a line that is damaged simply gives nothing.
 """
 
+import errno
 import io
 import json
+import sqlite3
+import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +26,8 @@ MAX_SCAN = 256 << 20
 _CHUNK = 1 << 16
 
 _decoder: Callable[[Any], Any] = cache(msgspec.json.Decoder)
+_ATTEMPTS = 4
+_PAUSE_SECONDS = 0.05
 
 
 def decode(line: bytes | str, shape: type[T]) -> T | None:
@@ -149,3 +155,35 @@ def read_backwards(path: Path, *markers: bytes, end: int | None = None) -> Itera
 
 def _has(data: bytes, markers: tuple[bytes, ...]) -> bool:
     return not markers or any(map(data.__contains__, markers))
+
+
+def read_sqlite(path: Path, use: Callable[[sqlite3.Connection], T], seconds: float) -> T:
+    """Call `use` on one state of the database, and again if its owner starts or exits meanwhile.
+
+    This raises `OSError`, also after `seconds`. It writes nothing beside the database, as a plain
+    read-only connection would: one with no log is read as a plain file, and one with a log is read
+    with a read-only index. That takes only SQLite's shared lock, for which no writer waits.
+    """
+    deadline, problem = time.monotonic() + seconds, "it keeps changing"
+    for attempt in range(_ATTEMPTS):
+        time.sleep(attempt * _PAUSE_SECONDS)
+        before, at_rest = _version(path), not size(path.with_name(f"{path.name}-wal"))
+        uri = f"{path.absolute().as_uri()}?mode=ro&{'immutable' if at_rest else 'readonly_shm'}=1"
+        try:
+            with closing(sqlite3.connect(uri, timeout=seconds, uri=True)) as database:
+                database.text_factory = lambda raw: raw.decode(errors="replace")
+                database.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
+                database.execute("BEGIN")
+                found = use(database)
+            if not at_rest or _version(path) == before:
+                return found
+        except sqlite3.Error as error:
+            problem = str(error)
+        if time.monotonic() > deadline:
+            break
+    raise OSError(errno.EIO, problem, str(path))
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

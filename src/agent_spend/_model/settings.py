@@ -1,10 +1,20 @@
-"""Reads AGENT_SPEND_BUDGETS, such as `session=5, team=100/day, team:search=250/day warn-only`."""
+"""Reads the settings for budgets and for billing.
 
+AGENT_SPEND_BUDGETS looks like `session=5, team=100/day, team:search=250/day warn-only`.
+AGENT_SPEND_BILLING says whether dollars are really charged, if the runtime does not.
+"""
+
+import os
 import re
 
+from agent_spend._base.guard import warn_once
 from agent_spend._base.labels import typed_label, unquoted
 from agent_spend._base.values import MAX_USD, NANOS_PER_USD
 from agent_spend._model.budgets import Period, Rule
+from agent_spend._model.record import UNKNOWN_BILLING, Billing
+
+BUDGETS_SETTING = "AGENT_SPEND_BUDGETS"
+BILLING_SETTING = "AGENT_SPEND_BILLING"
 
 # A comma inside a number does not end a rule. That goes for 1,5 too, which must not be read as 1.
 _BETWEEN_RULES = re.compile(r"[;\r\n]|(?<!\d),|,(?!\d)|,(?!\d{3}\b)(?=[\w.-]+ *[=:])")
@@ -18,6 +28,13 @@ _PERIODS: dict[str, Period] = {
     **dict.fromkeys(("hour", "hr", "h"), "hour"),
     **dict.fromkeys(("day", "d"), "day"),
     **dict.fromkeys(("month", "mo"), "month"),
+}
+
+_BILLINGS: dict[str, Billing | None] = {
+    "api": "api",
+    "subscription": "subscription",
+    UNKNOWN_BILLING: None,
+    "": None,
 }
 
 
@@ -37,6 +54,15 @@ def parse_budgets(setting: str) -> tuple[Rule, ...]:
     rules, mistakes = read_budgets(setting)
     if mistakes:
         raise ValueError("; ".join(mistakes))
+    return rules
+
+
+def configured_rules() -> tuple[Rule, ...]:
+    """Return the environment's budgets. One that cannot be read is left out, with a warning."""
+    rules, mistakes = read_budgets(os.environ.get(BUDGETS_SETTING, ""))
+    for mistake in mistakes:
+        message = "an entry of %s is ignored, and limits nothing: %s"
+        warn_once(("budget setting", mistake), message, BUDGETS_SETTING, mistake)
     return rules
 
 
@@ -110,3 +136,18 @@ def _with_option(rule: Rule, option: str) -> Rule:
 
 def _nanos(found: re.Match[str]) -> int:
     return round(float(found["amount"].replace(",", "")) * NANOS_PER_USD)
+
+
+def read_billing(setting: str) -> Billing | None:
+    """Read the setting, or raise `ValueError`."""
+    if (word := unquoted(setting).lower()) not in _BILLINGS:
+        raise ValueError(f"{BILLING_SETTING} must be api or subscription, not {setting!r:.40}")
+    return _BILLINGS[word]
+
+
+def configured_billing() -> Billing | None:
+    try:
+        return read_billing(os.environ.get(BILLING_SETTING, ""))
+    except ValueError as error:
+        warn_once("billing", "%s; it is ignored", str(error))
+        return None
