@@ -8,7 +8,7 @@ from claude_agent_sdk import ClaudeSDKClient, query
 
 import agent_spend
 from agent_spend import BudgetExceeded, LineReader, Usage, labels
-from agent_spend._model.budgets import Rule, shares
+from agent_spend._model.budgets import Rule, budgets_for
 from agent_spend._model.settings import parse_budgets, read_budgets
 from harness.otlp import OtlpSink
 from harness.sandbox import Sandbox
@@ -204,8 +204,8 @@ def test_stop_and_a_limit_on_each_send():
         Rule("label", "send", 2 * 10**9, "day"),
         Rule("total", "total", 10**9, "day"),
     )
-    found = shares(parse_budgets("send=2, send=3/day"), "acme", "s", (("send", "a"),))
-    assert [str(share) for share in found] == ["the budget of $3.00 per day for send='a'"]
+    found = budgets_for(parse_budgets("send=2, send=3/day"), "acme", "s", (("send", "a"),))
+    assert [str(budget) for budget in found] == ["the budget of $3.00 per day for send='a'"]
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,15 @@ writes. The engine then finishes its work from the ledger and the session file.
 import random
 import time
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from opentelemetry.context import Context
 
 from agent_spend._engine import writer
 from agent_spend._engine.recorder import Recorder
-from agent_spend._engine.send import Send, new_id
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.send import TrackedSend, new_id
+from agent_spend._engine.worker import JobQueue
 from agent_spend._export import telemetry
 from agent_spend._export.telemetry import engine
 from agent_spend._ledger import open_store
@@ -62,7 +63,9 @@ class Process:
 
     def begin(self):
         started = Started(new_id(), "acme", time.time_ns())
-        send = Send(started, Context(), telemetry.current(), self.recorder.changed, Lane())
+        send = TrackedSend(
+            started, Context(), telemetry.current(), self.recorder.changed, JobQueue()
+        )
         send.start_span()
         self.recorder.enter(send)
         return send
@@ -136,8 +139,9 @@ def one_send(session, rng):
 
 def recover(session):
     worker = engine().worker
-    worker.post(lane := Lane(), Recovery(engine(), session.recover).round)
-    assert worker.wait_fully(lane, 60)
+    with mock.patch("agent_spend._sources.recovery.recover", session.recover):
+        worker.post(queue := JobQueue(), Recovery(engine()).round)
+        assert worker.wait_fully(queue, 60)
     restart()
 
 

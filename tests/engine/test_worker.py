@@ -9,7 +9,7 @@ import pytest
 import agent_spend
 from agent_spend import Usage
 from agent_spend._engine import worker
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.worker import JobQueue
 from agent_spend._export.telemetry import engine
 from tests.core.support import meter, spend
 from tests.exported import restart
@@ -20,8 +20,8 @@ from tests.ledger.support import recorded
 def worker_stuck():
     """As on a ledger that hangs, or while the price list loads."""
     stuck, free = threading.Event(), threading.Event()
-    engine().worker.post(lane := Lane(), lambda: (stuck.set(), free.wait()))
-    engine().worker.ticket(lane)
+    engine().worker.post(JobQueue(), lambda: (stuck.set(), free.wait()))
+    engine().worker.wake()
     stuck.wait()
     try:
         yield

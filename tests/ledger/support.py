@@ -11,10 +11,10 @@ from agent_spend._cli.ledger_reading import checked
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Closing, Exported, Open, Row
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._ledger.posting import Wanted
+from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.totals import BILLINGS, account_scope
 from agent_spend._model.events import Charge, Numbered
-from agent_spend._model.totals import Claim
+from agent_spend._model.totals import UnsettledCost
 
 USD = 10**9
 WORKERS = 6
@@ -29,10 +29,12 @@ def new_id():
     return os.urandom(12).hex()
 
 
-def entry(session_id="s", *, accounts=(), reason=None, send_id=None, sent=None, **claim):
+def entry(session_id="s", *, accounts=(), reason=None, send_id=None, sent=None, **unsettled):
     """A `Closing`, of a new send unless one is named."""
     sent = sent or row(session_id, reason=reason)
-    return Closing(send_id or new_id(), sent, Claim(**claim), time.time_ns() // 1000, "", accounts)
+    return Closing(
+        send_id or new_id(), sent, UnsettledCost(**unsettled), time.time_ns() // 1000, "", accounts
+    )
 
 
 def opened(send_id, cost=None, *accounts, notes="", **fields):
@@ -63,7 +65,7 @@ def fill(closings, setting=None):
 def stored(session_id, runtime="acme"):
     """A session as another process would find it."""
     with closing(open_store()) as store:
-        return store.read(Wanted(sessions=((runtime, session_id),))).sessions.get(
+        return store.read(Selection(sessions=((runtime, session_id),))).sessions.get(
             (runtime, session_id)
         )
 
@@ -76,19 +78,19 @@ def rows_of(name):
 def held(*names):
     """What another process would find in these accounts."""
     with closing(open_store()) as store:
-        pages = [store.read(Wanted(totals=rows_of(name))) for name in names]
+        pages = [store.read(Selection(totals=rows_of(name))) for name in names]
     return [sum(it.cost + it.open + it.extra for it in page.totals.values()) for page in pages]
 
 
 def spent(ledger, name="team", *, prove=False):
     """What a process knows of an account, and whether that is certain."""
-    page, certain = ledger.read(Wanted(totals=rows_of(name)), prove=prove)
+    page, certain = ledger.read(Selection(totals=rows_of(name)), prove=prove)
     return sum(it.cost for it in page.totals.values()), certain
 
 
-def total(amount, session_id="s", **claim):
+def total(amount, session_id="s", **unsettled):
     """A send that reports only its session's running total."""
-    return entry(session_id, first=amount, last=amount, **claim)
+    return entry(session_id, first=amount, last=amount, **unsettled)
 
 
 def rows(setting=None):
@@ -134,7 +136,7 @@ import os, signal, sys, time
 from agent_spend._ledger import open_store, store
 from agent_spend._ledger.entries import *
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.totals import Claim
+from agent_spend._model.totals import UnsettledCost
 
 def row(cost=None):
     return Row(time.time_ns(), "acme", "s", None, (), {"m": 1}, "passed", False, None, False, cost)
@@ -143,7 +145,7 @@ def opened(name):
     return Open(name, time.time_ns(), row(1), "")
 
 def closed(name, *accounts):
-    return Closing(name, row(), Claim(own=1), time.time_ns() // 1000, "", accounts)
+    return Closing(name, row(), UnsettledCost(own=1), time.time_ns() // 1000, "", accounts)
 
 def say(*words):
     print(*words, flush=True)

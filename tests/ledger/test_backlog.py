@@ -11,7 +11,7 @@ import pytest
 from agent_spend._ledger import backlog, open_store, retries
 from agent_spend._ledger.entries import Account, Counted, Exported
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._ledger.posting import Posting, Wanted
+from agent_spend._ledger.posting import Posting, Selection
 from agent_spend._ledger.store import StoreBusyError
 from tests.ledger.servers import PATIENT
 from tests.ledger.support import (
@@ -103,7 +103,7 @@ def test_a_batch_that_was_overtaken_gets_a_turn_in_which_others_wait(server, mon
         Posting(page, owner).post(entry(own=1))
 
     monkeypatch.setattr("agent_spend._ledger.redis_server._TURN_MS", 600_000)
-    wanted, waited = Wanted(sessions=(("acme", "s"),)), []
+    wanted, waited = Selection(sessions=(("acme", "s"),)), []
     with closing(open_store()) as slow, closing(open_store()) as quick:
         with pytest.raises(StoreBusyError):
             slow.update("slow", wanted, interrupted)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent_spend._ledger.entries import Account
-from agent_spend._model.totals import MAX_SEND_COST, Claim, settle
+from agent_spend._model.totals import MAX_SEND_COST, UnsettledCost, settle
 from tests.core.support import spend
 from tests.exported import restart
 from tests.ledger.support import USD, costs, entry, row, spent, total
@@ -110,7 +110,7 @@ def random_claim(chance, scale):
         return chance.choice([None, amount(), amount()])
 
     first = sometimes()
-    return Claim(
+    return UnsettledCost(
         own=sometimes(),
         first=first,
         growth=chance.choice([0, amount()]),
@@ -134,10 +134,12 @@ def test_every_store_settles_as_the_rule_does(store, ledger, scale):
         name = f"s{step // 12 + chance.randrange(2)}"
         at_us, late = 1_700_000_000_000_000 + step - chance.randrange(6), chance.random() < 0.2
         sent = row(name, reason=chance.choice([None, None, "no_result"]))
-        claim = random_claim(chance, scale)
-        wanted = settle(sessions.get(name), claim, at_us, late)
-        one = entry(sent=sent, accounts=(charge,))._replace(claim=claim, at_us=at_us, late=late)
-        assert ledger.post([one])[0].settlement == wanted, (step, claim)
+        unsettled = random_claim(chance, scale)
+        wanted = settle(sessions.get(name), unsettled, at_us, late)
+        one = entry(sent=sent, accounts=(charge,))._replace(
+            unsettled=unsettled, at_us=at_us, late=late
+        )
+        assert ledger.post([one])[0].settlement == wanted, (step, unsettled)
         assert ledger.session("acme", name) == wanted.session
         sessions[name] = wanted.session
         charged += wanted.cost or 0

@@ -11,9 +11,9 @@ from agent_spend._ledger.entries import (
     Counted,
     Destination,
     Exported,
-    Pending,
+    Orphan,
     Receipt,
-    Waiting,
+    Undelivered,
 )
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._model.events import Charge, Numbered
@@ -110,8 +110,8 @@ def test_an_adopter_gets_all_that_a_dead_owner_wrote(ledger, other):
     assert other.adopt() == ledger.adopt() == []
     ledger.close()
     assert other.adopt() == [
-        Pending("a", start.row, "n", (TEAM,), (Numbered(3, full), bare), "2", None),
-        Pending("b", end.row._replace(cost=2), "m", (), (), None, settlement),
+        Orphan("a", start.row, "n", (TEAM,), (Numbered(3, full), bare), "2", None),
+        Orphan("b", end.row._replace(cost=2), "m", (), (), None, settlement),
     ]
     assert (other.adopt(), other.failure) == ([], None)
 
@@ -151,9 +151,9 @@ def test_of_two_adopters_that_saw_the_same_send_one_gets_it(store, ledger, other
 def test_a_send_is_adopted_only_for_its_endpoint_and_keeps_its_resource(store, ledger, other):
     ledger.post(to(CHECKOUT, opened("a", 5), entry(send_id="b", own=2)))
     ledger.post(to(Destination(), opened("c", 1), entry(send_id="d", own=8)))
-    assert store.outbox() == [Waiting("1", CHECKOUT.name, 1, 2)]
+    assert store.outbox() == [Undelivered("1", CHECKOUT.name, 1, 2)]
     ledger.close()
-    assert store.outbox() == [Waiting("1", CHECKOUT.name, 1, 2, 0, 0, 2, 7)]
+    assert store.outbox() == [Undelivered("1", CHECKOUT.name, 1, 2, 0, 0, 2, 7)]
     other.destination = SEARCH
     assert [(it.send_id, it.destination) for it in other.adopt()] == [("c", Destination())]
     other.destination = same_endpoint = CHECKOUT._replace(resource="{}")

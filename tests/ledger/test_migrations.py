@@ -24,7 +24,7 @@ import pytest
 import agent_spend
 from agent_spend._cli.main import main
 from agent_spend._ledger import open_store, retention
-from agent_spend._ledger.posting import Wanted
+from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.redis_server import RedisServer
 from agent_spend._ledger.totals import account_scope
 from tests.core.support import spend
@@ -76,7 +76,7 @@ def test_reports_baselines_and_budgets_carry_on(exported, load, costs, warnings,
     assert stored("plan", "other").subscription == (USD // 4 if number == 2 else 0)
     with closing(open_store()) as store:
         [day] = account_scope("key:day:daily").cells("day", 1_798_675_200, None)
-        assert store.read(Wanted(totals=(day,))).totals[day].extra == USD // 2
+        assert store.read(Selection(totals=(day,))).totals[day].extra == USD // 2
         assert retention.days(store) == (400 if number == 2 else 90)
     with agent_spend.budget(max_cost_usd=4 if number == 1 else 16, key="release"):
         spend("resumable", session_cost_usd=4)

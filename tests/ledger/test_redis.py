@@ -10,7 +10,7 @@ import pytest
 
 import agent_spend
 from agent_spend._engine import lifecycle
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.worker import JobQueue
 from agent_spend._ledger import open_store
 from agent_spend._ledger.ledger import Ledger
 from tests.core.support import spend
@@ -26,9 +26,9 @@ def caught_up():
     """The ledger answers again, and nothing waits for it."""
     engine, found = lifecycle.running(), []
     ledger = engine.writer.ledger
-    engine.worker.post(lane := Lane(), lambda: found.append(spent(ledger, prove=True)[1]))
-    engine.worker.post(lane, lambda: engine.recorder.take_late(ledger.upkeep()))
-    engine.worker.wait_fully(lane)
+    engine.worker.post(queue := JobQueue(), lambda: found.append(spent(ledger, prove=True)[1]))
+    engine.worker.post(queue, lambda: engine.recorder.take_late(ledger.upkeep()))
+    engine.worker.wait_fully(queue)
     return found[0]
 
 

@@ -7,7 +7,7 @@ from agent_spend._export.telemetry import connect
 from agent_spend._ledger.entries import Closing, Row
 from agent_spend._model.events import Charge, Ended
 from agent_spend._model.record import Tokens
-from agent_spend._model.totals import Claim
+from agent_spend._model.totals import UnsettledCost
 from tests.ledger.support import fill, new_id
 
 _PLAIN = Row(0, "claude", None, None, (), {"opus": 1}, "passed", False, None, False)
@@ -20,7 +20,7 @@ def entry(usd, at=None, labels=None, **fields):
         labels=tuple(sorted((labels or {}).items())),
         **fields,
     )
-    return Closing(new_id(), row, Claim(own=None if usd is None else round(usd * 10**9)))
+    return Closing(new_id(), row, UnsettledCost(own=None if usd is None else round(usd * 10**9)))
 
 
 def nanos(at):

@@ -20,7 +20,7 @@ from agent_spend._ledger.entries import Closing, Row
 from agent_spend._ledger.posting import Changes
 from agent_spend._ledger.store import NUMBERS, writes_for
 from agent_spend._model.tally import Part
-from agent_spend._model.totals import Claim
+from agent_spend._model.totals import UnsettledCost
 from tests.ledger.servers import Redis
 from tests.ledger.support import fill
 
@@ -61,7 +61,7 @@ def closings(sends: int, customers: int) -> Iterator[Closing]:
             provider="openai",
             parts=tuple(parts),
         )
-        yield Closing(send_id, row, Claim(own=sum(part.cost for part in parts)))
+        yield Closing(send_id, row, UnsettledCost(own=sum(part.cost for part in parts)))
 
 
 def write(sends: Iterator[Closing], count: int, setting: str) -> None:
@@ -71,7 +71,7 @@ def write(sends: Iterator[Closing], count: int, setting: str) -> None:
         while batch := list(islice(old, 2000)):
             changes = Changes()
             for send in batch:
-                changes.totals.add_closed(send.row._replace(cost=send.claim.own))
+                changes.totals.add_closed(send.row._replace(cost=send.unsettled.own))
             store.transact((), lambda _, changes=changes: writes_for(changes, {}))
         store.put(NUMBERS, retention.PRUNED_UNTIL, time.time_ns())
     fill(sends, setting)

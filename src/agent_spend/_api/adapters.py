@@ -13,9 +13,9 @@ from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.labels import check_name
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine import lifecycle
-from agent_spend._engine.channel import Channel
+from agent_spend._engine.channel import DecoderChannel
 from agent_spend._engine.scope import NestedSums, scope_of, with_scope
-from agent_spend._engine.send import Send
+from agent_spend._engine.send import TrackedSend
 from agent_spend._export.telemetry import connect
 from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._model.events import Ended, SendInfo, SessionTotal, Unmetered
@@ -30,10 +30,14 @@ class AdapterSend(Activity):
     """Represents a send in progress. `with agent_spend.send(...)` gives one."""
 
     def __init__(
-        self, channel: Channel[Decoder], send: Send, session_id: str | None, resumed: bool
+        self,
+        channel: DecoderChannel[Decoder],
+        send: TrackedSend,
+        session_id: str | None,
+        resumed: bool,
     ) -> None:
         super().__init__(send.context)
-        self.worker, self.lane = channel.engine.worker, channel
+        self.worker, self.queue = channel.engine.worker, channel
         self.usage: Callable[[Any], Usage | None] | None = None
         self._channel, self._send, self._runtime = channel, send, send.started.runtime
         self._named, self._resumed = session_id is not None, resumed
@@ -74,7 +78,7 @@ class AdapterSend(Activity):
 
     async def refusal_async(self) -> BudgetExceeded | None:
         if self._post_budget_check():
-            await self._channel.settled()
+            await self._channel.wait_async()
         return self._take_refusal()
 
     def finish(self, error: BaseException | None) -> None:
@@ -175,7 +179,7 @@ class send(Block[AdapterSend]):
             "nested": nested,
         }
 
-    def _activity(self, channel: Channel[Decoder], begun: Send) -> AdapterSend:
+    def _activity(self, channel: DecoderChannel[Decoder], begun: TrackedSend) -> AdapterSend:
         activity = AdapterSend(channel, begun, self._session_id, self._resumed)
         scope = scope_of(get_current())
         around = (nested for nested in scope.nested_sums if not nested.closed)

@@ -13,7 +13,7 @@ import wrapt
 from opentelemetry.context import Context, attach, create_key, get_current, set_value
 
 from agent_spend._base.finalisers import blank_out, in_collection, is_cancellation, restore
-from agent_spend._engine.worker import Lane, Worker
+from agent_spend._engine.worker import JobQueue, Worker
 from agent_spend._model.events import Ended
 from agent_spend._sources.hooks import Wrapper
 
@@ -37,8 +37,8 @@ class Activity:
     """Holds the state of one call or block. This base class only carries a context."""
 
     worker: Worker | None = None
-    lane: Lane
-    """The worker's lane to which `finish` posts its jobs, if it has any."""
+    queue: JobQueue
+    """The worker's queue to which `finish` posts its jobs, if it has any."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -62,12 +62,12 @@ class Activity:
     def wait(self) -> None:
         """Wait until the worker has recorded and exported the end."""
         if self.worker is not None:
-            self.worker.wait(self.lane)
+            self.worker.wait(self.queue)
 
-    async def settled(self, error: BaseException | None) -> None:
+    async def wait_async(self, error: BaseException | None) -> None:
         """Do `wait` on an event loop. A cancelled task or a closed generator must not suspend."""
         if self.worker is not None and isinstance(error, Exception | None):
-            await self.worker.settled(self.lane)
+            await self.worker.wait_async(self.queue)
         else:
             self.wait()
 
@@ -111,7 +111,7 @@ class Block(Generic[A]):
         self._leave(error).wait()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._leave(error).settled(error)
+        await self._leave(error).wait_async(error)
 
     def _enter(self, activity: A) -> A:
         entry, outside = _Entry(), get_current()
@@ -185,7 +185,7 @@ class _Call:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if (activity := self._leave(error)) is not None:
-            await activity.settled(error)
+            await activity.wait_async(error)
 
     def _enter(self, activity: Activity) -> Activity:
         if self.activity is None:

@@ -119,7 +119,7 @@ class LineReader:
             )
 
     def _pid(self) -> int | None:
-        """Returns None once the process was waited for, because its id may then be reused."""
+        """Return None once the process was waited for, because its id may then be reused."""
         if self._process is None:
             return None
         return self._process.pid if self._process.returncode is None else None

@@ -13,12 +13,12 @@ from agent_spend._api.blocks import Activity, Block, ending_of
 from agent_spend._base.labels import check_name
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine import lifecycle
-from agent_spend._engine.channel import Channel
-from agent_spend._engine.limits import Admission
+from agent_spend._engine.channel import DecoderChannel
+from agent_spend._engine.limits import BudgetCheck
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import attached, scope_of
-from agent_spend._engine.send import Send
-from agent_spend._engine.shared_budgets import Use
+from agent_spend._engine.send import TrackedSend
+from agent_spend._engine.shared_budgets import BudgetUse
 from agent_spend._export import telemetry
 from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._model.events import Ended, SendInfo
@@ -29,7 +29,7 @@ T = TypeVar("T")
 _KEY = create_key("agent_spend.run")
 
 
-class RequestSend(Channel[Decoder]):
+class RequestSend(DecoderChannel[Decoder]):
     """Begins with its first request that is allowed, and ends when nothing holds it open.
 
     So a run that calls no model is no send, and a stream that outlives its run still counts for it.
@@ -53,7 +53,7 @@ class RequestSend(Channel[Decoder]):
         self._context, self._started_ns = context, time.time_ns()
         self._holders: set[object] = set()
         self._opening = threading.Lock()
-        self._send: Send | None = None
+        self._send: TrackedSend | None = None
         self._is_counted = False
 
     # For any thread
@@ -75,16 +75,16 @@ class RequestSend(Channel[Decoder]):
         if self.ending is not None and self._send is not None and not self._holders:
             self.post(self._end, self._send, self.ending._replace(at_ns=time.time_ns()))
 
-    def ask(self) -> Admission | None:
+    def ask(self) -> BudgetCheck | None:
         """Post the check of one more request. Return None if no budget applies."""
         if not self.scope.has_budgets:
             return None
         runtime, _, session_id = self.names
-        asked = Admission(self.scope, runtime, session_id, refusable=True)
+        asked = BudgetCheck(self.scope, runtime, session_id, refusable=True)
         self.engine.worker.post(self, self.engine.limits.check, asked, self._output(), self._decide)
         return asked
 
-    def proceed(self, asked: Admission | None) -> None:
+    def proceed(self, asked: BudgetCheck | None) -> None:
         """Raise the answer to `ask` if it is a refusal. Otherwise the send has now begun."""
         if asked is not None and asked.refusal is not None:
             self.refusal = self.refusal or asked.refusal
@@ -102,7 +102,7 @@ class RequestSend(Channel[Decoder]):
 
     # On the worker
 
-    def _decide(self, asked: Admission, uses: list[Use]) -> None:
+    def _decide(self, asked: BudgetCheck, uses: list[BudgetUse]) -> None:
         if self.refusal is not None:
             asked.refusal = self.refusal
         elif not self._is_counted:
@@ -121,7 +121,7 @@ class RequestSend(Channel[Decoder]):
                 continue  # a later request must not replace the send's main model
             self._send.report(report)
 
-    def _end(self, send: Send, ended: Ended) -> None:
+    def _end(self, send: TrackedSend, ended: Ended) -> None:
         if not self._holders:
             refusal = self.refusal
             send.stopped_by = (refusal.budget or str(refusal)) if refusal else None
@@ -169,15 +169,15 @@ class Run(Block[Activity]):
             inner = _Inside(outer.send, self._agent_name or self._runtime)
             return Activity(set_value(_KEY, inner, context))
         names = self._runtime, self._agent_name, self._session_id
-        return _Outermost(RequestSend(telemetry.current, context, *names), context)
+        return _TopRun(RequestSend(telemetry.current, context, *names), context)
 
 
-class _Outermost(Activity):
+class _TopRun(Activity):
     """Ends a run's send. After a refusal, `BudgetExceeded` replaces the framework's error."""
 
     def __init__(self, send: RequestSend, context: Context) -> None:
         super().__init__(set_value(_KEY, _Inside(send), context))
-        self._send, self.lane = send, send
+        self._send, self.queue = send, send
         self._raises: BudgetExceeded | None = None
         send.hold(self)
 
@@ -193,8 +193,8 @@ class _Outermost(Activity):
         super().wait()
         self._raise_refusal()
 
-    async def settled(self, error: BaseException | None) -> None:
-        await super().settled(error)
+    async def wait_async(self, error: BaseException | None) -> None:
+        await super().wait_async(error)
         self._raise_refusal()
 
     def _raise_refusal(self) -> None:
@@ -238,7 +238,7 @@ class Request:
             return None
         with (request := cls(runtime, context))._checking() as must_wait:
             if must_wait:
-                await request._send.settled()
+                await request._send.wait_async()
         return request
 
     @contextmanager

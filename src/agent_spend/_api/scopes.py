@@ -15,7 +15,7 @@ from agent_spend._base.labels import check_label, check_name
 from agent_spend._base.values import MAX_USD, NANOS_PER_USD, dollars
 from agent_spend._contract.decoder import Decoder
 from agent_spend._engine.scope import BlockBudget, BlockLimits, PhaseSums, scope_of, with_scope
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.worker import JobQueue
 from agent_spend._export import spans, telemetry
 from agent_spend._export.telemetry import connect, engine
 from agent_spend._model.budgets import BudgetExceeded, Period, Rule
@@ -160,7 +160,7 @@ class Phase(Activity):
     def __init__(self, name: str, started_ns: int | None = None) -> None:
         self.name = name
         self._engine, self._telemetry = engine(), telemetry.current()
-        self.worker, self.lane = self._engine.worker, Lane()
+        self.worker, self.queue = self._engine.worker, JobQueue()
         self._outcome: PhaseOutcome | None = None
         self._left = False
         self._final: PhaseSummary | None = None
@@ -170,7 +170,7 @@ class Phase(Activity):
         self._span = span or trace.INVALID_SPAN
         inside = scope._replace(phases=(*scope.phases, self._sums))
         super().__init__(with_scope(trace.set_span_in_context(self._span), inside))
-        self.worker.post(self.lane, self._open)
+        self.worker.post(self.queue, self._open)
 
     def set_outcome(self, outcome: PhaseOutcome) -> None:
         """Say how the phase went. This holds however the block is then left."""
@@ -185,12 +185,12 @@ class Phase(Activity):
     def summary(self) -> PhaseSummary:
         """Return the sums so far. They are final once the block is left."""
         if self._final is None:
-            self._engine.worker.wait_fully(self.lane)
+            self._engine.worker.wait_fully(self.queue)
         return self._final or self._summarise()
 
     def finish(self, error: BaseException | None) -> None:
         self._left = True
-        self._engine.worker.post(self.lane, self._end, error, time.time_ns())
+        self._engine.worker.post(self.queue, self._end, error, time.time_ns())
 
     # On the worker
 

@@ -78,7 +78,7 @@ def parse_options(pairs: list[str]) -> dict[str, str]:
 def read_labels(
     setting: str, folder: str | None = ".", branch: str | None = None
 ) -> tuple[dict[str, str], list[str]]:
-    """Returns the labels of `team=search,repo={project}`, and the mistake in each bad entry."""
+    """Return the labels of `team=search,repo={project}`, and the mistake in each bad entry."""
     labels, mistakes = [], []
     for entry in re.findall(_ENTRY, unquoted(setting)):
         try:
@@ -89,7 +89,7 @@ def read_labels(
 
 
 def filled_in(labels: Mapping[str, str], folder: str | None, branch: str | None) -> dict[str, str]:
-    """Replaces the `FIELDS` in the values. Without a `branch`, it takes the folder's own."""
+    """Replace the `FIELDS` in the values. Without a `branch`, it takes the folder's own."""
 
     def value_of(field: re.Match[str]) -> str:
         from agent_spend._base.projects import checkout_of

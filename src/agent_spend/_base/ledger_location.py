@@ -21,7 +21,7 @@ class LedgerLocation(NamedTuple):
 
 
 def locate(setting: str | None = None) -> LedgerLocation:
-    """Returns the ledger that a setting names, by default the environment's."""
+    """Return the ledger that a setting names, by default the environment's."""
     setting = (os.environ.get(SETTING, "") if setting is None else setting).strip()
     if len(setting) > 1 and setting[0] == setting[-1] and setting[0] in "'\"":
         setting = setting[1:-1].strip()  # `docker --env-file` keeps the quotes
@@ -34,7 +34,7 @@ def locate(setting: str | None = None) -> LedgerLocation:
 
 
 def _default_path() -> str:
-    """Returns the ledger's file in the user's state folder, or where an earlier release left it."""
+    """Return the ledger's file in the user's state folder, or where an earlier release left it."""
     if sys.platform == "win32":
         folder = os.environ.get("LOCALAPPDATA")
     else:

@@ -41,7 +41,7 @@ class Notice:
             self._post()
 
     def renew(self, recorded_until_ns: int) -> None:
-        """Says that the ledger shows all of the UI's turns that began before this time."""
+        """Say that the ledger shows all of the UI's turns that began before this time."""
         if self.is_posted:
             with suppress(OSError):
                 os.utime(self._path, ns=(recorded_until_ns, recorded_until_ns))
@@ -72,7 +72,7 @@ class Posted(NamedTuple):
 
 
 def read_notices() -> Iterator[Posted]:
-    """Yields the notices of live processes, and deletes the others. It also makes the folder."""
+    """Yield the notices of live processes, and delete the others. It also makes the folder."""
     if (folder := _folder(os.environ.get(ledger_location.SETTING, ""))) is None:
         return
     with suppress(OSError):

@@ -21,7 +21,7 @@ _SAME_START_SECONDS = 5.0
 
 
 def is_alive(pid: int, started_at: float | None = None) -> bool:
-    """Says whether a process is running. One that has exited but was not waited for is not.
+    """Say whether a process is running. One that has exited but was not waited for is not.
 
     Ids are reused, so pass `started_at`, from `start_time`, if the id was saved some time ago.
     """

@@ -24,7 +24,7 @@ class Checkout(NamedTuple):
 
 
 def working_folder() -> str | None:
-    """Returns the process's folder, or None if it has been deleted."""
+    """Return the process's folder, or None if it has been deleted."""
     try:
         return os.getcwd()  # noqa: PTH109 - pathlib is slower
     except OSError:
@@ -32,7 +32,7 @@ def working_folder() -> str | None:
 
 
 def checkout_of(folder: str | None, at_ns: int | None = None) -> Checkout:
-    """Describes a folder, which need not exist any more. "." is the process's own. It never raises.
+    """Describe a folder, which need not exist any more. "." is the process's own. It never raises.
 
     With `at_ns`, the branch is given only if it has not been switched since that time.
     """
@@ -48,7 +48,7 @@ def checkout_of(folder: str | None, at_ns: int | None = None) -> Checkout:
 
 @lru_cache(maxsize=1024)
 def _repository(folder: str, _period: float) -> tuple[str, Path | None]:
-    """Returns a folder's project, and the file that names its branch."""
+    """Return a folder's project, and the file that names its branch."""
     if not Path(folder).anchor:  # it is relative, or from another kind of system
         return _spelled(folder.replace("\\", "/").rstrip("/")), None
     start = Path(folder).resolve()
@@ -79,7 +79,7 @@ def _value(file: Path, prefix: str) -> str | None:
 
 
 def _from_home(path: Path) -> str:
-    """Leaves out the home folder, so that people who share a ledger also share their projects."""
+    """Leave out the home folder, so that people who share a ledger also share their projects."""
     with suppress(ValueError, RuntimeError):
         if (home := Path.home().resolve()).name:
             path = "~" / path.relative_to(home)

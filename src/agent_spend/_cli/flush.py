@@ -17,7 +17,7 @@ from agent_spend._engine.output import NoOutput
 from agent_spend._export import telemetry
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Destination
-from agent_spend._ledger.posting import Wanted
+from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.store import UNDELIVERED, Store, StoreError
 from agent_spend._sources.recovery import recover_now
 
@@ -86,7 +86,7 @@ def _exports_are_stuck(store: Store) -> bool:
     """Say whether running processes have exported sends that do not arrive."""
 
     def unconfirmed(ids: Iterable[str]) -> list[str]:
-        sends = patiently(lambda: store.read(Wanted(tuple(ids)))).sends
+        sends = patiently(lambda: store.read(Selection(tuple(ids)))).sends
         return [it for it, send in sends.items() if send.pending and send.progress is not None]
 
     deadline = time.monotonic() + _RUNNING_SECONDS

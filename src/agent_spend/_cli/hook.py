@@ -12,11 +12,11 @@ from typing import get_args
 
 from agent_spend._base import labels
 from agent_spend._base.values import NANOS_PER_USD, Json, obj, text
-from agent_spend._cli.recorder import Recorder
+from agent_spend._cli.recorder import BackgroundWatch
 from agent_spend._contract.agent_settings import AgentSettings, Moment
 from agent_spend._engine import shared_budgets
 from agent_spend._ledger import open_store
-from agent_spend._model.budgets import Rule, Share, is_exempt, shares
+from agent_spend._model.budgets import Budget, Rule, budgets_for, is_exempt
 from agent_spend._model.settings import configured_rules
 from agent_spend._sources import registry
 
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
         print("agent-spend hook: only `agent-spend setup hooks` uses this", file=sys.stderr)
         return 1  # some agents take 2 for a refusal
     settings, event = runtime.settings(os.environ), read_event()
-    recorder = Recorder(settings.folder)
+    recorder = BackgroundWatch(settings.folder)
     rules = [rule for rule in configured_rules() if not rule.warn_only]
     if moment != "prompt":
         rules = [rule for rule in rules if rule.stop and moment == "step" and settings.stops_turns]
@@ -57,10 +57,10 @@ def read_event() -> Json:
 
 def budget_uses(
     runtime: str, session_id: str | None, event: Json, rules: Sequence[Rule], *, admitting: bool
-) -> list[shared_budgets.Use]:
-    """Reads the use of the budgets that a session falls under."""
+) -> list[shared_budgets.BudgetUse]:
+    """Read the use of the budgets that a session falls under."""
     own, _ = labels.read_labels(os.environ.get(labels.SETTING, ""), str(event.get("cwd") or "."))
-    wanted = list(shares(rules, runtime, session_id, tuple(own.items())))
+    wanted = list(budgets_for(rules, runtime, session_id, tuple(own.items())))
     return shared_budgets.read_once(wanted, admitting=admitting)
 
 
@@ -70,33 +70,33 @@ def _refusal(
     event: Json,
     moment: Moment,
     rules: Sequence[Rule],
-    recorder: Recorder,
+    recorder: BackgroundWatch,
 ) -> str | None:
     session_id = text(settings.session_id(event))
 
-    def read() -> list[shared_budgets.Use]:
+    def read() -> list[shared_budgets.BudgetUse]:
         uses = budget_uses(runtime, session_id, event, rules, admitting=True)
         each_turn = [rule for rule in rules if rule.kind == "send" and moment == "step"]
         return uses + [_turn_use(rule, runtime, session_id) for rule in each_turn]
 
     uses, is_in_time = read(), True
-    if any(use.share.rule.limit - use.spent < _FAR for use in uses):
+    if any(use.budget.rule.limit - use.spent < _FAR for use in uses):
         is_in_time, uses = recorder.wait(), read()
     if refusal := shared_budgets.refusal(uses, set()):
         return str(refusal)
     if is_in_time and not recorder.has_failed():
         return None
     problem = "the session files were not recorded; `agent-spend watch --once` shows why"
-    return _unchecked([use.share.rule for use in uses], problem)
+    return _unchecked([use.budget.rule for use in uses], problem)
 
 
-def _turn_use(rule: Rule, runtime: str, session_id: str | None) -> shared_budgets.Use:
-    """Reads the cost of the session's newest open turn."""
+def _turn_use(rule: Rule, runtime: str, session_id: str | None) -> shared_budgets.BudgetUse:
+    """Read the cost of the session's newest open turn."""
     with closing(open_store()) as store:
         rows = [send.row for send in store.open_sends()]
     own = [row for row in rows if (row.runtime, row.session_id) == (runtime, session_id)][-1:]
     cost = sum(row.cost or 0 for row in own if not is_exempt(row.billing, rule.charged_only))
-    return shared_budgets.Use(Share(rule), "", cost, certain=True)
+    return shared_budgets.BudgetUse(Budget(rule), "", cost, certain=True)
 
 
 def _unchecked(rules: Sequence[Rule], problem: str) -> str | None:

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 3
 
 
 def read(reading: Callable[[Store], T]) -> T:
-    """Opens the ledger and reads it, or raises a `CommandError` that says what to do."""
+    """Open the ledger and read it, or raise a `CommandError` that says what to do."""
     with closing(open_store()) as store:
         try:
             return checked(store, lambda: reading(store))
@@ -26,7 +26,7 @@ def read(reading: Callable[[Store], T]) -> T:
 
 
 def patiently(action: Callable[[], T]) -> T:
-    """Tries again for a while if the ledger is locked."""
+    """Try again for a while if the ledger is locked."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
@@ -38,7 +38,7 @@ def patiently(action: Callable[[], T]) -> T:
 
 
 def checked(store: Store, reading: Callable[[], T]) -> T:
-    """Reads, and waits for a lock. A value of the wrong kind raises `StoreError` too."""
+    """Read, and wait for a lock. A value of the wrong kind raises `StoreError` too."""
     try:
         return patiently(reading)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -46,7 +46,7 @@ def checked(store: Store, reading: Callable[[], T]) -> T:
 
 
 def remedy(store: Store, error: StoreError) -> str:
-    """Says what to do about a ledger that cannot be used."""
+    """Say what to do about a ledger that cannot be used."""
     if store.path is None:
         return (
             "Check that the server is up, is no replica and has memory left, and the address and"

@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _choose(args: list[str]) -> str:
-    """Handles a line that begins with no subcommand: it may print the help or an error."""
+    """Handle a line that begins with no subcommand: it may print the help or an error."""
     if not args:
         return "overview"
     import argparse

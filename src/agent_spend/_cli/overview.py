@@ -51,7 +51,7 @@ def _overview(store: Store) -> str:
 
 
 def _windows(store: Store, now: datetime) -> Iterator[tuple[str, Total]]:
-    """Yields the current usage window of each runtime whose subscription has such windows."""
+    """Yield the current usage window of each runtime whose subscription has such windows."""
     for runtime in registry.runtimes():
         if not (hours := runtime.window_hours):
             continue

@@ -44,14 +44,14 @@ def main(argv: list[str]) -> int:
     return status
 
 
-class Recorder:
+class BackgroundWatch:
     """Starts and waits for the recorders of one agent's folder. It may raise `OSError`."""
 
     def __init__(self, agent_folder: Path) -> None:
         self._marker = _folder() / _name(f"{locate().where} {agent_folder}")
 
     def start(self, session_id: str | None) -> None:
-        """Starts a recorder, unless one has been started and has yet to read the files."""
+        """Start a recorder, unless one has been started and has yet to read the files."""
         _folder().parent.mkdir(0o700, parents=True, exist_ok=True)
         _folder().mkdir(exist_ok=True)
         env = settings_file.given_environment()
@@ -80,7 +80,7 @@ class Recorder:
         return max(map(self._time, ("started", "reading", "done")))
 
     def wait(self) -> bool:
-        """Waits for the recorders that have been started. Returns whether they ended in time."""
+        """Wait for the recorders that have been started. Return whether they ended in time."""
         started = self.last_started()
         while self._time("done") < started - 1e-5:  # a time loses digits when it is set again
             if not 0 <= time.time() - started < _PATIENCE_SECONDS:
@@ -98,7 +98,7 @@ class Recorder:
 
 
 def labels_setting(session_id: str) -> str:
-    """Returns AGENT_SPEND_LABELS as a session's hooks had it, or else as this process has it."""
+    """Return AGENT_SPEND_LABELS as a session's hooks had it, or else as this process has it."""
     with suppress(OSError):
         return os.fsdecode(_labels_file(session_id).read_bytes())
     return os.environ.get(LABELS, "")

@@ -27,7 +27,7 @@ def path() -> str:
 
 
 def load() -> list[str]:
-    """Sets the variables that the environment lacks. Returns the file's mistakes."""
+    """Set the variables that the environment lacks. Return the file's mistakes."""
     settings, mistakes = read()
     loaded.update(settings.keys() - os.environ.keys())
     for name, value in settings.items():
@@ -36,12 +36,12 @@ def load() -> list[str]:
 
 
 def given_environment() -> dict[str, str]:
-    """Returns the variables that this process was started with. An agent must get only these."""
+    """Return the variables that this process was started with. An agent must get only these."""
     return {name: value for name, value in os.environ.items() if name not in loaded}
 
 
 def read() -> tuple[dict[str, str], list[str]]:
-    """Returns the settings and the mistakes. A mistake quotes no value, which may be a secret."""
+    """Return the settings and the mistakes. A mistake quotes no value, which may be a secret."""
     settings: dict[str, str] = {}
     mistakes = []
     try:
@@ -60,7 +60,7 @@ def read() -> tuple[dict[str, str], list[str]]:
 
 
 def lines() -> list[str]:
-    """Returns the file's lines. It raises `OSError` or `ValueError`."""
+    """Return the file's lines. It raises `OSError` or `ValueError`."""
     if not os.path.exists(path()) and not os.environ.get(SETTING):
         return []
     from json import detect_encoding  # Windows PowerShell writes UTF-16
@@ -76,7 +76,7 @@ def lines() -> list[str]:
 
 
 def parse(line: str) -> tuple[str, str] | None:
-    """Returns the name and value on a line, without quotes or a comment."""
+    """Return the name and value on a line, without quotes or a comment."""
     from agent_spend._base.labels import unquoted
 
     if "\0" in line or not (found := re.match(_LINE, line.strip())):
@@ -86,7 +86,7 @@ def parse(line: str) -> tuple[str, str] | None:
 
 
 def with_full_path(name: str, value: str, folder: str) -> str:
-    """Makes a file's name absolute, because hooks and the watcher run in other folders."""
+    """Make a file's name absolute, because hooks and the watcher run in other folders."""
     from agent_spend._base.ledger_location import locate
 
     is_ledger = name == "AGENT_SPEND_LEDGER" and locate(value).kind == "file"

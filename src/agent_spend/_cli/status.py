@@ -17,7 +17,7 @@ from agent_spend._engine.shared_budgets import use_in, wanted_for
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.store import OPEN, Store
 from agent_spend._ledger.totals import label_scope
-from agent_spend._model.budgets import Rule, Share, is_exempt, shares
+from agent_spend._model.budgets import Budget, Rule, budgets_for, is_exempt
 from agent_spend._model.settings import BUDGETS_SETTING, read_budgets
 
 
@@ -58,7 +58,7 @@ def sends_table(store: Store) -> Table:
 
 
 def budget_tables(store: Store, most: int) -> list[Table]:
-    """Returns the table of the budgets that are nearest to their limits, if there are budgets."""
+    """Return the table of the budgets that are nearest to their limits, if there are budgets."""
     uses = list(_budgets(store, read_budgets(os.environ.get(BUDGETS_SETTING, ""))[0]))
     uses.sort(key=lambda it: -(it["used_usd"] or 0) / it["limit_usd"] if it["limit_usd"] else -1)
     notes = [f"`agent-spend status` shows {len(uses) - most:,} more."] * (len(uses) > most)
@@ -100,42 +100,42 @@ def _sends_table(sends: Sequence[Json]) -> Table:
 
 
 def _budgets(store: Store, rules: Sequence[Rule]) -> Iterator[Json]:
-    """Yields the use of each budget. It is None while no send falls under the budget."""
+    """Yield the use of each budget. It is None while no send falls under the budget."""
     sends = store.open_sends()
     for rule in rules:
-        uses: Sequence[tuple[Share, int | None]] = [(Share(rule), None)]
+        uses: Sequence[tuple[Budget, int | None]] = [(Budget(rule), None)]
         if rule.kind == "send":  # the most expensive is the nearest to it
             rows = (it.row for it in sends if not is_exempt(it.row.billing, rule.charged_only))
-            uses = [(Share(rule), max((row.cost or 0 for row in rows), default=None))]
+            uses = [(Budget(rule), max((row.cost or 0 for row in rows), default=None))]
         elif found := _shares(store, rule, rules, sends):
-            page = store.read(wanted_for(found))
-            uses = [(share, use_in(page, share, certain=True).spent) for share in found]
-        for share, spent in sorted(uses, key=lambda use: -(use[1] or 0)):
+            snapshot = store.read(wanted_for(found))
+            uses = [(budget, use_in(snapshot, budget, certain=True).spent) for budget in found]
+        for budget, spent in sorted(uses, key=lambda use: -(use[1] or 0)):
             yield {
                 "budget": rule.as_setting(),
-                "subject": share.subject or None,
+                "subject": budget.subject or None,
                 "limit_usd": dollars(rule.limit),
                 "used_usd": None if spent is None else dollars(spent),
                 "left_usd": None if spent is None else dollars(max(0, rule.limit - spent)),
-                "resets": _moment(share.period()[1]) if rule.per else None,
+                "resets": _moment(budget.period()[1]) if rule.per else None,
                 "action": "warn" if rule.warn_only else "stop" if rule.stop else "refuse",
             }
 
 
-def _shares(store: Store, rule: Rule, rules: Sequence[Rule], sends: list[Open]) -> list[Share]:
-    """Narrows a rule to the sessions under way, or to the label values that spent in its period."""
+def _shares(store: Store, rule: Rule, rules: Sequence[Rule], sends: list[Open]) -> list[Budget]:
+    """Narrow a rule to the sessions under way, or to the label values that spent in its period."""
     if rule.kind == "session":
         sessions = {(send.row.runtime, send.row.session_id): None for send in sends}
-        return [share for session in sessions for share in shares([rule], *session, ())]
+        return [budget for session in sessions for budget in budgets_for([rule], *session, ())]
     if rule.kind != "label" or rule.value is not None:
-        return [Share(rule, rule.value or "")]
-    cells = label_scope(rule.key, "").cells(rule.per, Share(rule).period()[0], None)
+        return [Budget(rule, rule.value or "")]
+    cells = label_scope(rule.key, "").cells(rule.per, Budget(rule).period()[0], None)
     buckets = store.buckets([bucket for bucket, _ in cells])
     closed = store.series({series for rows in buckets for series, _ in rows}).values()
     in_use = {series.labels for series in closed} | {send.row.labels for send in sends}
     values = {value for labels in in_use for name, value in labels if name == rule.key}
     own_limit = {r.value for r in rules if (r.key, r.per) == (rule.key, rule.per)}
-    return [Share(rule, value) for value in sorted(values) if value not in own_limit]
+    return [Budget(rule, value) for value in sorted(values) if value not in own_limit]
 
 
 def _budget_table(uses: Sequence[Json]) -> Table:

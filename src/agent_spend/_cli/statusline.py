@@ -8,11 +8,11 @@ from pathlib import Path
 
 from agent_spend._base.values import Json, text, usd
 from agent_spend._cli.hook import budget_uses, read_event
-from agent_spend._cli.recorder import Recorder
+from agent_spend._cli.recorder import BackgroundWatch
 from agent_spend._cli.tables import money
 from agent_spend._cli.terminal import printable, write
 from agent_spend._ledger import open_store
-from agent_spend._ledger.posting import Wanted
+from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.store import StoreError
 from agent_spend._ledger.totals import BILLINGS, BudgetScope
 from agent_spend._model.settings import configured_rules
@@ -34,10 +34,10 @@ def main(argv: list[str]) -> int:
     try:
         parts.append(f"today {money(_today())}")
         uses = budget_uses(runtime, session_id, event, configured_rules(), admitting=False)
-        if use := min(uses, key=lambda use: use.share.rule.limit - use.spent, default=None):
-            left = use.share.rule.limit - use.spent
+        if use := min(uses, key=lambda use: use.budget.rule.limit - use.spent, default=None):
+            left = use.budget.rule.limit - use.spent
             state = f"{money(left)} left" if left > 0 else "used up"
-            parts.append(f"{use.share.rule.as_setting()}: {state}")
+            parts.append(f"{use.budget.rule.as_setting()}: {state}")
     except StoreError:
         parts.append("the ledger cannot be read")
     write(printable(" | ".join(parts)) + "\n", "utf-8")
@@ -45,11 +45,14 @@ def main(argv: list[str]) -> int:
 
 
 def _session(event: Json) -> tuple[str, str | None, int | None]:
-    """Returns the runtime, session and cost. It starts a recorder if the session has gone on."""
+    """Return the runtime, session and cost. It starts a recorder if the session has gone on."""
     for runtime in registry.runtimes() if event else ():
         settings = runtime.settings and runtime.settings(os.environ)
         if settings and (line := settings.status_line(event)):
-            recorder, session_id = Recorder(settings.folder), text(settings.session_id(event))
+            recorder, session_id = (
+                BackgroundWatch(settings.folder),
+                text(settings.session_id(event)),
+            )
             with suppress(OSError, ValueError):
                 if Path(str(line.transcript)).stat().st_mtime > recorder.last_started():
                     recorder.start(session_id)
@@ -58,12 +61,12 @@ def _session(event: Json) -> tuple[str, str | None, int | None]:
 
 
 def _today() -> int:
-    """Returns the spend since local midnight, with that of open sends."""
+    """Return the spend since local midnight, with that of open sends."""
     midnight = int(time.mktime((*time.localtime()[:3], 0, 0, 0, 0, 0, -1)))
     hours = range(midnight, int(time.time()) + 1, 3600)
     cells = [
         cell for at in hours for kind in BILLINGS for cell in BudgetScope().cells("hour", at, kind)
     ]
     with closing(open_store()) as store:
-        totals = store.read(Wanted(totals=tuple(cells))).totals
+        totals = store.read(Selection(totals=tuple(cells))).totals
     return sum(row.cost + row.open for row in totals.values())

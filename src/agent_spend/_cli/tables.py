@@ -48,7 +48,7 @@ class Table(NamedTuple):
 
 
 def from_rows(names: int, *rows: Sequence[str], notes: Sequence[str] = ()) -> Table:
-    """Makes a table from its headings and rows. The first columns are names, the rest figures."""
+    """Make a table from its headings and rows. The first columns are names, the rest figures."""
     columns = [list(cells) for cells in zip(*rows, strict=True)]
     return Table("", columns[:names], columns[names:], notes)
 
@@ -68,12 +68,12 @@ def sends_of(count: int, nanos: int) -> str:
 
 
 def shown(value: str | None) -> str:
-    """Spells a name that may be missing or empty."""
+    """Spell a name that may be missing or empty."""
     return NONE if value is None else value or '""'
 
 
 def as_text(*tables: Table) -> str:
-    """Lays out tables for standard output. A pipe or a file gets no colour and no cut name."""
+    """Lay out tables for standard output. A pipe or a file gets no colour and no cut name."""
     width = screen_width()
     if width is None or any(it.names and len(it.names[0]) > _MOST_DRAWN_ROWS for it in tables):
         parts = (part for it in tables for part in ([it.title], _padded(it), it.notes))
@@ -90,7 +90,7 @@ def as_text(*tables: Table) -> str:
 
 
 def drawn(tables: Iterable[Table], width: int) -> "RenderableType":
-    """Returns the tables for rich to print, with a blank line between their parts."""
+    """Return the tables for rich to print, with a blank line between their parts."""
     from rich.console import Group
 
     parts: list[RenderableType] = []
@@ -142,7 +142,7 @@ def _grid(table: Table, width: int) -> "RenderableType":
 
 
 def _padded(table: Table) -> list[str]:
-    """Lays out any number of rows. rich is too slow for that, at milliseconds for each."""
+    """Lay out any number of rows. rich is too slow for that, at milliseconds for each."""
     columns = []
     for cells in ([*map(_safe, column)] for column in table.names):
         room = min(_WIDEST_PADDING, max(map(_width, cells)))
@@ -170,7 +170,7 @@ def _width(text: str) -> int:
 
 
 def _bars(amounts: Sequence[int], room: int) -> list[str]:
-    """Draws a bar for each amount. Any amount above zero gets a visible one."""
+    """Draw a bar for each amount. Any amount above zero gets a visible one."""
     blocks = _EIGHTHS if encodable(_EIGHTHS) == _EIGHTHS else "#"
     by_length = ["", *(blocks[-1] * whole + part for whole in range(room) for part in blocks)]
     steps, highest = len(by_length) - 1, max([*amounts, 1])
@@ -178,7 +178,7 @@ def _bars(amounts: Sequence[int], room: int) -> list[str]:
 
 
 def _text(lines: Iterable[str], style: str = "", *, wrap: bool = False) -> "Text":
-    """Wraps lines in rich's `Text`, in which nothing is read as markup."""
+    """Wrap lines in rich's `Text`, in which nothing is read as markup."""
     from rich.text import Text
 
     text = "\n".join(map(_safe, lines))
@@ -190,5 +190,5 @@ def _safe(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Escapes Markdown, and also dollar signs, which GitHub takes for a formula."""
+    """Escape Markdown, and also dollar signs, which GitHub takes for a formula."""
     return _MARKUP.sub(r"\\\g<0>", printable(text))

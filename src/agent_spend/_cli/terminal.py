@@ -6,7 +6,7 @@ import unicodedata
 
 
 def printable(text: str) -> str:
-    """Spells out escape codes, line breaks and invisible characters, as `\\x1b` or `\\n`."""
+    """Spell out escape codes, line breaks and invisible characters, as `\\x1b` or `\\n`."""
     if text.isprintable():
         return text
     return "".join(
@@ -16,20 +16,20 @@ def printable(text: str) -> str:
 
 
 def encodable(text: str) -> str:
-    """Spells out the characters that standard output's encoding lacks."""
+    """Spell out the characters that standard output's encoding lacks."""
     encoding = sys.stdout.encoding
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def screen_width() -> int | None:
-    """Returns the terminal's width, or None for a pipe or a file."""
+    """Return the terminal's width, or None for a pipe or a file."""
     import shutil  # it is slow to load, and the status line does not need it
 
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def write(text: str, encoding: str | None = None) -> None:
-    """Writes to standard output. A reader that has left, as `head` does, is no error."""
+    """Write to standard output. A reader that has left, as `head` does, is no error."""
     try:
         sys.stdout.buffer.write(text.encode(encoding or sys.stdout.encoding, "backslashreplace"))
         sys.stdout.buffer.flush()

@@ -191,7 +191,7 @@ class Channel(Protocol[D_co]):
     def wait(self) -> None:
         """Wait until what was posted is recorded. An event loop waits a few milliseconds."""
 
-    async def settled(self) -> None:
+    async def wait_async(self) -> None:
         """Do `wait` on asyncio or trio. Do not call it in a task that is being cancelled."""
 
 

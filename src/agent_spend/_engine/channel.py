@@ -14,14 +14,13 @@ from opentelemetry.context import Context, get_current
 from agent_spend._base.guard import log_fault, warn_once
 from agent_spend._base.notices import Notice
 from agent_spend._base.projects import working_folder
-from agent_spend._contract import decoder as decoding
-from agent_spend._contract.decoder import Decoder, Done, Exit
+from agent_spend._contract.decoder import Decoder, Done, Exit, Host, OpenSend
 from agent_spend._engine import lifecycle
-from agent_spend._engine.limits import Admission
+from agent_spend._engine.limits import BudgetCheck
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import NestedSums, scope_of
-from agent_spend._engine.send import Send, new_id
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.send import TrackedSend, new_id
+from agent_spend._engine.worker import JobQueue
 from agent_spend._model.budgets import BudgetExceeded
 from agent_spend._model.events import Ended, Event, SendInfo, Started, Unmetered
 from agent_spend._model.record import Reason
@@ -36,20 +35,20 @@ _CLOSE_POLL_SECONDS = 0.15
 """Under a budget that stops sends, each moment of delay can be another paid request."""
 
 
-class Channel(Lane, Generic[D]):
-    """Implements `decoding.Channel` for hooks, and `decoding.Host` for the decoder."""
+class DecoderChannel(JobQueue, Generic[D]):
+    """Implements `Channel` for hooks, and `Host` for the decoder."""
 
-    def __init__(self, make: Callable[[decoding.Host], D], output: Callable[[], Output]) -> None:
+    def __init__(self, make: Callable[[Host], D], output: Callable[[], Output]) -> None:
         self._make, self._output = make, output
         self._start()
 
     def _start(self) -> None:
-        Lane.__init__(self)
+        JobQueue.__init__(self)
         self.engine = lifecycle.engine(self._output)
-        self._sends: dict[Send, None] = {}
+        self._sends: dict[TrackedSend, None] = {}
         self._poll_at = time.monotonic() + _CLOSE_POLL_SECONDS
         self._dropping = False
-        self._latest: Send | None = None
+        self._latest: TrackedSend | None = None
         self.decoder = self._make(self)
 
     # For hooks
@@ -63,7 +62,7 @@ class Channel(Lane, Generic[D]):
         started_ns: int | None = None,
         refusable: bool = True,
         nested: NestedSums | None = None,
-    ) -> Send:
+    ) -> TrackedSend:
         self.admit(runtime, session_id, refusable=refusable)
         return self._open(runtime, session_id, agent_name, started_ns, nested)
 
@@ -74,9 +73,9 @@ class Channel(Lane, Generic[D]):
         *,
         agent_name: str | None = None,
         nested: NestedSums | None = None,
-    ) -> Send:
+    ) -> TrackedSend:
         if asked := self._ask(runtime, session_id, refusable=True):
-            await self.engine.worker.settled(Lane())
+            await self.engine.worker.wait_async(JobQueue())
             asked.raise_refusal()
         return self._open(runtime, session_id, agent_name, None, nested)
 
@@ -86,7 +85,7 @@ class Channel(Lane, Generic[D]):
         """Count a send against its budgets, or raise `BudgetExceeded`. Zero `sends` only checks."""
         asked = self._ask(runtime, session_id, refusable=refusable, sends=sends)
         if asked and refusable:
-            self.engine.worker.wait_fully(Lane())
+            self.engine.worker.wait_fully(JobQueue())
             asked.raise_refusal()
 
     def post(self, job: Callable[[*Args], Done], *args: *Args) -> None:
@@ -106,8 +105,8 @@ class Channel(Lane, Generic[D]):
     def wait(self) -> None:
         self.engine.worker.wait(self)
 
-    async def settled(self) -> None:
-        await self.engine.worker.settled(self)
+    async def wait_async(self) -> None:
+        await self.engine.worker.wait_async(self)
 
     @property
     def session_id(self) -> str | None:
@@ -116,15 +115,15 @@ class Channel(Lane, Generic[D]):
 
     def _ask(
         self, runtime: str, session_id: str | None, *, refusable: bool, sends: int = 1
-    ) -> Admission | None:
+    ) -> BudgetCheck | None:
         """Post a check of the budgets. It does not wait for this channel's reads of files."""
         if self.engine is not lifecycle.current():  # a connection can outlive a fork or a test
             self._start()
         if not (scope := scope_of(get_current())).has_budgets:
             return None
-        asked = Admission(scope, runtime, session_id, refusable=refusable, sends=sends)
+        asked = BudgetCheck(scope, runtime, session_id, refusable=refusable, sends=sends)
         limits = self.engine.limits
-        self.engine.worker.post(Lane(), limits.check, asked, self._output(), limits.admit)
+        self.engine.worker.post(JobQueue(), limits.check, asked, self._output(), limits.admit)
         return asked
 
     def _open(
@@ -134,7 +133,7 @@ class Channel(Lane, Generic[D]):
         agent_name: str | None,
         started_ns: int | None,
         nested: NestedSums | None,
-    ) -> Send:
+    ) -> TrackedSend:
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
         send = self._new_send(started, get_current())
         send.nested = nested
@@ -143,8 +142,8 @@ class Channel(Lane, Generic[D]):
         self.post(self._enter, send, SendInfo(session_id, project=working_folder()))
         return send
 
-    def _new_send(self, started: Started, parent: Context) -> Send:
-        send = Send(started, parent, self._output(), self.engine.recorder.changed, self)
+    def _new_send(self, started: Started, parent: Context) -> TrackedSend:
+        send = TrackedSend(started, parent, self._output(), self.engine.recorder.changed, self)
         send.start_span()
         return send
 
@@ -155,13 +154,13 @@ class Channel(Lane, Generic[D]):
         runtime: str,
         session_id: str | None,
         *,
-        after: decoding.OpenSend | Context | None = None,
+        after: OpenSend | Context | None = None,
         agent_name: str | None = None,
         started_ns: int | None = None,
         as_child: bool = False,
-    ) -> Send:
+    ) -> TrackedSend:
         parent = after if isinstance(after, Context) else Context()
-        if isinstance(after, Send):
+        if isinstance(after, TrackedSend):
             parent = after.context if as_child else after.parent
         started = Started(new_id(), runtime, started_ns or time.time_ns(), agent_name)
         send = self._new_send(started._replace(unprompted=True), parent)
@@ -178,11 +177,11 @@ class Channel(Lane, Generic[D]):
 
     # For the engine
 
-    async def end(self, send: Send, *events: Event) -> None:
+    async def end(self, send: TrackedSend, *events: Event) -> None:
         """Give a send its last reports, after those of the sends inside it."""
         if send.nested is not None and send.nested.open:
             inside = filter(None, map(self.engine.recorder.open.get, send.nested.open))
-            await self.engine.worker.after({inner.lane for inner in inside} - {self})
+            await self.engine.worker.after({inner.queue for inner in inside} - {self})
         send.report(*events)
 
     @property
@@ -196,7 +195,7 @@ class Channel(Lane, Generic[D]):
             self._poll_at = now + (_CLOSE_POLL_SECONDS if closely else _POLL_SECONDS)
             self.post(self.decoder.poll)
 
-    def stop(self, send: Send, refusal: BudgetExceeded, attempt: int) -> bool:
+    def stop(self, send: TrackedSend, refusal: BudgetExceeded, attempt: int) -> bool:
         """Stop a send. Return False if it is a CLI's, and there is no process to signal."""
         force = max(attempt, self.decoder.ignores_sigint)
         if send.scope.interrupt is not None and not send.scope.interrupt(refusal, force):
@@ -211,7 +210,7 @@ class Channel(Lane, Generic[D]):
         self.engine.channels[self] = None
         return job(*args)
 
-    def _enter(self, send: Send, info: SendInfo) -> None:
+    def _enter(self, send: TrackedSend, info: SendInfo) -> None:
         self._sends[send], self._latest = None, send
         self.engine.recorder.enter(send)
         if send.can_be_stopped:

@@ -11,8 +11,8 @@ from agent_spend._engine.limits import Limits
 from agent_spend._engine.output import Output
 from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.scope import PhaseSums
-from agent_spend._engine.send import Send
-from agent_spend._engine.worker import PATIENCE_SECONDS, Lane, Worker
+from agent_spend._engine.send import TrackedSend
+from agent_spend._engine.worker import PATIENCE_SECONDS, JobQueue, Worker
 from agent_spend._model.budgets import BudgetExceeded
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class ActiveChannel(Protocol):
 
     def poll(self, now: float) -> None: ...
 
-    def stop(self, send: Send, refusal: BudgetExceeded, attempt: int) -> bool: ...
+    def stop(self, send: TrackedSend, refusal: BudgetExceeded, attempt: int) -> bool: ...
 
     def close(self, how: Exit) -> None: ...
 
@@ -57,8 +57,8 @@ class Engine:
         self.writer, self.outbox = self.recorder.writer, self.recorder.outbox
         self.limits = Limits(self.recorder)
         self.channels: dict[ActiveChannel, None] = {}
-        self.stoppable: dict[Send, ActiveChannel] = {}
-        self.notices: dict[Send, Notice] = {}
+        self.stoppable: dict[TrackedSend, ActiveChannel] = {}
+        self.notices: dict[TrackedSend, Notice] = {}
         """Each keeps watchers away from a send until the ledger shows it with its session."""
         self.phases: dict[PhaseSums, Callable[[], None]] = {}
         """The open phases, each with what ends it when the process exits."""
@@ -66,7 +66,7 @@ class Engine:
         """A job to be done once, and when."""
         self.at_exit: Callable[[], object] | None = None
         """A job to be done before a normal exit."""
-        self._stopping: dict[Send, _Stop] = {}
+        self._stopping: dict[TrackedSend, _Stop] = {}
         self._closing: list[ActiveChannel] = []
         self.worker = Worker(self._end_batch, self._tick)
 
@@ -78,7 +78,7 @@ class Engine:
         self.worker.run(lambda: results.append(job()), seconds)
         return results[0] if results else None
 
-    def confirm(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
+    def record_delivery(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
         """Call a job that records what has arrived. During exit, wait until the ledger's deadline.
 
         If the process ended before that was written, another would deliver those dollars again.
@@ -86,7 +86,7 @@ class Engine:
         return self.call(job, max(seconds, (self.outbox.close_by or 0) - time.monotonic()))
 
     def catch_up(self) -> None:
-        """Wait for all that has been posted, also in lanes that are reading files."""
+        """Wait for all that has been posted, also in queues that are reading files."""
         self.worker.run(lambda: self.worker.after(self.worker.paused))
 
     def flush_exports(self, deadline: float | None = None, *, last: bool = False) -> int:
@@ -104,7 +104,7 @@ class Engine:
         deadline = deadline or time.monotonic() + _FLUSH_SECONDS
         recovered = self.call(self._recovered_outputs, max(0, deadline - time.monotonic()))
         self.output().flush(recovered or (), deadline, last=last)
-        left = self.confirm(count_left, _CONFIRM_SECONDS)
+        left = self.record_delivery(count_left, _CONFIRM_SECONDS)
         return self.outbox.undelivered() if left is None else left
 
     def end_open(self, hurry_at: float, deadline: float) -> None:
@@ -113,18 +113,18 @@ class Engine:
         The ledger closes once the exporters have answered. From `hurry_at` on, sends end without
         what session files and servers could have added.
         """
-        self.worker.post(lane := Lane(), self._end_open, deadline)
-        if not self.worker.wait_fully(lane, max(0, hurry_at - time.monotonic())):
+        self.worker.post(queue := JobQueue(), self._end_open, deadline)
+        if not self.worker.wait_fully(queue, max(0, hurry_at - time.monotonic())):
             self.worker.hurry()
-            self.worker.wait_fully(lane, max(0, deadline - time.monotonic()))
-            self.worker.post(lane, self.worker.hurry, False)
+            self.worker.wait_fully(queue, max(0, deadline - time.monotonic()))
+            self.worker.post(queue, self.worker.hurry, False)
 
     # For the worker
 
     async def after_sends(self, send_ids: set[str]) -> None:
         """Wait until those of these sends that are ending have ended."""
-        lanes = {send.lane for send in map(self.recorder.open.get, send_ids) if send}
-        await self.worker.after({lane for lane in lanes if lane.paused})
+        queues = {send.queue for send in map(self.recorder.open.get, send_ids) if send}
+        await self.worker.after({queue for queue in queues if queue.paused})
 
     def enforce(self) -> None:
         """Stop the sends that have reached a limit, and try harder with those that go on."""
@@ -170,7 +170,7 @@ class Engine:
                 self._withdraw_notices()
         if self.scheduled is not None and now >= self.scheduled[0]:
             job, self.scheduled = self.scheduled[1], None
-            self.worker.post(Lane(), job)
+            self.worker.post(JobQueue(), job)
         if self.channels or recorder.open or recorder.webhook.is_busy:
             return None
         if self.outbox.is_busy or self.notices or (self.writer.is_open and self.writer.ledger.busy):
@@ -193,7 +193,7 @@ class Engine:
             del self._closing[-_CHANNELS_AT_ONCE:]
             for channel in batch:
                 channel.close(_EXIT)
-            await self.worker.after([channel for channel in batch if isinstance(channel, Lane)])
+            await self.worker.after([channel for channel in batch if isinstance(channel, JobQueue)])
             self.recorder.write_ended()
             if time.monotonic() > deadline:  # the rest stay open in the ledger, as after a kill
                 return

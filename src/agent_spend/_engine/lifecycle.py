@@ -14,7 +14,7 @@ from agent_spend._base.guard import guarded
 from agent_spend._engine import sigterm
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.output import Output
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.worker import JobQueue
 
 # Seconds from SIGTERM.
 _HURRY_AT = 1.5
@@ -181,7 +181,7 @@ def _pause(released: threading.Event, seconds: float | None) -> None:
         if found.worker.retired:  # a greenlet, in the child: the parent does the rest of its jobs
             threading.Event().wait()
 
-    found.worker.post(Lane(), pause)
+    found.worker.post(JobQueue(), pause)
     found.worker.wake()
     has_paused.wait(forks.WAIT_SECONDS)
 

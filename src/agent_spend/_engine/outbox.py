@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from agent_spend._base.guard import attempt, warn_once
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import PhaseSums
-from agent_spend._engine.send import Send
+from agent_spend._engine.send import TrackedSend
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import Counted, Exported
-from agent_spend._model.counting import Amounts, Progress, increase
+from agent_spend._model.counting import Amounts, DeliveryProgress, increase
 from agent_spend._model.record import Record
 
 MAX_PENDING = 100_000
@@ -37,7 +37,7 @@ class _Pending:
     id: str
     output: Output
     phase: PhaseSums | None
-    progress: Progress = field(default_factory=Progress)
+    progress: DeliveryProgress = field(default_factory=DeliveryProgress)
     is_open: bool = False
     counted: Amounts = _NOTHING
     stored: Record | None = None
@@ -53,18 +53,18 @@ class _Pending:
         return Counted(self.id, self.progress.dumps())
 
 
-Collected = dict[_Pending, Amounts]
+CountedSends = dict[_Pending, Amounts]
 """How much of each send one collection of the metrics holds."""
 
 
 class Outbox:
     """Tracks what has been delivered of each send. Only the worker calls it."""
 
-    def __init__(self, writer: LedgerWriter, open_cost: Callable[[Send], int]) -> None:
+    def __init__(self, writer: LedgerWriter, open_cost: Callable[[TrackedSend], int]) -> None:
         """`open_cost` gives what the open sends of a send's session have cost so far."""
         self._writer, self._open_cost = writer, open_cost
         self._pending: dict[str, _Pending] = {}
-        self._uncounted: dict[Send, None] = {}
+        self._uncounted: dict[TrackedSend, None] = {}
         self._uncounted_since = 0.0
         self._unconfirmed: defaultdict[object, dict[_Pending, None]] = defaultdict(dict)
         """The sends with dollars that are counted and have not arrived, by `Output.counters`."""
@@ -99,11 +99,11 @@ class Outbox:
 
     # What happens to a send
 
-    def adopt(self, send: Send, progress: Progress) -> None:
+    def adopt(self, send: TrackedSend, progress: DeliveryProgress) -> None:
         send.counted = progress.counted
         self._pending[send.ledger_id] = _Pending(send.ledger_id, send.output, None, progress)
 
-    def written(self, send: Send) -> None:
+    def written(self, send: TrackedSend) -> None:
         """Note that a send's record has changed."""
         if (pending := self._pending.get(send.ledger_id)) is None:
             if send.output.destination.endpoint:
@@ -125,7 +125,7 @@ class Outbox:
             if len(self._uncounted) % _MAX_UNCOUNTED == 0:
                 self.count()
 
-    def expect_no_answer(self, send: Send) -> None:
+    def expect_no_answer(self, send: TrackedSend) -> None:
         """Count a span as delivered after a while, since no exporter will confirm it."""
         if not send.span.get_span_context().trace_flags.sampled:  # it is not exported at all
             self.spans_arrived([send.ledger_id])
@@ -145,7 +145,7 @@ class Outbox:
             oldest = list(self._pending.values())[: MAX_PENDING // 100]
             for given_up in oldest:
                 if given_up.counted.whole:  # the counters have it, so nobody else may add it
-                    given_up.progress = Progress(_WHOLE, span=True)
+                    given_up.progress = DeliveryProgress(_WHOLE, span=True)
             self._save(oldest)
         self._pending[pending.id] = pending
 
@@ -169,9 +169,9 @@ class Outbox:
                 self._count(send, send.record, hold=hold)
         for output in self.unconfirmed_outputs():
             if not output.confirms_counters:
-                self.counters_arrived(output.counters, self.collected(output.counters))
+                self.counters_arrived(output.counters, self.counted_sends(output.counters))
 
-    def collected(self, counters: object) -> Collected:
+    def counted_sends(self, counters: object) -> CountedSends:
         """Return what to give `counters_arrived` if the counters are exported as they are now."""
         return {pending: pending.counted for pending in self._unconfirmed.get(counters, ())}
 
@@ -187,7 +187,7 @@ class Outbox:
         self._ledger_answered_at = min(self._ledger_answered_at, now)
         return now < self._ledger_answered_at + _HOLD_SECONDS
 
-    def _count(self, send: Send, record: Record, *, hold: bool) -> None:
+    def _count(self, send: TrackedSend, record: Record, *, hold: bool) -> None:
         pending, output = self._pending.get(send.ledger_id), send.output
         if hold and pending is not None and pending.stored is not None:
             self._uncounted[send] = None
@@ -216,9 +216,9 @@ class Outbox:
 
     # What the exporters report
 
-    def counters_arrived(self, counters: object, collected: Collected) -> None:
+    def counters_arrived(self, counters: object, counted_sends: CountedSends) -> None:
         for pending in self._unconfirmed.pop(counters, {}):
-            if (arrived := collected.get(pending)) is not None:
+            if (arrived := counted_sends.get(pending)) is not None:
                 pending.progress = pending.progress._replace(counted=arrived, first=False)
                 self._unsaved[pending] = None
             if arrived != pending.counted:  # more has been counted since that collection

@@ -6,8 +6,8 @@ from typing import Protocol
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanContext
 
-from agent_spend._engine.shared_budgets import Use
-from agent_spend._ledger.entries import Destination, Pending
+from agent_spend._engine.shared_budgets import BudgetUse
+from agent_spend._ledger.entries import Destination, Orphan
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Labels, Record
@@ -43,7 +43,7 @@ class Counters(Protocol):
         self, name: str, outcome: str, labels: Labels, cost: int, count: int
     ) -> None: ...
 
-    def watch_budgets(self, uses: Iterable[Use]) -> None: ...
+    def watch_budgets(self, uses: Iterable[BudgetUse]) -> None: ...
 
 
 class Output(Protocol):
@@ -69,7 +69,7 @@ class Output(Protocol):
     def is_recovered(self) -> bool:
         """True if it exports in a dead process's name."""
 
-    def for_orphans(self, sends: Sequence[Pending]) -> "Output":
+    def for_orphans(self, sends: Sequence[Orphan]) -> "Output":
         """Return the output for these sends of one dead process."""
 
     def start_span(self, started: Started, parent: Context) -> Span: ...
@@ -108,7 +108,7 @@ class NoOutput(Output, Counters):
     def counters(self) -> Counters:
         return self
 
-    def for_orphans(self, sends: Sequence[Pending]) -> Output:
+    def for_orphans(self, sends: Sequence[Orphan]) -> Output:
         return self
 
     def start_span(self, started: Started, parent: Context) -> Span:

@@ -18,7 +18,7 @@ from agent_spend._engine import shared_budgets
 from agent_spend._engine.outbox import Outbox
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import with_scope
-from agent_spend._engine.send import Send, new_id
+from agent_spend._engine.send import TrackedSend, new_id
 from agent_spend._engine.webhook import Webhook
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.entries import WrittenLate, is_watched
@@ -41,15 +41,15 @@ class Recorder:
         self.writer = LedgerWriter()
         self.outbox = Outbox(self.writer, self._open_cost)
         self.webhook = Webhook(self.writer)
-        self.open: dict[str, Send] = {}
+        self.open: dict[str, TrackedSend] = {}
         """By id, until they are closed in the ledger."""
-        self._changed: dict[Send, None] = {}
-        self._ended: list[Send] = []
-        self._spending: defaultdict[object, set[Send]] = defaultdict(set)
+        self._changed: dict[TrackedSend, None] = {}
+        self._ended: list[TrackedSend] = []
+        self._spending: defaultdict[object, set[TrackedSend]] = defaultdict(set)
         """The open sends that have a cost so far, by session."""
-        self._late: Recent[str, Send] = Recent(_MAX_LATE)
+        self._late: Recent[str, TrackedSend] = Recent(_MAX_LATE)
 
-    def enter(self, send: Send) -> None:
+    def enter(self, send: TrackedSend) -> None:
         self.open[send.started.id] = send
         for nested in send.scope.nested_sums:
             nested.open.add(send.started.id)
@@ -58,7 +58,7 @@ class Recorder:
             phase.sends += not send.started.unprompted
         self.changed(send)
 
-    def changed(self, send: Send) -> None:
+    def changed(self, send: TrackedSend) -> None:
         if send.ended:
             self._changed.pop(send, None)
             self._ended.append(send)
@@ -93,8 +93,8 @@ class Recorder:
             if send is None or send.record is None or left_out <= 0:
                 continue
             started = Started(new_id(), row.runtime, time.time_ns(), unprompted=True)
-            rest = Send(
-                started, with_scope(Context(), send.scope), send.output, self.changed, send.lane
+            rest = TrackedSend(
+                started, with_scope(Context(), send.scope), send.output, self.changed, send.queue
             )
             rest.start_span()
             record = send.record._replace(
@@ -117,12 +117,12 @@ class Recorder:
             )
             self._close(rest, record)
 
-    def _write(self, sends: list[Send]) -> None:
+    def _write(self, sends: list[TrackedSend]) -> None:
         self.writer.destination = self._output().destination
         for send in sends:
             self._note_nested(send)
             if send.started.origin != "history":
-                self.webhook.note(send.shares)
+                self.webhook.note(send.budgets)
             if send.request_spans is not None:
                 send.request_spans.note(send.unwritten)
         if records := attempt(self.writer.write, sends, self._shown_by_others):
@@ -134,7 +134,7 @@ class Recorder:
         elif sends[0].ended:
             self.open.pop(sends[0].started.id, None)
 
-    def _take_record(self, send: Send, record: Record | None) -> None:
+    def _take_record(self, send: TrackedSend, record: Record | None) -> None:
         self._undo_update(send)
         if record is None:
             self._start_over(send)
@@ -143,18 +143,18 @@ class Recorder:
         else:
             self._update_open(send, record)
 
-    def _update_open(self, send: Send, record: Record) -> None:
+    def _update_open(self, send: TrackedSend, record: Record) -> None:
         send.record = record
         if send.request_spans is not None:
             attempt(send.request_spans.update, send, record, ended=False)
         if record.cost:
             self._spending[record.runtime, record.session_id].add(send)
         send.spent = send.with_all_requests(record)
-        for budget in send.scope.block_budgets:
-            budget.cost += budget.held(send.spent)
+        for block in send.scope.block_budgets:
+            block.cost += block.held(send.spent)
         self.outbox.written(send)
 
-    def _undo_update(self, send: Send) -> None:
+    def _undo_update(self, send: TrackedSend) -> None:
         """Take back what `_update_open` added."""
         if (before := send.record) is not None and before.cost:
             session = before.runtime, before.session_id
@@ -163,10 +163,10 @@ class Recorder:
                 del self._spending[session]
         if (spent := send.spent) is not None:
             send.spent = None
-            for budget in send.scope.block_budgets:
-                budget.cost -= budget.held(spent)
+            for block in send.scope.block_budgets:
+                block.cost -= block.held(spent)
 
-    def _close(self, send: Send, record: Record) -> None:
+    def _close(self, send: TrackedSend, record: Record) -> None:
         scope, send_id = send.scope, send.started.id
         send.record, send.closed = record, True
         self.open.pop(send_id, None)
@@ -180,14 +180,14 @@ class Recorder:
             nested.open.discard(send_id)
             if not nested.closed:
                 nested.costs[record.runtime, record.session_id] += record.cost or 0
-        for budget in scope.block_budgets:
-            budget.add(spent)
+        for block in scope.block_budgets:
+            block.add(spent)
         if send.nested is not None:
             send.nested.close(record)
         if self.writer.is_open:
             ledger = self.writer.ledger
-            if shares := send.shares():
-                send.output.counters.watch_budgets(shared_budgets.after(ledger, shares))
+            if budgets := send.budgets():
+                send.output.counters.watch_budgets(shared_budgets.after(ledger, budgets))
             if ledger.waiting(send.ledger_id):
                 self._late.put(send.ledger_id, send)
         for other in self._spending.get(send.session, ()):  # its baseline has moved
@@ -197,7 +197,7 @@ class Recorder:
         if not is_confirmed:
             self.outbox.expect_no_answer(send)
 
-    def _start_over(self, send: Send) -> None:
+    def _start_over(self, send: TrackedSend) -> None:
         """Record the rest as a new send, since another process closed it while this one was paused.
 
         A send that was adopted, or found by a watcher, is just left to the other process.
@@ -212,19 +212,19 @@ class Recorder:
         send.start_span()
         self.changed(send)
 
-    def _note_nested(self, send: Send) -> None:
+    def _note_nested(self, send: TrackedSend) -> None:
         """Tell an adapter's send, and those inside it, what the sends inside each have cost."""
-        so_far: dict[Send, int] = {}
+        so_far: dict[TrackedSend, int] = {}
         for inner in sorted(self._open_inside(send), key=lambda it: len(self._open_inside(it))):
             self._add_nested(inner, so_far)  # the innermost come first
             so_far[inner] = self.writer.cost_so_far(inner)[1].cost or 0
         self._add_nested(send, so_far)
 
-    def _open_inside(self, send: Send) -> list[Send]:
+    def _open_inside(self, send: TrackedSend) -> list[TrackedSend]:
         """Return the open sends at any depth. A stream can end after the send around it."""
         return list(filter(None, map(self.open.get, send.nested.open))) if send.nested else []
 
-    def _add_nested(self, send: Send, so_far: dict[Send, int]) -> None:
+    def _add_nested(self, send: TrackedSend, so_far: dict[TrackedSend, int]) -> None:
         if (nested := send.nested) is None:
             return
         costs = nested.costs.copy()
@@ -235,16 +235,16 @@ class Recorder:
             in_session = costs[send.session] if send.info.session_id else 0
             send.add(Nested(in_session, costs.total() - in_session, nested.certain))
 
-    def _shown_by_others(self, send: Send) -> int:
+    def _shown_by_others(self, send: TrackedSend) -> int:
         own = send.record.cost or 0 if send.record else 0
         return max(0, self._open_cost(send) - own)
 
-    def _open_cost(self, send: Send) -> int:
+    def _open_cost(self, send: TrackedSend) -> int:
         spending = self._spending.get(send.session, ()) if send.info.session_id else ()
         return sum(other.record.cost or 0 for other in spending if other.record)
 
 
-def _end_spans(send: Send, record: Record) -> bool:
+def _end_spans(send: TrackedSend, record: Record) -> bool:
     """End a send's spans. Return True if an exporter will report their delivery."""
     if send.request_spans is not None:
         attempt(send.request_spans.update, send, record, ended=True)

@@ -109,7 +109,7 @@ class BlockBudget:
         self._warned = False
 
     def held(self, so_far: Record) -> int:
-        """Returns what an open send counts for."""
+        """Return what an open send counts for."""
         return 0 if is_exempt(so_far.billing, self.limits.charged_only) else so_far.cost or 0
 
     def add(self, record: Record) -> None:
@@ -117,7 +117,7 @@ class BlockBudget:
             self.cost += max(record.cost or 0, self.limits.assumed if record.reason else 0)
 
     def used_up(self, billing: Billing | None) -> BudgetExceeded | None:
-        """Returns the error to raise if the limit of cost or of time has been reached."""
+        """Return the error to raise if the limit of cost or of time has been reached."""
         limits = self.limits
         if self.cost >= limits.cost and not is_exempt(billing, limits.charged_only):
             return BudgetExceeded(
@@ -132,7 +132,7 @@ class BlockBudget:
         return None
 
     def refusal(self, billing: Billing | None) -> BudgetExceeded | None:
-        """Returns why another send must not start. A budget that only warns does so here."""
+        """Return why another send must not start. A budget that only warns does so here."""
         if found := self.used_up(billing):
             refusal = found
         elif self.sends >= self.limits.sends:

@@ -13,9 +13,9 @@ from agent_spend._base.projects import checkout_of
 from agent_spend._base.values import text
 from agent_spend._engine.output import NoOutput, Output, RequestSpans
 from agent_spend._engine.scope import NestedSums, attached, scope_of
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.worker import JobQueue
 from agent_spend._ledger.entries import Account, is_watched
-from agent_spend._model.budgets import BudgetExceeded, Share, shares
+from agent_spend._model.budgets import Budget, BudgetExceeded, budgets_for
 from agent_spend._model.counting import Amounts
 from agent_spend._model.events import (
     Charge,
@@ -40,7 +40,7 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
-class Send:
+class TrackedSend:
     """Collects a send's reports. It is made on the caller's thread, and then only the worker
     changes it. It implements `OpenSend`."""
 
@@ -49,10 +49,10 @@ class Send:
         started: Started,
         parent: Context,
         output: Output,
-        on_change: Callable[["Send"], None],
-        lane: Lane,
+        on_change: Callable[["TrackedSend"], None],
+        queue: JobQueue,
     ) -> None:
-        self.started, self.parent, self.lane = started, parent, lane
+        self.started, self.parent, self.queue = started, parent, queue
         self.scope = scope_of(parent)
         self.output = NoOutput() if self.scope.origin == "history" else output
         self.span: trace.Span = trace.INVALID_SPAN
@@ -148,11 +148,11 @@ class Send:
     def session(self) -> tuple[str, str | None]:
         return self.started.runtime, self.info.session_id
 
-    def shares(self) -> list[Share]:
+    def budgets(self) -> list[Budget]:
         """Return its shared budgets, except those whose period began after it ended."""
         if not self.scope.rules:
             return []
-        found = shares(self.scope.rules, *self.session, self.scope.labels)
+        found = budgets_for(self.scope.rules, *self.session, self.scope.labels)
         if not (self.ended and is_watched(self.ledger_id)):
             return list(found)
         return [s for s in found if not s.rule.per or s.period()[0] * 10**9 <= self._ended_ns]

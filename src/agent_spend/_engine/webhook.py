@@ -17,10 +17,10 @@ from agent_spend._base.guard import in_background, warn_once
 from agent_spend._base.labels import unquoted, user_name
 from agent_spend._base.values import Recent
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.shared_budgets import Use
+from agent_spend._engine.shared_budgets import BudgetUse
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger.store import Store, StoreError
-from agent_spend._model.budgets import Share, money
+from agent_spend._model.budgets import Budget, money
 
 SETTING = "AGENT_SPEND_WEBHOOK"
 
@@ -51,7 +51,7 @@ class Webhook:
 
     def __init__(self, writer: LedgerWriter) -> None:
         self._writer = writer
-        self._changed: set[Share] = set()
+        self._changed: set[Budget] = set()
         self._alerts: dict[str, _Alert] = {}
         self._quiet_until: Recent[str, float] = Recent(10_000)
 
@@ -59,15 +59,15 @@ class Webhook:
     def is_busy(self) -> bool:
         return bool(self._changed or self._alerts)
 
-    def note(self, shares: Callable[[], Iterable[Share]]) -> None:
-        """Has the next `upkeep` check these budgets."""
+    def note(self, budgets: Callable[[], Iterable[Budget]]) -> None:
+        """Have the next `upkeep` check these budgets."""
         if SETTING in os.environ:
-            self._changed.update(shares())
+            self._changed.update(budgets())
 
     def upkeep(self) -> None:
-        if shares := list(self._changed):
+        if budgets := list(self._changed):
             self._changed.clear()
-            for use in shared_budgets.read(self._writer.ledger, shares):
+            for use in shared_budgets.read(self._writer.ledger, budgets):
                 self._check(use)
         # One at a time, so that they arrive in order.
         for name, alert in list(self._alerts.items()):
@@ -78,7 +78,7 @@ class Webhook:
             break
 
     def finish(self, deadline: float) -> None:
-        """Waits for the posts under way, and for the retries that are due soon."""
+        """Wait for the posts under way, and for the retries that are due soon."""
         retry_until = time.monotonic() + _RETRY_AT_EXIT_SECONDS
         self.upkeep()
         while self._alerts and time.monotonic() < min(deadline, retry_until + _TIMEOUT_SECONDS):
@@ -89,17 +89,17 @@ class Webhook:
             self.upkeep()
         self._alerts, self._quiet_until = {}, Recent(10_000)
 
-    def _check(self, use: Use) -> None:
-        rule, now, url = use.share.rule, time.monotonic(), configured_url()
+    def _check(self, use: BudgetUse) -> None:
+        rule, now, url = use.budget.rule, time.monotonic(), configured_url()
         levels = [level for level in (100, 80) if use.spent * 100 >= rule.limit * level]
         markers = [f"{url} {use.account} {rule.limit} {level}" for level in levels if url]
         if markers and self._quiet_until.get(markers[0], now) <= now:
             self._quiet_until.put(markers[0], now + _CLAIM_SECONDS)
-            left = use.share.period()[1] - time.time() if rule.per else _KEEP_SECONDS
+            left = use.budget.period()[1] - time.time() if rule.per else _KEEP_SECONDS
             self._alerts.setdefault(markers[0], _Alert(markers, _text(use, levels[0]), left + 3600))
 
     def _advance(self, store: Store, alert: _Alert) -> bool:
-        """Starts an attempt, or records its result. Returns True when nothing is left to do."""
+        """Start an attempt, or record its result. Return True when nothing is left to do."""
         if alert.answer is None and alert.due <= time.monotonic():
             if not store.is_first(alert.markers[0], _CLAIM_SECONDS):
                 return True
@@ -127,7 +127,7 @@ def configured_url() -> str:
 
 
 def url_mistake(url: str) -> str | None:
-    """Says why nothing can be posted to a URL, without quoting it. An empty one is no mistake."""
+    """Say why nothing can be posted to a URL, without quoting it. An empty one is no mistake."""
     if url and not url.lower().startswith(("http://", "https://")):
         return "it does not begin with https:// or http://"
     with suppress(ValueError):
@@ -138,7 +138,7 @@ def url_mistake(url: str) -> str | None:
 
 
 def post(url: str, text: str) -> str | None:
-    """Posts a message, and returns the problem, if any. It follows no redirect."""
+    """Post a message, and return the problem, if any. It follows no redirect."""
     # The other HTTP libraries write the URL to their logs.
     import ssl
     from http.client import HTTPException
@@ -166,19 +166,21 @@ def post(url: str, text: str) -> str | None:
 
 
 def sender() -> str:
-    """Says who posts, since many laptops may have the same budget and the same webhook."""
+    """Say who posts, since many laptops may have the same budget and the same webhook."""
     import socket
 
     return _as_text(f"{user_name()} on {socket.gethostname()}")
 
 
-def _text(use: Use, level: int) -> str:
+def _text(use: BudgetUse, level: int) -> str:
     state = "is used up" if level == 100 else f"has reached {level}%"
-    return f"agent-spend: {_as_text(str(use.share))} {state}: {money(use.spent)} spent ({sender()})"
+    return (
+        f"agent-spend: {_as_text(str(use.budget))} {state}: {money(use.spent)} spent ({sender()})"
+    )
 
 
 def _as_text(words: str) -> str:
-    """Keeps words from becoming a mention or a link, with Slack's escapes and zero-width spaces."""
+    """Keep words from becoming a mention or a link, with Slack's escapes and zero-width spaces."""
     from html import escape
 
     return escape(_STARTS_A_LINK.sub("\\g<0>\u200b", words), quote=False)

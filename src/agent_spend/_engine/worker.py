@@ -1,7 +1,7 @@
-"""Runs the one thread that changes sends and the ledger, and the queue that feeds it.
+"""Runs the one thread that changes sends and the ledger, and takes the jobs that are posted to it.
 
 Posting takes no lock and does no I/O, so a hook, a finaliser or a signal handler may do it. Jobs
-run in order. One that awaits a slow read holds up only its own lane.
+run in order. One that awaits a slow read holds up only its own queue.
 
 gevent can replace threads and locks at any time, even after the worker has started. So nothing
 here waits on a lock that was made earlier, or on a C queue: that would freeze every greenlet.
@@ -36,7 +36,7 @@ _MAX_READ_THREADS = 16
 _on_worker = ContextVar("agent_spend.on_worker", default=False)  # gevent changes a thread's id
 
 
-class Ticket:
+class Waiter:
     """Tells one caller that the worker has done, and recorded, all the jobs ahead of it.
 
     A thread blocks on it, and a task on asyncio or trio awaits it.
@@ -112,7 +112,7 @@ def _in_trio() -> bool:
     return False
 
 
-class Lane:
+class JobQueue:
     """Keeps a series of jobs in order, also while one of them awaits something."""
 
     def __init__(self) -> None:
@@ -187,12 +187,12 @@ class Worker:
     def __init__(self, commit: Callable[[], None], tick: Callable[[], float | None]) -> None:
         """`commit` follows each batch. `tick` says in how many seconds it is next wanted."""
         self._commit, self._tick = commit, tick
-        self._queue: deque[tuple[Lane, _Job]] = deque()
+        self._posted: deque[tuple[JobQueue, _Job]] = deque()
         self._sleep = threading.Lock()
         self._read_threads = _ReadThreads()
-        self._paused: set[Lane] = set()
-        self._reached: list[Ticket] = []
-        self._overdue: Ticket | None = None
+        self._paused: set[JobQueue] = set()
+        self._reached: list[Waiter] = []
+        self._overdue: Waiter | None = None
         self._is_idle = self._hurried = self._woken = self._has_no_thread = False
         self.retired = False
         """Set once it takes no more jobs, as in a forked child, which has a worker of its own."""
@@ -203,45 +203,45 @@ class Worker:
 
     # For any thread
 
-    def post(self, lane: Lane, job: Callable[[*Args], object], *args: *Args) -> None:
+    def post(self, queue: JobQueue, job: Callable[[*Args], object], *args: *Args) -> None:
         if not self.retired:
-            self._queue.append((lane, (job, args)))
-            if self._is_idle or len(self._queue) == _BATCH:
+            self._posted.append((queue, (job, args)))
+            if self._is_idle or len(self._posted) == _BATCH:
                 self._is_idle = False
                 self.wake()
 
-    def has_room(self, lane: Lane) -> bool:
-        """Say whether the queue can take a message. A caller that is too fast first waits."""
-        if len(self._queue) + len(lane.held) > MAX_WAITING // 2 and not self._is_behind():
-            self.wait(lane)
-        return len(self._queue) + len(lane.held) < MAX_WAITING
+    def has_room(self, queue: JobQueue) -> bool:
+        """Say whether the worker can take a message. A caller that is too fast first waits."""
+        if len(self._posted) + len(queue.held) > MAX_WAITING // 2 and not self._is_behind():
+            self.wait(queue)
+        return len(self._posted) + len(queue.held) < MAX_WAITING
 
-    def ticket(self, lane: Lane) -> Ticket:
-        ticket = Ticket()
-        self.post(lane, self._reached.append, ticket)
+    def _waiter(self, queue: JobQueue) -> Waiter:
+        waiter = Waiter()
+        self.post(queue, self._reached.append, waiter)
         self.wake()
-        return ticket
+        return waiter
 
-    def wait(self, lane: Lane) -> None:
-        """Wait for the lane. An event loop waits briefly, and not at all for a slow worker."""
-        on_loop, ticket = on_event_loop(), self.ticket(lane)
+    def wait(self, queue: JobQueue) -> None:
+        """Wait for the queue. An event loop waits briefly, and not at all for a slow worker."""
+        on_loop, waiter = on_event_loop(), self._waiter(queue)
         if on_loop and self._is_behind():
             return
-        if not self._block(ticket, _LOOP_SECONDS if on_loop else PATIENCE_SECONDS):
-            self._overdue = ticket
+        if not self._block(waiter, _LOOP_SECONDS if on_loop else PATIENCE_SECONDS):
+            self._overdue = waiter
 
-    def wait_fully(self, lane: Lane, seconds: float = PATIENCE_SECONDS) -> bool:
-        """Wait for the lane, even on an event loop. Return False if the time ran out."""
-        return self._block(self.ticket(lane), seconds)
+    def wait_fully(self, queue: JobQueue, seconds: float = PATIENCE_SECONDS) -> bool:
+        """Wait for the queue, even on an event loop. Return False if the time ran out."""
+        return self._block(self._waiter(queue), seconds)
 
     def run(self, job: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
         """Post a job, and wait for it."""
-        self.post(lane := Lane(), job)
-        self.wait_fully(lane, seconds)
+        self.post(queue := JobQueue(), job)
+        self.wait_fully(queue, seconds)
 
-    async def settled(self, lane: Lane) -> None:
+    async def wait_async(self, queue: JobQueue) -> None:
         if self._may_wait():
-            await self.ticket(lane).sleep()
+            await self._waiter(queue).sleep()
 
     def hurry(self, hurried: bool = True) -> None:
         """Make every slow read return nothing, also those under way."""
@@ -264,12 +264,12 @@ class Worker:
     def _may_wait(self) -> bool:
         return not (self.retired or in_collection() or _on_worker.get())
 
-    def _block(self, ticket: Ticket, seconds: float) -> bool:
+    def _block(self, waiter: Waiter, seconds: float) -> bool:
         if not self._may_wait():
             return False
-        while self._has_no_thread and self._queue:
+        while self._has_no_thread and self._posted:
             self._run_batch()
-        return ticket.block(seconds)
+        return waiter.block(seconds)
 
     # For jobs
 
@@ -279,24 +279,24 @@ class Worker:
 
         return Pause(start, slow=True)
 
-    async def after(self, lanes: Collection[Lane]) -> None:
-        """Wait until all that has been posted to these lanes is done."""
-        left = set(lanes)
+    async def after(self, queues: Collection[JobQueue]) -> None:
+        """Wait until all that has been posted to these queues is done."""
+        left = set(queues)
 
         def start(resume: Callable[[None], None]) -> None:
-            def arrive(lane: Lane) -> None:
-                left.discard(lane)
+            def arrive(queue: JobQueue) -> None:
+                left.discard(queue)
                 if not left:
                     resume(None)
 
-            for lane in list(left):
-                self.post(lane, arrive, lane)
+            for queue in list(left):
+                self.post(queue, arrive, queue)
 
         if left:
             await Pause[None](start, slow=False)
 
     @property
-    def paused(self) -> Collection[Lane]:
+    def paused(self) -> Collection[JobQueue]:
         return self._paused
 
     # The thread
@@ -312,35 +312,35 @@ class Worker:
                 tick_at, rest = time.monotonic() + TICK_SECONDS, attempt(self._tick)
             self._is_idle = rest is not None and rest > TICK_SECONDS
             self._sleep = sleep = held_lock()
-            if not (self._queue or self._woken):
+            if not (self._posted or self._woken):
                 sleep.acquire(timeout=rest or max(0, tick_at - time.monotonic()))
 
     def _run_batch(self) -> None:
-        for _ in range(min(len(self._queue), _BATCH)):
-            lane, job = self._queue.popleft()
-            lane.held.append(job)
-            self._advance(lane)
-        for lane in list(self._paused) if self._hurried else ():
-            while lane.paused is not None and lane.paused[1].slow:
-                self._resume(lane, lane.paused[1], None)
+        for _ in range(min(len(self._posted), _BATCH)):
+            queue, job = self._posted.popleft()
+            queue.held.append(job)
+            self._advance(queue)
+        for queue in list(self._paused) if self._hurried else ():
+            while queue.paused is not None and queue.paused[1].slow:
+                self._resume(queue, queue.paused[1], None)
         attempt(self._commit)
         while self._reached:
             self._reached.pop().resolve()
 
-    def _advance(self, lane: Lane) -> None:
-        while lane.held and lane.paused is None:
-            job, args = lane.held.popleft()
+    def _advance(self, queue: JobQueue) -> None:
+        while queue.held and queue.paused is None:
+            job, args = queue.held.popleft()
             try:
                 result = job(*args)
             except BaseException as fault:  # nothing may end this thread
-                self._fail(lane, job, fault)
+                self._fail(queue, job, fault)
             else:
                 if isinstance(result, CoroutineType):
-                    self._step(lane, result, None)
+                    self._step(queue, result, None)
 
-    def _step(self, lane: Lane, job: Coroutine[Any, Any, Any], value: object) -> None:
+    def _step(self, queue: JobQueue, job: Coroutine[Any, Any, Any], value: object) -> None:
         def resume(found: object) -> None:
-            self.post(Lane(), self._resume, lane, pause, found)
+            self.post(JobQueue(), self._resume, queue, pause, found)
             self.wake()
 
         try:
@@ -349,18 +349,18 @@ class Worker:
         except StopIteration:
             return
         except BaseException as fault:
-            self._fail(lane, job, fault)
+            self._fail(queue, job, fault)
             return
-        lane.paused = job, pause
-        self._paused.add(lane)
+        queue.paused = job, pause
+        self._paused.add(queue)
 
-    def _resume(self, lane: Lane, pause: Pause[Any], value: object) -> None:
-        if lane.paused is not None and lane.paused[1] is pause:  # else it was given up on
-            job, lane.paused = lane.paused[0], None
-            self._paused.discard(lane)
-            self._step(lane, job, value)
-            self._advance(lane)
+    def _resume(self, queue: JobQueue, pause: Pause[Any], value: object) -> None:
+        if queue.paused is not None and queue.paused[1] is pause:  # else it was given up on
+            job, queue.paused = queue.paused[0], None
+            self._paused.discard(queue)
+            self._step(queue, job, value)
+            self._advance(queue)
 
-    def _fail(self, lane: Lane, job: object, fault: BaseException) -> None:
+    def _fail(self, queue: JobQueue, job: object, fault: BaseException) -> None:
         log_fault(job, fault)
-        attempt(lane.failed)
+        attempt(queue.failed)

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from agent_spend._engine import shared_budgets
-from agent_spend._engine.send import Send
+from agent_spend._engine.send import TrackedSend
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Closing, Destination, Open, Receipt, Row, WrittenLate
 from agent_spend._ledger.ledger import Ledger
@@ -67,18 +67,20 @@ class LedgerWriter:
     def session(self, runtime: str, session_id: str | None) -> Session | None:
         return self.ledger.session(runtime, session_id) if session_id else None
 
-    def cost_so_far(self, send: Send) -> tuple[Tally, Settlement]:
-        """Returns what a send would cost if it were closed now."""
+    def cost_so_far(self, send: TrackedSend) -> tuple[Tally, Settlement]:
+        """Return what a send would cost if it were closed now."""
         found = self._tally(send)
-        session = None if found.claim.first is None else self.session(*send.session)
-        return found, settle(session, found.claim, time.time_ns() // 1000)
+        session = None if found.unsettled.first is None else self.session(*send.session)
+        return found, settle(session, found.unsettled, time.time_ns() // 1000)
 
-    def write(self, sends: Sequence[Send], shared: Callable[[Send], int]) -> list[Record | None]:
-        """Returns each send's record, or None for one that another process has adopted.
+    def write(
+        self, sends: Sequence[TrackedSend], shared: Callable[[TrackedSend], int]
+    ) -> list[Record | None]:
+        """Return each send's record, or None for one that another process has adopted.
 
         `shared` gives the part of an open send's running total that other open sends show.
         """
-        records: dict[Send, Record | None] = {}
+        records: dict[TrackedSend, Record | None] = {}
         while left := [send for send in sends if send not in records]:
             drafts = [self._draft(send, shared) for send in left]
             receipts = self.ledger.post([draft.entry for draft in drafts])
@@ -89,12 +91,12 @@ class LedgerWriter:
                 send.watched |= receipt.watched
         return [records[send] for send in sends]
 
-    def _draft(self, send: Send, shared: Callable[[Send], int]) -> _Draft:
+    def _draft(self, send: TrackedSend, shared: Callable[[TrackedSend], int]) -> _Draft:
         now_ns, started, send_id = time.time_ns(), send.started, send.ledger_id
         destination = Destination() if started.origin == "history" else self.destination
         common = (
             write_notes(started, [Numbered(0, send.info), *send.events.others]),
-            send.inherited or shared_budgets.accounts(send.shares()),
+            send.inherited or shared_budgets.accounts(send.budgets()),
             tuple(charge for key, charge in send.unwritten.items() if key not in send.taken),
             destination,
         )
@@ -103,15 +105,15 @@ class LedgerWriter:
             row = _row_of(send_id, started, found, now_ns)
             at_us = (now_ns if send.inherited is None else row.ended_ns) // 1000
             return _Draft(
-                Closing(send_id, row, found.claim, at_us, *common, _unpriced(found)), found
+                Closing(send_id, row, found.unsettled, at_us, *common, _unpriced(found)), found
             )
         found, so_far = self.cost_so_far(send)
-        if found.claim.first is not None and so_far.cost:
-            so_far = so_far._replace(cost=max(found.claim.own or 0, so_far.cost - shared(send)))
+        if found.unsettled.first is not None and so_far.cost:
+            so_far = so_far._replace(cost=max(found.unsettled.own or 0, so_far.cost - shared(send)))
         row = _row_of(send_id, started, found, now_ns).settled(so_far)
         return _Draft(Open(send_id, started.started_ns, row, *common), found, so_far)
 
-    def _tally(self, send: Send) -> Tally:
+    def _tally(self, send: TrackedSend) -> Tally:
         events = send.events.in_order() if send.ended or send.taken else send.events.summed()
         events.insert(0, send.info)
         if send.taken:
@@ -119,12 +121,16 @@ class LedgerWriter:
             events = [FREE if isinstance(e, Charge) and e.key in send.taken else e for e in events]
             events += _recorded_by_others(send, taken, events)
         found = tally(events)
-        found = found._replace(claim=found.claim._replace(began_us=send.started.started_ns // 1000))
+        found = found._replace(
+            unsettled=found.unsettled._replace(began_us=send.started.started_ns // 1000)
+        )
         return less_nested(found, self.session(*send.session)) if found.nested else found
 
 
-def _recorded_by_others(send: Send, taken: list[Charge], events: list[Event]) -> list[Nested]:
-    """Returns what to take off a total for the requests that an adopter or a watcher recorded."""
+def _recorded_by_others(
+    send: TrackedSend, taken: list[Charge], events: list[Event]
+) -> list[Nested]:
+    """Return what to take off a total for the requests that an adopter or a watcher recorded."""
     own_total = any(isinstance(event, SendTotal) for event in events)
     if own_total and send.ledger_id != send.started.id:
         return [Nested(0, sum(charge.cost or 0 for charge in taken), certain=True)]
@@ -137,7 +143,7 @@ def _recorded_by_others(send: Send, taken: list[Charge], events: list[Event]) ->
 
 
 def _unpriced(found: Tally) -> tuple[tuple[str, str | None], ...]:
-    """Returns the models that had no price, unless a total has made the send's cost whole."""
+    """Return the models that had no price, unless a total has made the send's cost whole."""
     requests = found.requests if found.reason else ()
     main = found.info.model or UNKNOWN_MODEL
     return tuple(
@@ -145,7 +151,7 @@ def _unpriced(found: Tally) -> tuple[tuple[str, str | None], ...]:
     )
 
 
-def _record(send: Send, draft: _Draft, receipt: Receipt) -> Record | None:
+def _record(send: TrackedSend, draft: _Draft, receipt: Receipt) -> Record | None:
     so_far = draft.so_far and draft.so_far._replace(session=receipt.session or Session())
     settlement = so_far or receipt.settlement
     if receipt.lost or settlement is None:
@@ -154,7 +160,7 @@ def _record(send: Send, draft: _Draft, receipt: Receipt) -> Record | None:
 
 
 def _row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
-    """Returns a send's row. One that is still open is described as if it had died now."""
+    """Return a send's row. One that is still open is described as if it had died now."""
     ended_ns = found.ended.at_ns if found.ended else now_ns
     return Row(
         ended_ns=ended_ns,
@@ -194,7 +200,7 @@ def _record_of(started: Started, found: Tally, row: Row, settlement: Settlement)
         tokens_by_model=found.tokens,
         tokens=reduce(Tokens.plus, found.tokens.values()) if found.tokens else None,
         session_cost=spent if spent or row.cost is not None else None,
-        reported_total=found.claim.last,
+        reported_total=found.unsettled.last,
         unprompted=row.unprompted,
         phase=row.phase,
         labels=row.labels,

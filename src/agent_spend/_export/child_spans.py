@@ -41,7 +41,7 @@ class RateLimit:
         return self._count <= _AT_ONCE
 
 
-class Children:
+class ChildSpans:
     """Starts the spans inside one send's."""
 
     def __init__(self, tracer: Tracer, send: Span, started: Started) -> None:
@@ -70,10 +70,10 @@ class Children:
         return tracer.start_span(name, above, kind, known, start_time=started_ns)
 
 
-class RequestSpans:
+class RequestSpanWriter:
     """Makes the spans of AGENT_SPEND_DETAIL=requests, which cannot be changed or taken back."""
 
-    def __init__(self, children: Children, limit: RateLimit) -> None:
+    def __init__(self, children: ChildSpans, limit: RateLimit) -> None:
         self._children, self._limit = children, limit
         self._subagents: dict[str, Span] = {}
         self._waiting: dict[str, float] = {}
@@ -155,7 +155,7 @@ class RequestSpans:
 
 
 def add_usage(
-    children: Children,
+    children: ChildSpans,
     limit: RateLimit,
     record: Record,
     charges: Iterable[Charge],

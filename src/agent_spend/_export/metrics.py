@@ -16,12 +16,12 @@ from agent_spend._base.guard import warn_once
 from agent_spend._base.values import dollars
 from agent_spend._engine import lifecycle, shared_budgets
 from agent_spend._engine.engine import Engine
-from agent_spend._engine.outbox import Collected
-from agent_spend._engine.shared_budgets import Use
+from agent_spend._engine.outbox import CountedSends
+from agent_spend._engine.shared_budgets import BudgetUse
 from agent_spend._export import names, sdk_state, tracking
 from agent_spend._export.settings import OFF_METRICS, for_metrics
 from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.budgets import Share
+from agent_spend._model.budgets import Budget
 from agent_spend._model.counting import Amounts
 from agent_spend._model.record import UNKNOWN_BILLING, Labels, Record
 
@@ -45,7 +45,8 @@ _ADVICE = (
     f". To keep a label off the metrics, name it in {OFF_METRICS};"
     " `agent-spend report` still has all of its values"
 )
-_WAIT_PART = 0.8  # of the SDK's time limit, past which it drops the program's own metrics too
+_SHARE_OF_TIMEOUT = 0.8
+"""Of the SDK's time limit for a collection, past which it drops the program's own metrics too."""
 _COST_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100)
 _DURATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
@@ -115,33 +116,33 @@ class BudgetGauge:
         )
 
     def clear(self) -> None:
-        self._watched: dict[Share, tuple[Use, float]] = {}
+        self._watched: dict[Budget, tuple[BudgetUse, float]] = {}
         """Each budget's use, and when this process last met it."""
         self._ratios: dict[Labels, float] = {}
 
-    def watch(self, uses: Iterable[Use]) -> None:
-        self._watched.update((use.share, (use, time.monotonic())) for use in uses)
+    def watch(self, uses: Iterable[BudgetUse]) -> None:
+        self._watched.update((use.budget, (use, time.monotonic())) for use in uses)
         if len(self._watched) > 2 * MAX_BUDGETS:
             self._trim()
 
     def refresh(self, ledger: Ledger | None) -> None:
         """Read the budgets for the next collection."""
         self._trim()
-        shares = [share for share in self._watched if share.rule.kind != "session"]
-        for use in shared_budgets.read(ledger, shares) if ledger else ():
-            before, seen_at = self._watched[use.share]
+        budgets = [budget for budget in self._watched if budget.rule.kind != "session"]
+        for use in shared_budgets.read(ledger, budgets) if ledger else ():
+            before, seen_at = self._watched[use.budget]
             if use.certain or use.spent > _spent_now(before):  # else it may be too low
-                self._watched[use.share] = use, seen_at
+                self._watched[use.budget] = use, seen_at
         uses = sorted((use for use, _ in self._watched.values()), key=_ratio)
-        self._ratios = {_series(use.share): _ratio(use) for use in uses}  # the fullest wins
+        self._ratios = {_series(use.budget): _ratio(use) for use in uses}  # the fullest wins
 
     def _trim(self) -> None:
         """Keep the fullest budgets. One with no period never empties, so it leaves when idle."""
         since = time.monotonic() - IDLE_SECONDS
-        kept = (use for use, at in self._watched.values() if use.share.rule.per or at > since)
-        fullest = [use.share for use in sorted(kept, key=_ratio, reverse=True)]
-        sessions = [share for share in fullest if share.rule.kind == "session"]
-        others = [share for share in fullest if share.rule.kind != "session"]
+        kept = (use for use, at in self._watched.values() if use.budget.rule.per or at > since)
+        fullest = [use.budget for use in sorted(kept, key=_ratio, reverse=True)]
+        sessions = [budget for budget in fullest if budget.rule.kind == "session"]
+        others = [budget for budget in fullest if budget.rule.kind != "session"]
         if len(others) > MAX_BUDGETS:
             message = "more than %d budgets are in use; the gauge shows the fullest"
             warn_once("budget gauge", message, MAX_BUDGETS)
@@ -152,20 +153,20 @@ class BudgetGauge:
         return [Observation(ratio, dict(series)) for series, ratio in self._ratios.items()]
 
 
-def _spent_now(use: Use) -> int:
+def _spent_now(use: BudgetUse) -> int:
     """Return zero if a new period has begun since the reading."""
-    return use.spent if use.account == use.share.account() else 0
+    return use.spent if use.account == use.budget.account() else 0
 
 
-def _ratio(use: Use) -> float:
-    limit = use.share.rule.limit
+def _ratio(use: BudgetUse) -> float:
+    limit = use.budget.rule.limit
     return _spent_now(use) / limit if limit else 1.0
 
 
-def _series(share: Share) -> Labels:
-    rule = share.rule
+def _series(budget: Budget) -> Labels:
+    rule = budget.rule
     period = rule.per or ("session" if rule.kind == "session" else "lifetime")
-    label = for_metrics(((rule.key, share.subject),)) if rule.kind == "label" else ()
+    label = for_metrics(((rule.key, budget.subject),)) if rule.kind == "label" else ()
     return ("agent_spend.budget.key", rule.key), ("agent_spend.budget.period", period), *label
 
 
@@ -205,7 +206,7 @@ class Sum:
 
     def clear(self) -> None:
         self.sums: dict[Series, int] = {}
-        self.collected: dict[Series, int] = {}
+        self.to_export: dict[Series, int] = {}
         """The copy of `sums` that the current collection exports."""
         self._exported: dict[Series, int] = {}
 
@@ -220,7 +221,7 @@ class Sum:
         return series
 
     def _observe(self, _: CallbackOptions) -> Iterable[Observation]:
-        for series, total in self.collected.items():
+        for series, total in self.to_export.items():
             amount = self._exported[series] = max(total, self._exported.get(series, 0))
             attributes = {key: value for key, value in series if value is not None}
             yield Observation(dollars(amount) if self._is_money else amount, attributes)
@@ -232,7 +233,7 @@ class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._cap = ValueCap()
         self._open_by_runtime: dict[str, int] = {}
-        self._latest: tuple[Collected, dict[Sum, dict[Series, int]]] = {}, {}
+        self._latest: tuple[CountedSends, dict[Sum, dict[Series, int]]] = {}, {}
         """The sends and the sums of the last collection that the worker has finished."""
         # First, since its callback brings all the others up to date.
         self._open = meter.create_observable_gauge(
@@ -277,7 +278,7 @@ class Metrics:
     def count_session(self, record: Record, cost: int) -> None:
         self._sessions.update(record, cost)
 
-    def watch_budgets(self, uses: Iterable[Use]) -> None:
+    def watch_budgets(self, uses: Iterable[BudgetUse]) -> None:
         self._budgets.watch(uses)
 
     def count_phase(self, name: str, outcome: str, labels: Labels, cost: int, count: int) -> None:
@@ -310,17 +311,19 @@ class Metrics:
         So an export holds just the dollars that its success will record as delivered.
         """
         if (engine := lifecycle.running()) is not None:
-            engine.call(lambda: self._update(engine), _WAIT_PART * options.timeout_millis / 1000)
+            engine.call(
+                lambda: self._update(engine), _SHARE_OF_TIMEOUT * options.timeout_millis / 1000
+            )
             sends, copies = self._latest
             for counter, copy in copies.items():
-                counter.collected = copy
-            tracking.collected.set((self, sends))
+                counter.to_export = copy
+            tracking.next_export.set((self, sends))
         return [Observation(n, {names.RUNTIME: it}) for it, n in self._open_by_runtime.items()]
 
     def _update(self, engine: Engine) -> None:
         engine.recorder.write_all()
         engine.outbox.count()
-        self._latest = engine.outbox.collected(self), {it: it.sums.copy() for it in self._sums}
+        self._latest = engine.outbox.counted_sends(self), {it: it.sums.copy() for it in self._sums}
         self._sessions.select()
         sends = (it.started for it in engine.recorder.open.values() if it.output.counters is self)
         found = Counter(

@@ -22,15 +22,15 @@ from agent_spend._base.guard import attempt, in_background
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._contract.decoder import Decoder, Host
 from agent_spend._engine import lifecycle
-from agent_spend._engine.channel import Channel
+from agent_spend._engine.channel import DecoderChannel
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.output import NoOutput, Output
 from agent_spend._export import child_spans, names, sdk_state, settings, spans, tracking
-from agent_spend._export.child_spans import Children, RateLimit, RequestSpans
+from agent_spend._export.child_spans import ChildSpans, RateLimit, RequestSpanWriter
 from agent_spend._export.metrics import Metrics
 from agent_spend._export.tracking import MetricTracker, SpanTracker, Tracker
-from agent_spend._ledger.entries import Destination, Pending
-from agent_spend._model.counting import Progress
+from agent_spend._ledger.entries import Destination, Orphan
+from agent_spend._model.counting import DeliveryProgress
 from agent_spend._model.events import Charge, Started
 from agent_spend._model.record import Record
 from agent_spend._version import __version__
@@ -141,7 +141,7 @@ class Telemetry:
         meter = self._providers()[1].get_meter(names.SCOPE, __version__)
         return not isinstance(meter, NoOpMeter) and type(meter).__name__ != "_ProxyMeter"
 
-    def for_orphans(self, sends: Sequence[Pending]) -> Output:
+    def for_orphans(self, sends: Sequence[Orphan]) -> Output:
         route, theirs = self._route(), sends[0].destination
         if theirs is not None and not theirs.endpoint:
             return NoOutput()
@@ -155,10 +155,10 @@ class Telemetry:
     def revive_span(self, started: Started) -> Span:
         return spans.revive(self._real_tracer(), started)
 
-    def request_spans(self, span: Span, started: Started) -> RequestSpans | None:
+    def request_spans(self, span: Span, started: Started) -> RequestSpanWriter | None:
         if not (settings.wants_requests() and span.is_recording()):
             return None
-        return RequestSpans(Children(self._real_tracer(), span, started), self._limit)
+        return RequestSpanWriter(ChildSpans(self._real_tracer(), span, started), self._limit)
 
     def end_span(
         self, send_id: str, span: Span, started: Started, record: Record, charges: Iterable[Charge]
@@ -174,7 +174,7 @@ class Telemetry:
         expect(span)
         chosen = settings.backends() if settings.shows_usage(record) else []
         if any(not backend.on_send for backend in chosen) and span.is_recording():
-            children = Children(self._real_tracer(), span, started)
+            children = ChildSpans(self._real_tracer(), span, started)
             attempt(child_spans.add_usage, children, self._limit, record, charges, expect)
         spans.end(span, record)  # last, since a full queue drops the oldest
         return tracker is not None
@@ -236,7 +236,7 @@ class _Recovered(Telemetry):
 
     is_recovered = True
 
-    def __init__(self, route: _Route, theirs: Destination, sends: Sequence[Pending]) -> None:
+    def __init__(self, route: _Route, theirs: Destination, sends: Sequence[Orphan]) -> None:
         from agent_spend._export import providers
 
         stored = json.loads(theirs.resource)
@@ -247,9 +247,14 @@ class _Recovered(Telemetry):
             tracers = providers.sharing_processor(stored["traces"], extra, route.spans.processor)
         if route.metrics is not None:
             resource = stored["metrics"]
-            if not ("command" in stored and any(Progress.loads(it.progress).first for it in sends)):
+            if not (
+                "command" in stored
+                and any(DeliveryProgress.loads(it.progress).first for it in sends)
+            ):
                 # The same sends give the same id, so an export that is repeated counts once.
-                state = sorted((it.send_id, Progress.loads(it.progress).counted) for it in sends)
+                state = sorted(
+                    (it.send_id, DeliveryProgress.loads(it.progress).counted) for it in sends
+                )
                 resource[names.INSTANCE] = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(state)))
             meters = providers.sharing_exporter(resource, route.metrics.exporter)
         super().__init__(tracers, meters, Metrics(meters.get_meter(names.SCOPE, __version__)))
@@ -314,8 +319,8 @@ def engine() -> Engine:
     return lifecycle.engine(current)
 
 
-def connect(make: Callable[[Host], D]) -> Channel[D]:
-    return Channel(make, current)
+def connect(make: Callable[[Host], D]) -> DecoderChannel[D]:
+    return DecoderChannel(make, current)
 
 
 @contextmanager

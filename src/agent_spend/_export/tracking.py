@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary, WeakSet
 from agent_spend._base.guard import attempt, in_background, warn_once
 from agent_spend._base.otlp_settings import address_of
 from agent_spend._engine import lifecycle
-from agent_spend._engine.outbox import Collected, Outbox, span_delay
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.outbox import CountedSends, Outbox, span_delay
+from agent_spend._engine.worker import JobQueue
 from agent_spend._export import names, otlp, sdk_state
 
 MAX_SPANS = 10_000
@@ -27,9 +27,9 @@ _SHUTDOWN_SECONDS = 3.0
 # from a collector that may hang, and longer from one that has answered before.
 _FIRST_ANSWER_SECONDS, _LATER_ANSWER_SECONDS = 1.0, 5.0
 
-collected: ContextVar[tuple[object, Collected] | None]
+next_export: ContextVar[tuple[object, CountedSends] | None]
 """The counters that this thread has just collected, and the sends on them."""
-collected = ContextVar("agent_spend.collected", default=None)
+next_export = ContextVar("agent_spend.collected", default=None)
 
 trackers: WeakSet["Tracker"] = WeakSet()
 
@@ -104,9 +104,9 @@ def _report(job: Callable[[Outbox], None], *, wait: bool = False) -> None:
     """Run a job on the worker. During exit it is always waited for."""
     if (engine := lifecycle.running()) is not None:
         if wait or engine.outbox.is_closing:
-            engine.confirm(lambda: job(engine.outbox))
+            engine.record_delivery(lambda: job(engine.outbox))
         else:
-            engine.worker.post(Lane(), job, engine.outbox)
+            engine.worker.post(JobQueue(), job, engine.outbox)
 
 
 class _Span(NamedTuple):
@@ -188,9 +188,9 @@ class MetricTracker(Tracker):
 
         if not self.is_running:  # what it holds has been left to another process
             return MetricExportResult.FAILURE
-        if (found := collected.get()) is None:
+        if (found := next_export.get()) is None:
             return self._send(metrics_data, *args, **options)
-        collected.set(None)
+        next_export.set(None)
         counters, sends = found
         corrections = self._corrections.setdefault(counters, Corrections())
         data = attempt(corrections.apply, metrics_data) or metrics_data

@@ -8,7 +8,7 @@ from agent_spend._ledger.store import Store
 
 
 def open_store(setting: str | None = None) -> Store:
-    """Returns the store that a setting names, by default the environment's. It connects later."""
+    """Return the store that a setting names, by default the environment's. It connects later."""
     kind, where = locate(setting)
     if kind == "server":
         from agent_spend._ledger.redis import RedisStore
@@ -20,7 +20,7 @@ def open_store(setting: str | None = None) -> Store:
 
 
 def _upgrade(connection: Any) -> None:
-    """Converts an old ledger. The code for that is loaded only when a store finds one."""
+    """Convert an old ledger. The code for that is loaded only when a store finds one."""
     from agent_spend._ledger.migrations import upgrade
 
     upgrade(connection)

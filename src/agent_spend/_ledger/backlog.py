@@ -1,7 +1,7 @@
 """Keeps what this process has read of the ledger, and the entries that wait out an outage.
 
-While the store cannot be written, the usual rule is applied to a page that is made from memory. So
-the engine gets its answers, and this process's budgets count what waits.
+While the store cannot be written, the usual rule is applied to a snapshot that is made from memory.
+So the engine gets its answers, and this process's budgets count what waits.
 """
 
 from collections import Counter
@@ -15,16 +15,16 @@ from agent_spend._base.values import ROUNDING, Recent
 from agent_spend._ledger.entries import Closing, Counted, Entry, Exported, Open, Receipt
 from agent_spend._ledger.posting import (
     Changes,
-    Page,
     Posting,
+    Selection,
+    Snapshot,
     StoredSend,
-    Wanted,
     wanted_by,
     without_future_time,
 )
 from agent_spend._ledger.totals import FULL, Cell, Figures, Sums
 from agent_spend._model.events import Numbered
-from agent_spend._model.totals import Claim, Session, SessionKey, Settlement
+from agent_spend._model.totals import Session, SessionKey, Settlement, UnsettledCost
 
 K = TypeVar("K", bound=Hashable)
 
@@ -46,13 +46,13 @@ class Cache:
         self.spent: Recent[Cell, tuple[int, int]] = Recent(4 * _REMEMBERED)
         """What closed sends count for in a budget's row, which never falls, and what open do."""
 
-    def remember(self, page: Page, wanted: Wanted, owner: str) -> None:
-        """Remembers a page that the store has given, with the changes that it has accepted."""
-        for key, session in page.sessions.items():
+    def remember(self, snapshot: Snapshot, wanted: Selection, owner: str) -> None:
+        """Remember a snapshot that the store has given, with the changes that it has accepted."""
+        for key, session in snapshot.sessions.items():
             self.sessions.put(key, session)
-        for charge_key, send_id in page.holders.items():
+        for charge_key, send_id in snapshot.holders.items():
             self.holders.put(charge_key, send_id)
-        for send_id, send in page.sends.items():
+        for send_id, send in snapshot.sends.items():
             self.open.pop(send_id, None)
             self.pending.pop(send_id, None)
             if send.owner == owner and send.pending:
@@ -62,18 +62,18 @@ class Cache:
             else:
                 self.closed.put(send_id, send)
         for cell in wanted.totals:
-            it = page.totals.get(cell, Figures())
+            it = snapshot.totals.get(cell, Figures())
             self.spent.put(cell, (it.cost + it.extra, it.open))
-        for cell, it in page.changes.totals.sums().items():
+        for cell, it in snapshot.changes.totals.sums().items():
             if not cell[0].endswith(FULL):
                 closed, under_way = self.spent.get(cell, (0, 0))
                 self.spent.put(cell, (closed + it.cost + it.extra, under_way + it.open))
 
-    def lost_sessions(self, page: Page, wanted: Wanted) -> dict[SessionKey, Session]:
-        """Returns the sessions that a store lacks after it restarted empty, or from an old copy."""
+    def lost_sessions(self, snapshot: Snapshot, wanted: Selection) -> dict[SessionKey, Session]:
+        """Return the sessions that a store lacks after it restarted empty, or from an old copy."""
         lost = {}
         for key in wanted.sessions:
-            stored, known = page.sessions.get(key), self.sessions.get(key)
+            stored, known = snapshot.sessions.get(key), self.sessions.get(key)
             if known and (
                 stored is None
                 or (stored.spent < known.spent and stored.total_at_us <= known.total_at_us)
@@ -81,11 +81,11 @@ class Cache:
                 lost[key] = known
         return lost
 
-    def lost_totals(self, page: Page, wanted: Wanted) -> Sums:
-        """Returns how much less the store's totals hold than this process has seen in them."""
+    def lost_totals(self, snapshot: Snapshot, wanted: Selection) -> Sums:
+        """Return how much less the store's totals hold than this process has seen in them."""
         lost = Sums()
         for cell in wanted.totals:
-            it = page.totals.get(cell, Figures())
+            it = snapshot.totals.get(cell, Figures())
             if (missing := self.spent.get(cell, (0, 0))[0] - it.cost - it.extra) > ROUNDING:
                 lost[cell] = Figures(extra=missing)
         return lost
@@ -127,7 +127,7 @@ class Backlog:
         return len(self._sends)
 
     def answer(self, send_id: str) -> Settlement | None:
-        """Returns what the engine was answered for a `Closing` that waits."""
+        """Return what the engine was answered for a `Closing` that waits."""
         waiting = self._sends.get(send_id)
         return waiting.settlement if waiting else None
 
@@ -135,7 +135,7 @@ class Backlog:
         return [entry for it in islice(self._sends.values(), sends) for entry in it.in_order()]
 
     def session(self, key: SessionKey, stored: Session | None) -> Session | None:
-        """Returns a session with the sends that wait, unless other processes have gone further."""
+        """Return a session with the sends that wait, unless other processes have gone further."""
         stored = without_future_time(stored)
         ahead = self._sessions.get(key) if key in self._closings else None
         if ahead and (stored is None or ahead.total_at_us >= stored.total_at_us):
@@ -143,24 +143,26 @@ class Backlog:
         return stored
 
     def defer(
-        self, entries: Sequence[Entry], page: Page, *, unread: bool, shared: bool
+        self, entries: Sequence[Entry], snapshot: Snapshot, *, unread: bool, shared: bool
     ) -> list[Receipt]:
-        """Answers from `page`, which is what could be read, and keeps the entries for later.
+        """Answer from `snapshot`, which is what could be read, and keep the entries for later.
 
         If `unread`, the store may know more. If `shared`, others may have changed what we remember.
         """
         cache, wanted = self._cache, wanted_by(entries)
-        page.sessions |= cache.lost_sessions(page, wanted)
-        sessions = ((key, self.session(key, page.sessions.get(key))) for key in wanted.sessions)
-        page.sessions = {key: session for key, session in sessions if session}
-        page.holders |= {key: cache.holders[key] for key in wanted.keys if key in cache.holders}
+        snapshot.sessions |= cache.lost_sessions(snapshot, wanted)
+        sessions = ((key, self.session(key, snapshot.sessions.get(key))) for key in wanted.sessions)
+        snapshot.sessions = {key: session for key, session in sessions if session}
+        snapshot.holders |= {key: cache.holders[key] for key in wanted.keys if key in cache.holders}
         for send_id in wanted.sends:
-            stored = page.sends.get(send_id) or cache.open.get(send_id) or cache.closed.get(send_id)
+            stored = (
+                snapshot.sends.get(send_id) or cache.open.get(send_id) or cache.closed.get(send_id)
+            )
             ours = self._sends[send_id].send if send_id in self._sends else None
             if send := (stored if stored and stored.owner != self._owner else ours or stored):
-                page.sends[send_id] = send
-        posting = Posting(page, self._owner)
-        return [self._defer(it, page, posting, unread=unread, shared=shared) for it in entries]
+                snapshot.sends[send_id] = send
+        posting = Posting(snapshot, self._owner)
+        return [self._defer(it, snapshot, posting, unread=unread, shared=shared) for it in entries]
 
     def remove(self, send_id: str) -> None:
         if (waiting := self._sends.pop(send_id, None)) is not None:
@@ -171,34 +173,34 @@ class Backlog:
                 _add(self.unwritten, cell, -amount)
 
     def drop_all(self) -> tuple[int, int]:
-        """Returns the number and the cost of all sends that were dropped since the last call."""
+        """Return the number and the cost of all sends that were dropped since the last call."""
         for send_id in list(self._sends):
             self._drop(send_id)
         dropped, self._dropped = self._dropped, (0, 0)
         return dropped
 
     def _defer(
-        self, entry: Entry, page: Page, posting: Posting, *, unread: bool, shared: bool
+        self, entry: Entry, snapshot: Snapshot, posting: Posting, *, unread: bool, shared: bool
     ) -> Receipt:
         key = entry.row.session if isinstance(entry, Closing) else None
-        in_doubt = key is not None and unread and (shared or key not in page.sessions)
+        in_doubt = key is not None and unread and (shared or key not in snapshot.sessions)
         if key is not None and in_doubt:
             # Only what needs no baseline is exported now. The store will work out the rest.
-            page.sessions[key] = page.sessions.get(key, Session())._replace(total=None)
-        page.changes = changes = Changes()
+            snapshot.sessions[key] = snapshot.sessions.get(key, Session())._replace(total=None)
+        snapshot.changes = changes = Changes()
         receipt = posting.post(entry)
         if isinstance(entry, Open | Closing) and not changes.sends:  # refused, or a repeat
             return receipt._replace(settlement=self.answer(entry.send_id) or receipt.settlement)
         if receipt.lost:
             return receipt
         waiting = self._sends.setdefault(entry.send_id, _Waiting())
-        waiting.send = page.sends.get(entry.send_id)
+        waiting.send = snapshot.sends.get(entry.send_id)
         if isinstance(entry, Closing) and receipt.settlement:
             waiting.settlement = settlement = receipt.settlement._replace(in_doubt=in_doubt)
             receipt = receipt._replace(settlement=settlement)
             if not in_doubt:
-                claim = _as_exported(entry.claim, settlement)
-                entry = entry._replace(row=entry.row.settled(settlement), claim=claim)
+                unsettled = _as_exported(entry.unsettled, settlement)
+                entry = entry._replace(row=entry.row.settled(settlement), unsettled=unsettled)
             self._sends[entry.send_id] = self._sends.pop(entry.send_id)
         waiting.entries[Open if isinstance(entry, Closing) else type(entry)] = entry
         self._count(waiting, changes)
@@ -237,15 +239,15 @@ def _add(counter: Counter[K], key: K, amount: int) -> None:
         del counter[key]
 
 
-def _as_exported(claim: Claim, settlement: Settlement) -> Claim:
-    """Returns a claim that makes the store record the cost that was exported."""
+def _as_exported(unsettled: UnsettledCost, settlement: Settlement) -> UnsettledCost:
+    """Return what makes the store record the same cost as was exported."""
     session = settlement.session
-    return Claim(
+    return UnsettledCost(
         own=settlement.cost,
-        last=None if claim.last is None else session.total,
-        ahead=claim.ahead if claim.last is None else session.ahead,
+        last=None if unsettled.last is None else session.total,
+        ahead=unsettled.ahead if unsettled.last is None else session.ahead,
         ahead_estimated=session.ahead_estimated,
-        resumed=claim.resumed,
-        saved_state=claim.saved_state,
-        began_us=claim.began_us,
+        resumed=unsettled.resumed,
+        saved_state=unsettled.saved_state,
+        began_us=unsettled.began_us,
     )

@@ -12,7 +12,7 @@ from agent_spend._model.budgets import Period
 from agent_spend._model.events import Numbered
 from agent_spend._model.record import Billing, Labels, Outcome, Reason
 from agent_spend._model.tally import Part, with_cost
-from agent_spend._model.totals import Claim, Session, SessionKey, Settlement
+from agent_spend._model.totals import Session, SessionKey, Settlement, UnsettledCost
 
 WATCHED = "watch-"
 """Begins the id of a send that was found in session files. Every watcher gives it the same id."""
@@ -78,7 +78,7 @@ class Destination(NamedTuple):
     """The resource attributes. The ledger does not read them."""
 
 
-class Waiting(NamedTuple):
+class Undelivered(NamedTuple):
     """The sends that one endpoint has not received."""
 
     endpoint: str
@@ -111,11 +111,11 @@ class Open(NamedTuple):
 
 
 class Closing(NamedTuple):
-    """Says that a send has ended. The ledger settles its claim and adds it to the totals."""
+    """Says that a send has ended. The ledger settles its cost and adds it to the totals."""
 
     send_id: str
     row: Row
-    claim: Claim
+    unsettled: UnsettledCost
     at_us: int = 0
     """When it was first offered to the ledger."""
     notes: str = ""
@@ -161,7 +161,7 @@ class Receipt(NamedTuple):
     """For `Closing`. A repeat gets the first one's cost."""
 
 
-class Pending(NamedTuple):
+class Orphan(NamedTuple):
     """A send that a dead process left."""
 
     send_id: str

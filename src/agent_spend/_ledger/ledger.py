@@ -12,8 +12,15 @@ from typing import TypeVar
 from agent_spend._base.guard import logger, warn_once
 from agent_spend._ledger import retention, retries, store
 from agent_spend._ledger.backlog import Backlog, Cache
-from agent_spend._ledger.entries import Closing, Destination, Entry, Pending, Receipt, WrittenLate
-from agent_spend._ledger.posting import Page, Posting, StoredSend, Wanted, is_urgent, wanted_by
+from agent_spend._ledger.entries import Closing, Destination, Entry, Orphan, Receipt, WrittenLate
+from agent_spend._ledger.posting import (
+    Posting,
+    Selection,
+    Snapshot,
+    StoredSend,
+    is_urgent,
+    wanted_by,
+)
 from agent_spend._ledger.store import UNKNOWN, Store, StoreBusyError, StoreError
 from agent_spend._ledger.totals import Figures
 from agent_spend._model.budgets import money
@@ -47,35 +54,35 @@ class Ledger:
 
     @property
     def busy(self) -> bool:
-        """Says whether `upkeep` has, or will have, something to do."""
+        """Say whether `upkeep` has, or will have, something to do."""
         lease = self._store.remote and self._cache.pending
         has_work = self._retries.fault or self._until_pruning <= 0
         return bool(self._backlog or self._recovered or lease or has_work)
 
     @property
     def is_behind(self) -> bool:
-        """Says whether some entries wait to be written, so that others cannot see them yet."""
+        """Say whether some entries wait to be written, so that others cannot see them yet."""
         return bool(self._backlog)
 
     def waiting(self, send_id: str) -> bool:
-        """Says whether the send's `Closing` waits to be written."""
+        """Say whether the send's `Closing` waits to be written."""
         return self._backlog.answer(send_id) is not None
 
     def post(self, entries: Sequence[Entry]) -> list[Receipt]:
-        """Writes the entries in order. In an outage it answers from memory, and writes later."""
+        """Write the entries in order. In an outage it answers from memory, and write later."""
         batches = (entries[at : at + _AT_ONCE] for at in range(0, len(entries), _AT_ONCE))
         return [receipt for batch in batches for receipt in self._post(batch)]
 
     def session(self, runtime: str, session_id: str) -> Session | None:
-        """Returns the best that is known of a session, without saved state that may be stale."""
+        """Return the best that is known of a session, without saved state that may be stale."""
         key = runtime, session_id
-        page, certain = self.read(Wanted(sessions=(key,)))
-        session = page.sessions.get(key)
+        snapshot, certain = self.read(Selection(sessions=(key,)))
+        session = snapshot.sessions.get(key)
         is_stale = session and not certain and self._store.remote
         return session._replace(saved_state=None) if session and is_stale else session
 
-    def read(self, wanted: Wanted, *, prove: bool = False) -> tuple[Page, bool]:
-        """Returns sessions and totals with what waits to be written, and whether they are certain.
+    def read(self, wanted: Selection, *, prove: bool = False) -> tuple[Snapshot, bool]:
+        """Return sessions and totals with what waits to be written, and whether they are certain.
 
         With `prove` they are certain only if the store has just taken a write.
         """
@@ -85,32 +92,32 @@ class Ledger:
                 self._check_writable()
                 proven = True
         try:
-            page = self._retries.read(lambda: self._store.read(wanted))
-            lost = self._cache.lost_sessions(page, wanted)
-            if self._store.remote and (lost or self._cache.lost_totals(page, wanted)):
+            snapshot = self._retries.read(lambda: self._store.read(wanted))
+            lost = self._cache.lost_sessions(snapshot, wanted)
+            if self._store.remote and (lost or self._cache.lost_totals(snapshot, wanted)):
                 self._write((), (), retries.FIRST, wanted=wanted)
             else:
-                page.sessions |= lost
-                self._cache.remember(page, wanted, self._owner)
+                snapshot.sessions |= lost
+                self._cache.remember(snapshot, wanted, self._owner)
         except StoreError:
             return self.last_known(wanted), False
         known = self.last_known(wanted)
-        known.unpriced = page.unpriced
+        known.unpriced = snapshot.unpriced
         return known, proven and self._retries.fault is None
 
-    def last_known(self, wanted: Wanted) -> Page:
-        """Returns the same as `read`, from what the store last said. A total is all in `cost`."""
-        page, cache, backlog = Page(), self._cache, self._backlog
+    def last_known(self, wanted: Selection) -> Snapshot:
+        """Return the same as `read`, from what the store last said. A total is all in `cost`."""
+        snapshot, cache, backlog = Snapshot(), self._cache, self._backlog
         for key in wanted.sessions:
             if session := backlog.session(key, cache.sessions.get(key)):
-                page.sessions[key] = session
+                snapshot.sessions[key] = session
         for cell in wanted.totals:
             if amount := sum(cache.spent.get(cell, ())) + backlog.unwritten.get(cell, 0):
-                page.totals[cell] = Figures(max(0, amount))
-        return page
+                snapshot.totals[cell] = Figures(max(0, amount))
+        return snapshot
 
     def directly(self, use: Callable[[Store], T]) -> T:
-        """Calls the store with no outage buffer, and so may raise `StoreError`.
+        """Call the store with no outage buffer, and so may raise `StoreError`.
 
         It is for `watch`, which can read its files again later. All that waited is written first.
         """
@@ -119,7 +126,7 @@ class Ledger:
         return self._retries.read(lambda: use(self._store))
 
     def upkeep(self) -> list[WrittenLate]:
-        """Writes the backlog, renews the lease and prunes. Returns the sends written late."""
+        """Write the backlog, renew the lease and prune. Return the sends written late."""
         if self.busy and self._retries.may_try():
             with suppress(StoreError):
                 self._catch_up(retries.BRIEF)
@@ -132,8 +139,8 @@ class Ledger:
                 self._prune()
         return self._take_recovered()
 
-    def adopt(self, limit: int = 1000, turn: str | None = None) -> list[Pending]:
-        """Takes over pending sends of dead owners. If that fails, `failure` says why.
+    def adopt(self, limit: int = 1000, turn: str | None = None) -> list[Orphan]:
+        """Take over pending sends of dead owners. If that fails, `failure` says why.
 
         A watcher names the send of a `turn` that it has found, and gets only that.
         """
@@ -145,21 +152,21 @@ class Ledger:
             return []
 
     def may_adopt(self, endpoint: str) -> bool:
-        """Says whether this process may deliver the sends that were meant for an endpoint."""
+        """Say whether this process may deliver the sends that were meant for an endpoint."""
         return endpoint in ("", UNKNOWN.endpoint, (self.destination or UNKNOWN).endpoint)
 
     def disconnect(self) -> None:
-        """Closes a file's connection, which must not cross a fork. This owner stays alive."""
+        """Close a file's connection, which must not cross a fork. This owner stays alive."""
         if not self._store.remote:
             self._store.close()
 
     def drain(self, deadline: float = math.inf) -> list[WrittenLate]:
-        """Writes as much of the backlog as it can by a deadline on the monotonic clock."""
+        """Write as much of the backlog as it can by a deadline on the monotonic clock."""
         self._drain(deadline)
         return self._take_recovered()
 
     def close(self, deadline: float = math.inf) -> list[WrittenLate]:
-        """Drains the backlog, gives up the rest of it, and leaves what is pending to others."""
+        """Drain the backlog, give up the rest of it, and leave what is pending to others."""
         problem, (count, cost) = self._drain(deadline), self._backlog.drop_all()
         if count:
             logger().warning(
@@ -179,7 +186,7 @@ class Ledger:
         return self._take_recovered()
 
     def _drain(self, deadline: float) -> str:
-        """Returns why some entries still wait, if any do."""
+        """Return why some entries still wait, if any do."""
         try:
             while self._backlog:
                 self._write(self._backlog.oldest(_AT_ONCE), (), retries.AT_EXIT, deadline)
@@ -203,13 +210,13 @@ class Ledger:
         with suppress(StoreError):
             if self._catch_up(timeout, leave=_AT_ONCE):
                 return self._write(self._backlog.oldest(_AT_ONCE), entries, timeout)
-        page, shared = Page(), self._store.remote
+        snapshot, shared = Snapshot(), self._store.remote
         unread = shared
         try:
-            page = page if shared else self._store.read(wanted_by(entries))
+            snapshot = snapshot if shared else self._store.read(wanted_by(entries))
         except StoreError as error:
             unread = isinstance(error, StoreBusyError)  # a damaged file has nothing more to give
-        return self._backlog.defer(entries, page, unread=unread, shared=shared)
+        return self._backlog.defer(entries, snapshot, unread=unread, shared=shared)
 
     def _check_writable(self) -> None:
         if not self._backlog:
@@ -218,7 +225,7 @@ class Ledger:
             self._catch_up(retries.THOROUGH)
 
     def _catch_up(self, timeout: retries.Timeout, leave: int = 0) -> bool:
-        """Writes some of the backlog. Returns True once no more than `leave` sends wait."""
+        """Write some of the backlog. Return True once no more than `leave` sends wait."""
         if self._backlog and (self._retries.is_locked or self._retries.fault):
             self._retries.write(self._store.touch, timeout)  # cheaper to fail than a batch
         until = time.monotonic() + _CATCH_UP_SECONDS
@@ -232,21 +239,24 @@ class Ledger:
         fresh: Sequence[Entry],
         timeout: retries.Timeout,
         deadline: float = math.inf,
-        wanted: Wanted | None = None,
+        wanted: Selection | None = None,
     ) -> list[Receipt]:
-        """Runs one transaction, which also restores what the store has lost of its page.
+        """Run one transaction, which also restores what the store has lost of its snapshot.
 
         Returns the receipts for the `fresh` entries.
         """
         entries, cache = [*waited, *fresh], self._cache
         needed = wanted or wanted_by(entries)
 
-        def rule(page: Page) -> tuple[list[Receipt], bool, set[SessionKey]]:
-            sessions, totals = cache.lost_sessions(page, needed), cache.lost_totals(page, needed)
-            page.sessions |= sessions
-            page.changes.sessions |= sessions
-            page.changes.totals.added |= {cell: [figures] for cell, figures in totals.items()}
-            posting = Posting(page, self._owner, {*self._restored, *sessions})
+        def rule(snapshot: Snapshot) -> tuple[list[Receipt], bool, set[SessionKey]]:
+            sessions, totals = (
+                cache.lost_sessions(snapshot, needed),
+                cache.lost_totals(snapshot, needed),
+            )
+            snapshot.sessions |= sessions
+            snapshot.changes.sessions |= sessions
+            snapshot.changes.totals.added |= {cell: [figures] for cell, figures in totals.items()}
+            posting = Posting(snapshot, self._owner, {*self._restored, *sessions})
             receipts = [posting.post(entry) for entry in entries]
             return receipts, bool(sessions or totals), posting.restored
 
@@ -261,12 +271,16 @@ class Ledger:
         return receipts[len(waited) :]
 
     def _update(
-        self, wanted: Wanted, rule: Callable[[Page], T], timeout: retries.Timeout, deadline: float
+        self,
+        wanted: Selection,
+        rule: Callable[[Snapshot], T],
+        timeout: retries.Timeout,
+        deadline: float,
     ) -> T:
         update = partial(self._store.update, self._owner, wanted, rule)
-        page, result = self._retries.write(update, timeout, deadline)
+        snapshot, result = self._retries.write(update, timeout, deadline)
         self._written_at = time.monotonic()
-        self._cache.remember(page, wanted, self._owner)
+        self._cache.remember(snapshot, wanted, self._owner)
         return result
 
     def _note_recovery(self, entry: Closing, receipt: Receipt) -> None:
@@ -277,7 +291,7 @@ class Ledger:
             row, spent = entry.row.settled(settlement), settlement.session.spent
             self._recovered.append(WrittenLate(entry.send_id, row, left_out, spent))
 
-    def _adopt(self, limit: int, turn: str | None) -> list[Pending]:
+    def _adopt(self, limit: int, turn: str | None) -> list[Orphan]:
         if turn is not None or not self._adopting:
             found = self._retries.read(self._store.orphans)
             if self._store.remote and self._retries.was_faulty_within(store.LEASE_SECONDS / 3):
@@ -293,16 +307,16 @@ class Ledger:
         if not (orphans := self._adopting):
             return []
 
-        def rule(page: Page) -> dict[str, StoredSend]:
-            posting, as_watcher = Posting(page, self._owner), turn is not None
+        def rule(snapshot: Snapshot) -> dict[str, StoredSend]:
+            posting, as_watcher = Posting(snapshot, self._owner), turn is not None
             sends = {it: posting.adopt(it, by, as_watcher=as_watcher) for it, by in orphans.items()}
             return {send_id: send for send_id, send in sends.items() if send}
 
-        ours = self._update(Wanted(tuple(orphans)), rule, retries.THOROUGH, math.inf)
+        ours = self._update(Selection(tuple(orphans)), rule, retries.THOROUGH, math.inf)
         charges = self._retries.read(lambda: self._store.charges_of(list(ours)))
         self._adopting = {}
         return [
-            Pending(
+            Orphan(
                 *(send_id, it.row, it.notes, it.accounts, tuple(charges[send_id])),
                 *(it.progress, it.settlement, it.destination if turn is None else self.destination),
             )

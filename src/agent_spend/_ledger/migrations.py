@@ -54,7 +54,7 @@ _PERIODS: dict[int, tuple[Period, str]] = {
 
 
 def upgrade(old: sqlite3.Connection | RedisServer) -> None:
-    """Converts every old value, and deletes it. SQLite must be in a transaction."""
+    """Convert every old value, and delete it. SQLite must be in a transaction."""
     try:
         _upgrade_redis(old) if isinstance(old, RedisServer) else _upgrade_sqlite(old)
     except (ValueError, TypeError, LookupError) as error:
@@ -90,7 +90,7 @@ class _Batch:
     def closed(
         self, send_id: str, fields: Sequence[Any], settled: Settlement | None = None
     ) -> None:
-        """Converts a closed send. Its session must have been converted in an earlier batch."""
+        """Convert a closed send. Its session must have been converted in an earlier batch."""
         row = _row(fields).settled(settled) if settled else _row(fields)
         changes, key = self._changes, row.session
         changes.sends[send_id] = StoredSend("", row)
@@ -142,7 +142,7 @@ class _Batch:
         self._records[store.positions(folder), storable(name)] = encode(position), None
 
     def numbers(self, days: int | None, pruned_ns: int | None, horizon_ns: int | None) -> None:
-        """Converts the retention, and the times up to which sends and keys were pruned."""
+        """Convert the retention, and the times up to which sends and keys were pruned."""
         # Keys that were pruned for their age went with their sends, which can be read in again.
         is_ahead = (horizon_ns or 0) > (pruned_ns or 0) + _DAY_NS
         numbers = {
@@ -164,7 +164,7 @@ def _row(fields: Sequence[Any]) -> Row:
 
 
 def _account(name: str) -> tuple[Account, int] | None:
-    """Returns the new account for an old one, and a second in its period.
+    """Return the new account for an old one, and a second in its period.
 
     Budgets on labels and on the total need none, because the totals have their spend.
     """
@@ -179,7 +179,7 @@ def _account(name: str) -> tuple[Account, int] | None:
 
 
 def _request_key(charge: Charge) -> str:
-    """Returns a request's key as it is made now. Claude's used to include the session's id."""
+    """Return a request's key as it is made now. Claude's used to include the session's id."""
     old = re.fullmatch(r"claude/[^/]+/([^/]+)/[^/]+(/\d+)?", charge.key or "")
     if old is None or old[1] in ("call", "total") or charge.tokens is None:
         return charge.key or ""
@@ -189,7 +189,7 @@ def _request_key(charge: Charge) -> str:
 
 
 def _notes(notes: str) -> str:
-    """Renames the events in a pending send's notes. Only Claude's session files stay findable."""
+    """Rename the events in a pending send's notes. Only Claude's session files stay findable."""
     try:
         found = json.loads(notes)
         for event in found["facts"]:
@@ -260,7 +260,7 @@ _Convert = Callable[[_Batch, list[Any]], list[Command]]
 
 
 def _upgrade_redis(server: RedisServer) -> None:
-    """Moves the values in steps. The keys that show an old ledger are the last to go."""
+    """Move the values in steps. The keys that show an old ledger are the last to go."""
     numbers = [("GET", f"{_TWO}retention-days"), ("GET", f"{_TWO}horizon-ms")]
     upgraded = "HEXISTS", redis.table(store.NUMBERS), _UPGRADED
     _move(server, [upgraded, *numbers], partial(_redis_numbers, _trimmed_until(server)))
@@ -274,7 +274,7 @@ def _upgrade_redis(server: RedisServer) -> None:
 
 
 def _move(server: RedisServer, reads: Sequence[Command], convert: _Convert) -> bool:
-    """Runs one step atomically. Returns False if the first read found nothing."""
+    """Run one step atomically. Return False if the first read found nothing."""
     found: list[Any] = []
 
     def fetch(addresses: list[Address]) -> dict[Address, bytes]:
@@ -304,7 +304,7 @@ def _scan(server: RedisServer, command: str, *words: str) -> Iterator[list[bytes
 
 
 def _trimmed_until(server: RedisServer) -> int | None:
-    """Returns the time of the oldest send in the history, if older ones were trimmed."""
+    """Return the time of the oldest send in the history, if older ones were trimmed."""
     try:
         (flat,) = server.run([("XINFO", "STREAM", _HISTORY)])
     except StoreError:

@@ -30,7 +30,7 @@ _held: WeakSet[_Lock] = WeakSet()
 
 
 def _release_in_child() -> None:
-    """Closes a forked child's copies, which would keep the locks after the parent has died."""
+    """Close a forked child's copies, which would keep the locks after the parent has died."""
     for lock in list(_held):
         lock.release()
 
@@ -67,14 +67,14 @@ class Owners:
                 (self._folder / owner).unlink()
 
     def alive(self) -> set[str]:
-        """Returns the owners that are alive, and deletes the files of the others."""
+        """Return the owners that are alive, and delete the files of the others."""
         try:
             return {path.name for path in self._folder.iterdir() if _is_alive(path)}
         except FileNotFoundError:
             return set()
 
     def _make_folder(self) -> None:
-        """Makes the folder so that whoever may use the ledger may use it, even if root is first."""
+        """Make the folder so that whoever may use the ledger may use it, even if root is first."""
         folder, ledger = self._folder, self._ledger.stat()
         with suppress(FileExistsError):
             folder.mkdir(0o700)

@@ -1,7 +1,7 @@
 """Applies each entry to the ledger. This is the only copy of the rule, and it does no I/O.
 
-A store reads the page that a batch of entries needs, the rule changes it, and the store writes the
-changes.
+A store reads a snapshot of what a batch of entries needs, the rule changes it, and the store writes
+the changes.
 """
 
 import time
@@ -67,8 +67,8 @@ class Unpriced(NamedTuple):
     """When the last hour began in which it was used, in Unix seconds."""
 
 
-class Wanted(NamedTuple):
-    """What a store must read for a page."""
+class Selection(NamedTuple):
+    """What a store must read for a snapshot."""
 
     sends: tuple[str, ...] = ()
     sessions: tuple[SessionKey, ...] = ()
@@ -93,7 +93,7 @@ class Changes(_Records):
 
 
 @dataclass
-class Page(_Records):
+class Snapshot(_Records):
     """Holds what a store has read. What was wanted and is not here does not exist."""
 
     totals: Sums = field(default_factory=Sums)
@@ -101,7 +101,7 @@ class Page(_Records):
 
 
 def hooked_key(session_id: str) -> str:
-    """Returns the key which shows that a session was metered from a running total, as it ran.
+    """Return the key which shows that a session was metered from a running total, as it ran.
 
     It outlasts the session's sends, so that a watcher does not count their requests again.
     """
@@ -109,14 +109,16 @@ def hooked_key(session_id: str) -> str:
 
 
 class Posting:
-    """Applies one owner's entries to a page.
+    """Applies one owner's entries to a snapshot.
 
     The `restored` sessions are those that the store had lost, and that came from memory. Each
     stays in that set until its next send is closed.
     """
 
-    def __init__(self, page: Page, owner: str, restored: Collection[SessionKey] = ()) -> None:
-        self._page, self._owner = page, owner
+    def __init__(
+        self, snapshot: Snapshot, owner: str, restored: Collection[SessionKey] = ()
+    ) -> None:
+        self._page, self._owner = snapshot, owner
         self.restored = set(restored)
         self._refused: set[object] = set()  # sends and sessions whose entries must stay in order
 
@@ -136,7 +138,7 @@ class Posting:
         return Receipt()
 
     def adopt(self, send_id: str, dead_owner: str, *, as_watcher: bool) -> StoredSend | None:
-        """Takes over a send. Returns None if another adopter came first, or it is finished.
+        """Take over a send. Return None if another adopter came first, or it is finished.
 
         A watched turn goes on without its watcher, so for a day it is left to the next watcher.
         That one exports it as its own.
@@ -151,7 +153,7 @@ class Posting:
         return send
 
     def finish(self, send_id: str) -> None:
-        """Ends a send's time as a pending one. If it is open, it is closed with its cost so far."""
+        """End a send's time as a pending one. If it is open, it is closed with its cost so far."""
         send = self._page.sends[send_id]
         if send.is_open:
             self._page.changes.totals.add_open(send.row, send.accounts, -1)
@@ -159,36 +161,38 @@ class Posting:
         self._store(send_id, StoredSend(send.owner, send.row))
 
     def _write(self, entry: Open | Closing, before: StoredSend | None) -> Receipt:
-        page, key = self._page, entry.row.session
+        snapshot, key = self._page, entry.row.session
         keys = _shared_keys(entry)
-        taken = frozenset(it for it in keys if page.holders.get(it, entry.send_id) != entry.send_id)
+        taken = frozenset(
+            it for it in keys if snapshot.holders.get(it, entry.send_id) != entry.send_id
+        )
         if not entry.late and (taken or (key or entry.send_id) in self._refused):
             self._refused.add(key or entry.send_id)
-            watched = frozenset(it for it in taken if is_watched(page.holders[it]))
+            watched = frozenset(it for it in taken if is_watched(snapshot.holders[it]))
             return Receipt(again=True, taken=taken, watched=watched)
-        for new in (it for it in keys if it not in page.holders):
-            page.holders[new] = page.changes.holders[new] = entry.send_id
+        for new in (it for it in keys if it not in snapshot.holders):
+            snapshot.holders[new] = snapshot.changes.holders[new] = entry.send_id
         for charge_key, place, charge in _charges_in(entry):
             if charge_key not in taken:
-                page.changes.charges[entry.send_id, place] = charge
+                snapshot.changes.charges[entry.send_id, place] = charge
         send = StoredSend(self._owner, entry.row, True, 0, entry.notes, entry.accounts)
         send = send._replace(destination=entry.destination)
         if before is not None:
-            page.changes.totals.add_open(before.row, before.accounts, -1)
+            snapshot.changes.totals.add_open(before.row, before.accounts, -1)
             destination = before.destination if before.adopted else entry.destination
             send = send._replace(
                 progress=before.progress, adopted=before.adopted, destination=destination
             )
         if isinstance(entry, Closing):
             return Receipt(settlement=self._close(entry, send))
-        page.changes.totals.add_open(entry.row, entry.accounts)
+        snapshot.changes.totals.add_open(entry.row, entry.accounts)
         self._store(entry.send_id, send._replace(started_ns=entry.started_ns))
         return Receipt(session=self._session(key))
 
     def _close(self, entry: Closing, send: StoredSend) -> Settlement:
-        page, key = self._page, entry.row.session
-        settlement = settle(self._session(key), entry.claim, entry.at_us, entry.late)
-        if key in self.restored and entry.claim.first is not None:
+        snapshot, key = self._page, entry.row.session
+        settlement = settle(self._session(key), entry.unsettled, entry.at_us, entry.late)
+        if key in self.restored and entry.unsettled.first is not None:
             # Another process may have moved the baseline before the store lost it.
             settlement = settlement._replace(estimated=True)
         row = entry.row.settled(settlement)
@@ -197,10 +201,10 @@ class Posting:
             session = settlement.session
             if row.billing == "subscription":
                 session = session._replace(subscription=session.subscription + (row.cost or 0))
-            page.sessions[key] = page.changes.sessions[key] = session
-            if entry.claim.last is not None and not is_watched(entry.send_id):
-                page.changes.holders[hooked_key(key[1])] = ""
-        page.changes.totals.add_closed(row, entry.accounts)
+            snapshot.sessions[key] = snapshot.changes.sessions[key] = session
+            if entry.unsettled.last is not None and not is_watched(entry.send_id):
+                snapshot.changes.holders[hooked_key(key[1])] = ""
+        snapshot.changes.totals.add_closed(row, entry.accounts)
         if entry.unpriced:
             self._note_unpriced(entry)
         closed = send._replace(row=row, settlement=settlement)
@@ -209,7 +213,7 @@ class Posting:
         return settlement
 
     def _repeat(self, send: StoredSend) -> Receipt:
-        """Answers an entry for a send that is closed already."""
+        """Answer an entry for a send that is closed already."""
         row = send.row
         session = self._session(row.session)
         no_baseline = row.reason == "no_baseline"
@@ -217,15 +221,15 @@ class Posting:
         return Receipt(session=session, settlement=send.settlement or settlement)
 
     def _note_unpriced(self, entry: Closing) -> None:
-        row, page = entry.row, self._page
+        row, snapshot = entry.row, self._page
         hour, on_subscription = row.ended_ns // (3600 * 10**9) * 3600, row.billing == "subscription"
         new = [Unpriced(m, row.provider, tier, on_subscription, hour) for m, tier in entry.unpriced]
         for scope in _budget_scopes(entry):
-            known = page.unpriced.get(scope, [])
+            known = snapshot.unpriced.get(scope, [])
             latest = {it[:-1]: it for it in sorted([*known, *new], key=lambda it: it.hour)}
             if set(latest.values()) != set(known):
                 newest = sorted(latest.values(), key=lambda it: it.hour)[-_MAX_UNPRICED:]
-                page.unpriced[scope] = page.changes.unpriced[scope] = newest
+                snapshot.unpriced[scope] = snapshot.changes.unpriced[scope] = newest
 
     def _session(self, key: SessionKey | None) -> Session | None:
         return without_future_time(self._page.sessions.get(key)) if key else None
@@ -234,8 +238,8 @@ class Posting:
         self._page.sends[send_id] = self._page.changes.sends[send_id] = send
 
 
-def wanted_by(entries: Iterable[Entry]) -> Wanted:
-    """Returns what must be read before these entries can be applied."""
+def wanted_by(entries: Iterable[Entry]) -> Selection:
+    """Return what must be read before these entries can be applied."""
     sends, sessions, keys, unpriced = set(), set[SessionKey](), set[str](), set[BudgetScope]()
     for entry in entries:
         sends.add(entry.send_id)
@@ -244,11 +248,11 @@ def wanted_by(entries: Iterable[Entry]) -> Wanted:
             sessions.update(filter(None, [entry.row.session]))
         if isinstance(entry, Closing) and entry.unpriced:
             unpriced.update(_budget_scopes(entry))
-    return Wanted(tuple(sends), tuple(sessions), tuple(keys), (), tuple(unpriced))
+    return Selection(tuple(sends), tuple(sessions), tuple(keys), (), tuple(unpriced))
 
 
 def is_urgent(entry: Entry) -> bool:
-    """Says whether an entry is worth waiting for a locked store."""
+    """Say whether an entry is worth waiting for a locked store."""
     return bool(entry.charges) if isinstance(entry, Open) else isinstance(entry, Closing | Counted)
 
 
@@ -257,7 +261,7 @@ def _charges_in(entry: Open | Closing) -> list[tuple[str, int, Charge]]:
 
 
 def _shared_keys(entry: Open | Closing) -> list[str]:
-    """Returns the keys that another send might have. One that is made from this send's id is not.
+    """Return the keys that another send might have. One that is made from this send's id is not.
 
     The id of a watched send is such a key too, so that no turn is recorded twice.
     """
@@ -271,7 +275,7 @@ def _budget_scopes(entry: Closing) -> list[BudgetScope]:
 
 
 def without_future_time(session: Session | None) -> Session | None:
-    """Drops a total's time if it came from a clock that was ahead. Later totals would seem old."""
+    """Drop a total's time if it came from a clock that was ahead. Later totals would seem old."""
     if session and session.total_at_us * 1000 > time.time_ns() + _CLOCK_SLACK_NS:
         return session._replace(total_at_us=0)
     return session

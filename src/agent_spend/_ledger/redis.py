@@ -11,7 +11,7 @@ from typing import Any
 
 from agent_spend._ledger import store
 from agent_spend._ledger.redis_server import TAG, Command, RedisServer
-from agent_spend._ledger.store import FORMAT, Address, Found, Store, StoreError, Total, Writes
+from agent_spend._ledger.store import FORMAT, Address, Fetched, Store, StoreError, Total, Writes
 from agent_spend._ledger.totals import Cell, Figures
 from agent_spend._model.encoding import decode, encode
 
@@ -41,14 +41,14 @@ class RedisStore(Store):
             self._is_current = True
         return self._server
 
-    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Found:
+    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Fetched:
         reads = _Reads(addresses, cells)
         return reads.found(self.server.run(reads.commands))
 
     def transact(
         self,
         addresses: Sequence[Address],
-        rule: Callable[[Found], Writes],
+        rule: Callable[[Fetched], Writes],
         cells: Sequence[Cell] = (),
         owner: str | None = None,
     ) -> None:
@@ -103,7 +103,7 @@ class RedisStore(Store):
 
 
 def commands_for(writes: Writes) -> Iterator[Command]:
-    """Yields the commands. A script that fails is not rolled back, so the totals come last: a retry
+    """Yield the commands. A script that fails is not rolled back, so the totals come last: a retry
     finds the sends recorded, and does not add them again."""
     for (name, key), record in writes.records.items():
         yield ("HSET", table(name), key, record[0]) if record else ("HDEL", table(name), key)
@@ -127,13 +127,13 @@ class _Reads:
             *(("HMGET", _bucket(name), *keys) for name, keys in self._totals),
         ]
 
-    def found(self, replies: list[Any]) -> Found:
+    def found(self, replies: list[Any]) -> Fetched:
         values = chain.from_iterable(replies)
         records, totals = (
             {(name, key): it for name, keys in hashes for key in keys if (it := next(values))}
             for hashes in (self._records, self._totals)
         )
-        return Found(records, {cell: _figures(value) for cell, value in totals.items()})
+        return Fetched(records, {cell: _figures(value) for cell, value in totals.items()})
 
 
 def _by_hash(fields: Sequence[tuple[str, str]]) -> list[tuple[str, list[str]]]:

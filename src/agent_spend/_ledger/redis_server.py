@@ -85,13 +85,13 @@ class RedisServer:
         self.conflicts = 0
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
-        """Runs commands atomically, in one round trip. They must be safe to run twice."""
+        """Run commands atomically, in one round trip. They must be safe to run twice."""
         return self._call(commands)[1] if commands else []
 
     def change(
         self, reads: Sequence[Command], decide: Callable[[list[Any]], Sequence[Command]]
     ) -> None:
-        """Reads, and runs the writes that `decide` returns unless what was read has changed.
+        """Read, and run the writes that `decide` returns unless what was read has changed.
 
         A writer that was overtaken takes a turn, in which the others wait. Otherwise a large batch
         would never get in between the small ones of a busy session.
@@ -107,7 +107,7 @@ class RedisServer:
             raise self._conflict()
 
     def settings(self) -> dict[str, Any]:
-        """Returns the server's `INFO`, and its `save` setting if it lets us read that."""
+        """Return the server's `INFO`, and its `save` setting if it lets us read that."""
         from redis import RedisError
 
         self.run([("EXISTS", _TURN)])
@@ -120,7 +120,7 @@ class RedisServer:
         return found
 
     def close(self) -> None:
-        """Drops the client, which closes its sockets when the last call that uses it ends."""
+        """Drop the client, which closes its sockets when the last call that uses it ends."""
         self._script = None
 
     def _conflict(self) -> StoreBusyError:
@@ -204,7 +204,7 @@ def _client(url: str, node: tuple[str, int] | None) -> "Redis":
 
 
 def _certified_as(name: str) -> Any:
-    """Returns a class of TLS connection that expects the certificate of `name`, at any address.
+    """Return a class of TLS connection that expects the certificate of `name`, at any address.
 
     A cluster redirects to the IP addresses of its nodes, whose certificates have only its name.
     The client has no option for this.

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from agent_spend._base.guard import logger, warn_once
 from agent_spend._base.labels import unquoted
 from agent_spend._ledger import store as layout
-from agent_spend._ledger.entries import Waiting
-from agent_spend._ledger.posting import Page, Posting, Wanted
-from agent_spend._ledger.store import Found, Store, Writes
+from agent_spend._ledger.entries import Undelivered
+from agent_spend._ledger.posting import Posting, Selection, Snapshot
+from agent_spend._ledger.store import Fetched, Store, Writes
 from agent_spend._model.budgets import money
 from agent_spend._model.encoding import decode, encode
 
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
 
 
 def read(setting: str) -> Setting | None:
-    """Parses the setting. Raises `ValueError`."""
+    """Parse the setting. Raise `ValueError`."""
     if not (typed := unquoted(setting).lower()):
         return None
     found = re.fullmatch(r"(\d{1,9}) *(?:d|days?)?( +shorten)?", typed)
@@ -61,12 +61,12 @@ def read(setting: str) -> Setting | None:
 
 
 def days(store: Store) -> int:
-    """Returns how long the detail is kept, once this process has written to the ledger."""
+    """Return how long the detail is kept, once this process has written to the ledger."""
     return _to_remember(store.number(DAYS)) or DEFAULT_DAYS
 
 
 def prune(store: Store) -> bool:
-    """Deletes a little of what is too old or too much. Returns True if there may be more."""
+    """Delete a little of what is too old or too much. Return True if there may be more."""
     remembered = store.number(DAYS)
     if (kept_days := _to_remember(remembered)) != remembered:
         store.put(layout.NUMBERS, DAYS, kept_days)
@@ -102,7 +102,7 @@ def _to_remember(remembered: int | None) -> int | None:
 
 
 def _trusted_time_us(store: Store) -> int:
-    """Returns a time that has surely passed: when the newest send ended that is a day old.
+    """Return a time that has surely passed: when the newest send ended that is a day old.
 
     So a clock that jumps ahead ages nothing, unless it stays there for a day.
     """
@@ -110,7 +110,7 @@ def _trusted_time_us(store: Store) -> int:
 
 
 def _due(store: Store, table: str, stale_us: int, most: int) -> list[tuple[str, int, bytes]]:
-    """Returns the oldest records that are stale, or beyond the newest `most`."""
+    """Return the oldest records that are stale, or beyond the newest `most`."""
     excess = store.count(table) - most
     oldest = store.scan(table, 0, layout.END_OF_TIME_NS // 1000 if excess > 0 else stale_us)
     due = takewhile(lambda it: it[0] < excess or it[1][1] <= stale_us, enumerate(oldest))
@@ -125,7 +125,7 @@ def _delete(store: Store, table: str, stale_us: int, most: int) -> int:
     if table == layout.SENDS:
         addresses += [horizon, *((layout.PENDING, key) for key, _, _ in due)]
 
-    def delete(found: Found) -> Writes:
+    def delete(found: Fetched) -> Writes:
         unchanged = [key for key, _, value in due if found.records.get((table, key)) == value]
         writes = Writes(dict.fromkeys((table, key) for key in unchanged))
         if table == layout.SENDS:
@@ -142,24 +142,24 @@ def _delete(store: Store, table: str, stale_us: int, most: int) -> int:
 
 
 def _give_up(store: Store, stale_us: int) -> int:
-    """Stops waiting to deliver the oldest pending sends, and records how much that was."""
+    """Stop waiting to deliver the oldest pending sends, and record how much that was."""
     due = [key for key, _, _ in _due(store, layout.UNDELIVERED, stale_us, MAX_UNDELIVERED)]
     stale = [it.send_id for it in store.open_sends() if it.row.ended_ns // 1000 <= stale_us]
     due += store.orphans([layout.OPEN]).keys() & stale if stale else ()
     if not due:
         return 0
 
-    def finish(page: Page) -> dict[tuple[str, str], list[int]]:
-        posting, costs = Posting(page, ""), defaultdict(list)
-        for send_id, send in list(page.sends.items()):
+    def finish(snapshot: Snapshot) -> dict[tuple[str, str], list[int]]:
+        posting, costs = Posting(snapshot, ""), defaultdict(list)
+        for send_id, send in list(snapshot.sends.items()):
             if send.pending:
                 posting.finish(send_id)
                 costs[(send.destination or layout.UNKNOWN)[:2]].append(send.row.cost or 0)
         return costs
 
-    for (endpoint, name), costs in store.update("", Wanted(tuple(due)), finish)[1].items():
+    for (endpoint, name), costs in store.update("", Selection(tuple(due)), finish)[1].items():
         if endpoint:
             logger().warning(_GAVE_UP, name, len(costs), money(sum(costs)))
-            given_up = Waiting(endpoint, name, 0, 0, len(costs), sum(costs))
+            given_up = Undelivered(endpoint, name, 0, 0, len(costs), sum(costs))
             store.put(layout.GIVEN_UP, os.urandom(6).hex(), given_up)
     return len(due)

@@ -49,14 +49,14 @@ class Retries:
 
     @property
     def is_down(self) -> bool:
-        """Says whether a server has failed. It is not called until a probe has reached it."""
+        """Say whether a server has failed. It is not called until a probe has reached it."""
         return self.fault is not None and self._store.remote and not self._answers.is_set()
 
     def was_faulty_within(self, seconds: float) -> bool:
         return self.fault is not None or time.monotonic() - self._recovered_at < seconds
 
     def read(self, reading: Callable[[], T]) -> T:
-        """Reads, also after a failed write: a file that cannot be written can often be read."""
+        """Read, also after a failed write: a file that cannot be written can often be read."""
         if self.is_down:
             raise StoreError(str(self.fault))
         try:
@@ -91,7 +91,7 @@ class Retries:
         return result
 
     def may_try(self) -> bool:
-        """Says whether to try a write that nobody waits for. It may start a probe."""
+        """Say whether to try a write that nobody waits for. It may start a probe."""
         if self.fault is None or (self._store.remote and not self.is_down):
             return True
         if time.monotonic() < self._retry_at or (self._probe and self._probe.is_alive()):
@@ -128,7 +128,7 @@ class Retries:
             pause = min(2 * pause, 0.01)
 
     def _others_write(self) -> bool:
-        """Says whether anyone has written since the last call."""
+        """Say whether anyone has written since the last call."""
         progress = self._wait and self._wait[1]
         with suppress(StoreError):
             progress = self._store.progress()

@@ -20,7 +20,7 @@ import msgspec
 
 from agent_spend._ledger import store
 from agent_spend._ledger.owners import Owners
-from agent_spend._ledger.store import FORMAT, Address, Found, Store, StoreError, Total, Writes
+from agent_spend._ledger.store import FORMAT, Address, Fetched, Store, StoreError, Total, Writes
 from agent_spend._ledger.totals import Cell, Figures, Sums
 
 TRIAL_BYTES = 128 * 1024
@@ -73,14 +73,14 @@ class SqliteStore(Store):
         self._owners = Owners(path) if path else None
         self._owners_in_memory: set[str] = set()
 
-    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Found:
+    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Fetched:
         with self._reading() as db:
-            return fetch(db, addresses, cells) if db else Found({}, Sums())
+            return fetch(db, addresses, cells) if db else Fetched({}, Sums())
 
     def transact(
         self,
         addresses: Sequence[Address],
-        rule: Callable[[Found], Writes],
+        rule: Callable[[Fetched], Writes],
         cells: Sequence[Cell] = (),
         owner: str | None = None,
     ) -> None:
@@ -138,13 +138,13 @@ class SqliteStore(Store):
             db.close()
 
     def compact(self) -> None:
-        """Starts the log over, which writers that never pause together would prevent."""
+        """Start the log over, which writers that never pause together would prevent."""
         with self._as_store_errors():
             if db := self._connect(create=False):
                 db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
     def try_writing(self) -> bool:
-        """Writes some pages to the log and takes them back. Returns False if there is no ledger."""
+        """Write some pages to the log and take them back. Return False if there is no ledger."""
         with self._as_store_errors():
             if db := self._connect(create=False):
                 db.execute("PRAGMA cache_size = 1")  # so that they reach the disk with no commit
@@ -161,7 +161,7 @@ class SqliteStore(Store):
 
     @contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection | None]:
-        """Gives a connection that sees one moment of the ledger, or None if there is none yet."""
+        """Give a connection that sees one moment of the ledger, or None if there is none yet."""
         with self._as_store_errors():
             try:
                 db = self._connect(create=False)
@@ -195,7 +195,7 @@ class SqliteStore(Store):
             raise StoreError(f"{self.path or 'memory'}: {error}") from error
 
     def _connect(self, *, create: bool) -> sqlite3.Connection | None:
-        """Opens the ledger, and upgrades an old one. It notices if the file has been replaced."""
+        """Open the ledger, and upgrade an old one. It notices if the file has been replaced."""
         if self.path is not None and (identity := _identity(self.path)) != self._identity:
             self.close()
             self._identity = identity
@@ -230,7 +230,7 @@ class SqliteStore(Store):
         )
 
     def _format(self, db: sqlite3.Connection) -> int:
-        """Returns the file's format, or 0 if it is empty. It refuses a file that is not ours."""
+        """Return the file's format, or 0 if it is empty. It refuses a file that is not ours."""
         application, version, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
@@ -242,7 +242,7 @@ class SqliteStore(Store):
         return int(version) if tables else 0
 
     def _make_tables(self, db: sqlite3.Connection) -> None:
-        """Makes the tables and fills them in one transaction, so that a kill changes nothing."""
+        """Make the tables and fill them in one transaction, so that a kill changes nothing."""
         if not self._format(db):
             db.execute("PRAGMA synchronous = OFF")  # an empty ledger has nothing to lose
         with db:
@@ -264,8 +264,8 @@ class SqliteStore(Store):
         return False
 
 
-def fetch(db: sqlite3.Connection, addresses: Sequence[Address], cells: Sequence[Cell]) -> Found:
-    found = Found({}, Sums())
+def fetch(db: sqlite3.Connection, addresses: Sequence[Address], cells: Sequence[Cell]) -> Fetched:
+    found = Fetched({}, Sums())
     for table, key, value in chain.from_iterable(map(_json, _run(db, _GET, addresses))):
         found.records[table, key] = bytes.fromhex(value)
     for bucket, series, figures in chain.from_iterable(map(_json, _run(db, _GET_TOTALS, cells))):
@@ -309,7 +309,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _create(path: Path) -> None:
-    """Makes a private file, unless its folder is set up for a group. SQLite copies the mode."""
+    """Make a private file, unless its folder is set up for a group. SQLite copies the mode."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     for_group = stat.S_ISGID | stat.S_IWGRP
     shared = path.parent.stat().st_mode & (for_group | stat.S_ISVTX) == for_group

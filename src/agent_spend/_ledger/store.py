@@ -12,8 +12,8 @@ from operator import add, attrgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from agent_spend._ledger.entries import Destination, Open, Row, Waiting, is_watched
-from agent_spend._ledger.posting import Changes, Page, StoredSend, Unpriced, Wanted
+from agent_spend._ledger.entries import Destination, Open, Row, Undelivered, is_watched
+from agent_spend._ledger.posting import Changes, Selection, Snapshot, StoredSend, Unpriced
 from agent_spend._ledger.totals import Cell, Series, Sums, series_id
 from agent_spend._model.encoding import decode, digest, encode, storable
 from agent_spend._model.events import Charge, Numbered
@@ -30,11 +30,11 @@ UNKNOWN = Destination("*", "an unknown endpoint")
 
 SENDS = "sends"  # by id: the owner and row of a closed send
 PENDING = "pending"  # by id: a `StoredSend`
-OPEN, UNDELIVERED = "open", "undelivered"  # by id: a `Summary` of a pending send
+OPEN, UNDELIVERED = "open", "undelivered"  # by id: a `PendingSummary` of a pending send
 SESSIONS = "sessions"  # by digest: a `Session`. One with a running total is kept for good
 KEYS = "keys"  # by digest: the id of the send that has a key. They stay for good
 UNPRICED = "unpriced"  # by the digest of a budget's scope: a list of `Unpriced`
-GIVEN_UP = "given-up"  # by a random key: a `Waiting`
+GIVEN_UP = "given-up"  # by a random key: a `Undelivered`
 MARKERS = "markers"  # by digest: when it expires
 SERIES = "series"  # by id: a `Series` of the totals
 QUARTERS = "quarters"  # by their starts: those that have totals
@@ -44,7 +44,7 @@ TIMED = frozenset({SENDS, UNDELIVERED, SESSIONS, UNPRICED, GIVEN_UP, MARKERS})
 
 Address = tuple[str, str]
 """A table, and a key in it."""
-Record = tuple[bytes, int | None]
+TimedValue = tuple[bytes, int | None]
 """A value, and its time in microseconds."""
 Total = tuple[str, Sequence[int]]
 """The id of a series, and its `Figures`."""
@@ -58,7 +58,7 @@ class StoreBusyError(StoreError):
     """Another process holds the store, most likely for a moment."""
 
 
-class Summary(NamedTuple):
+class PendingSummary(NamedTuple):
     """Enough of a pending send to find the sends of dead owners without reading them whole."""
 
     owner: str
@@ -67,14 +67,14 @@ class Summary(NamedTuple):
     cost: int
 
 
-class Found(NamedTuple):
+class Fetched(NamedTuple):
     records: dict[Address, bytes]
     totals: Sums
 
 
 @dataclass
 class Writes:
-    records: dict[Address, Record | None] = field(default_factory=dict)
+    records: dict[Address, TimedValue | None] = field(default_factory=dict)
     """None deletes a record."""
     totals: Sums = field(default_factory=Sums)
     """These are added. A row that comes to nothing is deleted."""
@@ -93,57 +93,57 @@ class Store(ABC):
     # What each kind of store supplies
 
     @abstractmethod
-    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Found:
-        """Reads records and totals, all as they were at one moment."""
+    def fetch(self, addresses: Sequence[Address], cells: Sequence[Cell] = ()) -> Fetched:
+        """Read records and totals, all as they were at one moment."""
 
     @abstractmethod
     def transact(
         self,
         addresses: Sequence[Address],
-        rule: Callable[[Found], Writes],
+        rule: Callable[[Fetched], Writes],
         cells: Sequence[Cell] = (),
         owner: str | None = None,
     ) -> None:
-        """Reads, applies the rule and writes, atomically. The owner counts as alive from now."""
+        """Read, apply the rule and write, atomically. The owner counts as alive from now."""
 
     @abstractmethod
     def tables(self, names: Sequence[str]) -> list[dict[str, bytes]]:
-        """Reads whole tables."""
+        """Read whole tables."""
 
     @abstractmethod
     def scan(self, table: str, since_us: int, until_us: int) -> Iterator[tuple[str, int, bytes]]:
-        """Yields the key, time and value of records, oldest first. Both times are included."""
+        """Yield the key, time and value of records, oldest first. Both times are included."""
 
     @abstractmethod
     def newest(self, table: str, until_us: int) -> int | None:
-        """Returns the latest time in a table that is not after `until_us`."""
+        """Return the latest time in a table that is not after `until_us`."""
 
     @abstractmethod
     def count(self, table: str) -> int:
-        """Counts the records of a table that have a time."""
+        """Count the records of a table that have a time."""
 
     @abstractmethod
     def buckets(self, names: Sequence[str]) -> list[list[Total]]:
-        """Reads whole buckets of the totals, all as they were at one moment."""
+        """Read whole buckets of the totals, all as they were at one moment."""
 
     @abstractmethod
     def dead(self, owners: Collection[str]) -> set[str]:
-        """Returns those of the owners whose processes are gone."""
+        """Return those of the owners whose processes are gone."""
 
     @abstractmethod
     def release(self, owner: str) -> None:
-        """Lets others adopt the owner's sends."""
+        """Let others adopt the owner's sends."""
 
     @abstractmethod
     def progress(self) -> object:
-        """Returns a value that changes when others write."""
+        """Return a value that changes when others write."""
 
     @abstractmethod
     def close(self) -> None:
-        """Closes the connection, while owners stay alive. A later call opens it again."""
+        """Close the connection, while owners stay alive. A later call opens it again."""
 
     def compact(self) -> None:  # noqa: B027
-        """Frees the space that recent writes have used, if the store needs to be asked."""
+        """Free the space that recent writes have used, if the store needs to be asked."""
 
     # Sends
 
@@ -151,29 +151,31 @@ class Store(ABC):
     def in_memory(self) -> bool:
         return not self.remote and self.path is None
 
-    def read(self, wanted: Wanted) -> Page:
+    def read(self, wanted: Selection) -> Snapshot:
         addresses = _Addresses(wanted)
-        return addresses.page(self.fetch(addresses.all, wanted.totals))
+        return addresses.snapshot(self.fetch(addresses.all, wanted.totals))
 
-    def update(self, owner: str, wanted: Wanted, rule: Callable[[Page], T]) -> tuple[Page, T]:
-        """Reads a page, applies the rule and writes the page's changes, atomically."""
+    def update(
+        self, owner: str, wanted: Selection, rule: Callable[[Snapshot], T]
+    ) -> tuple[Snapshot, T]:
+        """Read a snapshot, apply the rule and write the snapshot's changes, atomically."""
         addresses, results = _Addresses(wanted), []
 
-        def write(found: Found) -> Writes:
-            page = addresses.page(found)
-            before = dict(page.sends)
-            results.append((page, rule(page)))
-            return writes_for(page.changes, before)
+        def write(found: Fetched) -> Writes:
+            snapshot = addresses.snapshot(found)
+            before = dict(snapshot.sends)
+            results.append((snapshot, rule(snapshot)))
+            return writes_for(snapshot.changes, before)
 
         self.transact(addresses.all, write, wanted.totals, owner)
         return results[-1]
 
     def touch(self, owner: str | None = None) -> None:
-        """Writes something that changes no figure. It also renews the owner's lease."""
+        """Write something that changes no figure. It also renews the owner's lease."""
         self.put(NUMBERS, "touched", time.time_ns(), owner=owner)
 
     def history(self, since_ns: int = 0, until_ns: int = END_OF_TIME_NS) -> Iterator[Row]:
-        """Yields the sends that ended from `since_ns` up to, but not at, `until_ns`."""
+        """Yield the sends that ended from `since_ns` up to, but not at, `until_ns`."""
         for send_id, _, value in self.scan(SENDS, since_ns // 1000, until_ns // 1000):
             if (send := _closed(send_id, value)) is None:
                 raise StoreError(f"{self.path or 'the ledger'}: a row is damaged")
@@ -181,9 +183,9 @@ class Store(ABC):
                 yield send.row
 
     def open_sends(self) -> list[Open]:
-        """Returns the sends under way, oldest first, with those that dead owners left open."""
+        """Return the sends under way, oldest first, with those that dead owners left open."""
         (summaries,) = self.tables([OPEN])
-        sends = self.read(Wanted(tuple(summaries))).sends if summaries else {}
+        sends = self.read(Selection(tuple(summaries))).sends if summaries else {}
         found = [
             Open(send_id, it.started_ns, it.row, it.notes, it.accounts, (), it.destination)
             for send_id, it in sends.items()
@@ -192,39 +194,41 @@ class Store(ABC):
         return sorted(found, key=attrgetter("started_ns"))
 
     def charges_of(self, send_ids: Sequence[str]) -> dict[str, list[Numbered]]:
-        """Returns the requests of each send, in order."""
+        """Return the requests of each send, in order."""
         found = {}
         for send_id, table in zip(send_ids, self.tables([*map(requests, send_ids)]), strict=True):
             charges = sorted(decoded(table, Charge).items(), key=lambda item: int(item[0]))
             found[send_id] = [Numbered(int(place), charge) for place, charge in charges]
         return found
 
-    def orphans(self, tables: Sequence[str] = (UNDELIVERED, OPEN)) -> dict[str, Summary]:
-        """Returns the pending sends of dead owners. Watched turns, which may wait, come last."""
+    def orphans(self, tables: Sequence[str] = (UNDELIVERED, OPEN)) -> dict[str, PendingSummary]:
+        """Return the pending sends of dead owners. Watched turns, which may wait, come last."""
         # In this order, because an owner is alive before it writes.
-        sends = {k: v for it in self.tables(tables) for k, v in decoded(it, Summary).items()}
+        sends = {k: v for it in self.tables(tables) for k, v in decoded(it, PendingSummary).items()}
         dead = self.dead({send.owner for send in sends.values()})
         return {it: sends[it] for it in sorted(sends, key=is_watched) if sends[it].owner in dead}
 
-    def outbox(self) -> list[Waiting]:
-        """Returns what each endpoint has not received."""
+    def outbox(self) -> list[Undelivered]:
+        """Return what each endpoint has not received."""
         under_way, closed, given_up = self.tables([OPEN, UNDELIVERED, GIVEN_UP])
-        sends = decoded(under_way | closed, Summary)
+        sends = decoded(under_way | closed, PendingSummary)
         dead = self.dead({send.owner for send in sends.values()})
-        parts, found = list(decoded(given_up, Waiting).values()), dict[str, Waiting]()
+        parts, found = list(decoded(given_up, Undelivered).values()), dict[str, Undelivered]()
         for send_id, (owner, endpoint, name, cost) in sends.items():
             waits = int(send_id in closed)  # an open turn is left to the next watcher
             orphan = int(owner in dead and (waits or not is_watched(send_id)))
-            parts.append(Waiting(endpoint, name, waits, waits * cost, 0, 0, orphan, orphan * cost))
+            parts.append(
+                Undelivered(endpoint, name, waits, waits * cost, 0, 0, orphan, orphan * cost)
+            )
         for it in (part for part in parts if part.endpoint and any(part[2:])):
-            before = found.get(it.endpoint, Waiting("", ""))
-            found[it.endpoint] = Waiting(it.endpoint, it.name, *map(add, before[2:], it[2:]))
+            before = found.get(it.endpoint, Undelivered("", ""))
+            found[it.endpoint] = Undelivered(it.endpoint, it.name, *map(add, before[2:], it[2:]))
         return sorted(found.values())
 
     # Totals
 
     def quarters(self) -> list[int]:
-        """Returns when each quarter of an hour began that has totals, in Unix seconds."""
+        """Return when each quarter of an hour began that has totals, in Unix seconds."""
         return sorted(map(int, self.tables([QUARTERS])[0]))
 
     def series(self, ids: Collection[str]) -> dict[str, Series]:
@@ -244,10 +248,10 @@ class Store(ABC):
         return self.get(NUMBERS, [name], int).get(name)
 
     def is_first(self, name: str, seconds: float) -> bool:
-        """Returns True to only one caller with this name, in any process, until `seconds` pass."""
+        """Return True to only one caller with this name, in any process, until `seconds` pass."""
         address, now_us, writes = (MARKERS, digest(name)), time.time_ns() // 1000, Writes()
 
-        def set_if_expired(found: Found) -> Writes:
+        def set_if_expired(found: Fetched) -> Writes:
             if (decode(found.records.get(address, b""), int) or 0) <= now_us:
                 expires_us = now_us + round(seconds * 10**6)
                 writes.records[address] = encode(expires_us), expires_us
@@ -257,22 +261,22 @@ class Store(ABC):
         return bool(writes.records)
 
     def set_markers(self, names: Sequence[str], seconds: float) -> None:
-        """Makes `is_first` return False for these names for this long, and no longer."""
+        """Make `is_first` return False for these names for this long, and no longer."""
         until = time.time_ns() // 1000 + round(seconds * 10**6)
         writes = Writes({(MARKERS, digest(name)): (encode(until), until) for name in names})
         self.transact((), lambda _: writes)
 
-    def places(self, folder: str) -> dict[str, str]:
-        """Returns how far watchers have read in a folder of session files, by session."""
+    def checkpoints(self, folder: str) -> dict[str, str]:
+        """Return how far watchers have read in a folder of session files, by session."""
         return decoded(self.tables([positions(folder)])[0], str)
 
-    def keep_places(
-        self, folder: str, places: Mapping[str, str | None], *, only_new: bool = False
+    def save_checkpoints(
+        self, folder: str, checkpoints: Mapping[str, str | None], *, only_new: bool = False
     ) -> None:
-        """Saves how far a watcher has read. None deletes a session's position."""
-        records: dict[Address, Record | None] = {
+        """Save how far a watcher has read. None deletes a session's position."""
+        records: dict[Address, TimedValue | None] = {
             (positions(folder), storable(name)): None if it is None else (encode(it), None)
-            for name, it in places.items()
+            for name, it in checkpoints.items()
         }
         self.transact(
             list(records) if only_new else (),
@@ -281,7 +285,7 @@ class Store(ABC):
 
 
 def requests(send_id: str) -> str:
-    """Names the table that has a send's charges, by their places."""
+    """Name the table that has a send's charges, by their places."""
     return f"r:{send_id}"
 
 
@@ -290,21 +294,21 @@ def positions(folder: str) -> str:
 
 
 def decoded(table: Mapping[str, bytes], kind: type[T]) -> dict[str, T]:
-    """Decodes the records of a table, and leaves out any that is damaged."""
+    """Decode the records of a table, and leave out any that is damaged."""
     return {key: it for key, value in table.items() if (it := decode(value, kind)) is not None}
 
 
 def writes_for(changes: Changes, before: Mapping[str, StoredSend]) -> Writes:
-    """Lays out a page's changes as records. `before` has its sends as they were read."""
+    """Lay out a snapshot's changes as records. `before` has its sends as they were read."""
     totals, now_us = changes.totals, time.time_ns() // 1000
-    records: dict[Address, Record | None] = {}
+    records: dict[Address, TimedValue | None] = {}
     for send_id, send in changes.sends.items():
         if (old := before.get(send_id)) is not None and old.pending:
             records[PENDING, send_id] = records[_summary_table(old), send_id] = None
         ended_us = max(0, min(send.row.ended_ns, END_OF_TIME_NS)) // 1000
         if send.pending:
             endpoint, name, _ = send.destination or UNKNOWN
-            summary = encode(Summary(send.owner, endpoint, name, send.row.cost or 0))
+            summary = encode(PendingSummary(send.owner, endpoint, name, send.row.cost or 0))
             records[PENDING, send_id] = encode(send), None
             records[_summary_table(send), send_id] = summary, None if send.is_open else ended_us
         if not send.is_open:
@@ -324,9 +328,9 @@ def writes_for(changes: Changes, before: Mapping[str, StoredSend]) -> Writes:
 
 
 class _Addresses:
-    """Says where the parts of a page are stored, and decodes them."""
+    """Says where the parts of a snapshot are stored, and decodes them."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: Selection) -> None:
         self._sessions = {(SESSIONS, digest(key)): key for key in wanted.sessions}
         self._keys = {(KEYS, digest(key)): key for key in wanted.keys}
         self._scopes = {(UNPRICED, digest(tuple(scope))): scope for scope in wanted.unpriced}
@@ -336,23 +340,23 @@ class _Addresses:
         self._made = {(requests(it), place): key for key, it, place in made if place.isdecimal()}
         self.all = [*sends, *self._sessions, *self._keys, *self._made, *self._scopes]
 
-    def page(self, found: Found) -> Page:
-        page = Page(totals=found.totals)
+    def snapshot(self, found: Fetched) -> Snapshot:
+        snapshot = Snapshot(totals=found.totals)
         # A damaged file can also give records that were not asked for.
         for address in filter(found.records.__contains__, self.all):
             (table, name), value = address, found.records[address]
             if table == SESSIONS:
-                page.sessions[self._sessions[address]] = _session(value)
+                snapshot.sessions[self._sessions[address]] = _session(value)
             elif table == KEYS:
-                page.holders[self._keys[address]] = decode(value, str) or ""
+                snapshot.holders[self._keys[address]] = decode(value, str) or ""
             elif key := self._made.get(address):
-                page.holders.setdefault(key, key.partition("/")[0])
+                snapshot.holders.setdefault(key, key.partition("/")[0])
             elif table == UNPRICED:
-                page.unpriced[self._scopes[address]] = decode(value, list[Unpriced]) or []
+                snapshot.unpriced[self._scopes[address]] = decode(value, list[Unpriced]) or []
             elif table == PENDING or (PENDING, name) not in found.records:
                 send = decode(value, StoredSend) if table == PENDING else _closed(name, value)
-                page.sends.update({name: send} if send else {})
-        return page
+                snapshot.sends.update({name: send} if send else {})
+        return snapshot
 
 
 def _summary_table(send: StoredSend) -> str:
@@ -365,6 +369,6 @@ def _closed(send_id: str, value: bytes) -> StoredSend | None:
 
 
 def _session(value: bytes) -> Session:
-    """Decodes a session. A damaged one is known to exist, but has no baseline."""
+    """Decode a session. A damaged one is known to exist, but has no baseline."""
     it = decode(value, Session) or Session()
     return it if min(it.spent, it.total or 0, it.ahead, it.total_at_us) >= 0 else Session()

@@ -84,7 +84,7 @@ class BudgetScope(NamedTuple):
     labels: Labels = ()
 
     def cells(self, per: Period | None, start: int, billing: Billing | None) -> list[Cell]:
-        """Returns the rows that make up the period which begins at `start`, in Unix seconds."""
+        """Return the rows that make up the period which begins at `start`, in Unix seconds."""
         starts = range(start, start + 3600, QUARTER) if per == "hour" else [start]
         series = series_id(Series(billing, self.labels))
         return [(bucket(self.view, _LEVEL_OF[per], at), series) for at in starts]
@@ -103,7 +103,7 @@ def account_scope(name: str) -> BudgetScope:
 
 
 def session_account(runtime: str, session_id: str) -> Account:
-    """Names the account for a session's open sends. The session itself has the closed ones."""
+    """Name the account for a session's open sends. The session itself has the closed ones."""
     return Account(f"session:{runtime}/{session_id}")
 
 
@@ -117,7 +117,7 @@ def scopes_of(row: Row) -> list[BudgetScope]:
 
 
 def accounts_of(row: Row, accounts: Iterable[Account]) -> list[Account]:
-    """Returns the accounts that count an open send's cost, with its session's."""
+    """Return the accounts that count an open send's cost, with its session's."""
     found = [account for account in accounts if not account.assumed]
     return [*found, session_account(*row.session)] if row.session else found
 
@@ -127,12 +127,12 @@ def series_id(series: Series) -> str:
 
 
 def bucket(view: str, level: Level, at: int) -> str:
-    """Names the span of time that holds the Unix second `at`, in one view."""
+    """Name the span of time that holds the Unix second `at`, in one view."""
     return f"{level[0]}{_index(level, at)} {view}"
 
 
 def split(row: Row) -> Iterator[tuple[int, Series, Figures]]:
-    """Yields the parts of a send, each with the nanosecond at which it was paid.
+    """Yield the parts of a send, each with the nanosecond at which it was paid.
 
     The send itself counts at the time of its last part.
     """
@@ -167,7 +167,7 @@ class Additions:
         """When each quarter of an hour began in which a closed send paid something."""
 
     def sums(self) -> Sums:
-        """Returns the sum for each row that changes."""
+        """Return the sum for each row that changes."""
         for added in self.added.values():
             if len(added) > 1:
                 added[:] = [Figures._make(map(sum, zip(*added, strict=True)))]
@@ -194,7 +194,7 @@ class Additions:
                 self.added[cell].append(Figures(extra=extra))
 
     def add_open(self, row: Row, accounts: Iterable[Account], sign: int = 1) -> None:
-        """Adds an open send's cost so far to what budgets read. A `sign` of -1 takes it back."""
+        """Add an open send's cost so far to what budgets read. A `sign` of -1 takes it back."""
         if not row.cost:
             return
         for part in row.parts or whole(row.cost, row.weights):
@@ -213,7 +213,7 @@ class Additions:
 def cover(
     since: int, until: int, levels: tuple[Level, ...] = LEVELS
 ) -> Iterator[tuple[Level, int, int]]:
-    """Yields few buckets that add up to a period of whole quarters, each as level, start and sign.
+    """Yield few buckets that add up to a period of whole quarters, each as level, start and sign.
 
     A month in Berlin is the month in UTC, plus the hour before it, minus its last hour.
     """

@@ -66,14 +66,14 @@ class Rule(NamedTuple):
     """It ignores sends on a subscription."""
 
     def as_setting(self) -> str:
-        """Returns what it limits and to how much, as AGENT_SPEND_BUDGETS would have it."""
+        """Return what it limits and to how much, as AGENT_SPEND_BUDGETS would have it."""
         value = f":{self.value}" if self.value else ""
         period = f"/{self.per}" if self.per else ""
         option = " charged-only" if self.charged_only else ""
         return f"{self.key}{value}={money(self.limit)}{period}{option}"
 
 
-class Share(NamedTuple):
+class Budget(NamedTuple):
     """A rule, narrowed to the session or the label value of one send."""
 
     rule: Rule
@@ -82,7 +82,7 @@ class Share(NamedTuple):
     """The runtime and the id, for a limit on a session."""
 
     def period(self) -> tuple[int, int]:
-        """Returns when the rule's current period began, and when it ends, in Unix seconds."""
+        """Return when the rule's current period began, and when it ends, in Unix seconds."""
         now = time.time()
         if self.rule.per != "month":
             length = 3600 if self.rule.per == "hour" else 86_400
@@ -92,7 +92,7 @@ class Share(NamedTuple):
         return month_start(year, month), month_start(year + month // 12, month % 12 + 1)
 
     def account(self) -> str:
-        """Returns a name for this budget in its current period, in UTC."""
+        """Return a name for this budget in its current period, in UTC."""
         period = time.strftime(_CALENDAR[self.rule.per], time.gmtime(time.time()))
         charged = "charged-" if self.rule.charged_only else ""
         return f"{period}:{charged}{self.rule.kind}:{self.rule.key}={self.subject}"
@@ -117,27 +117,27 @@ def is_exempt(billing: Billing | None, charged_only: bool) -> bool:
 
 
 def key_account(key: str, per: Period | None) -> str:
-    """Names the ledger's account for the budgets that share a key and a period."""
+    """Name the ledger's account for the budgets that share a key and a period."""
     return f"key:{per}:{key}"
 
 
 def assumed_account(kind: str, key: str, per: Period | None, subject: str) -> str:
-    """Names the ledger's account for what a budget assumes that unmetered sends have cost."""
+    """Name the ledger's account for what a budget assumes that unmetered sends have cost."""
     return f"assumed:{per}:{kind}:{key}={subject}"
 
 
 def money(nanos: float) -> str:
-    """Formats dollars and cents, with more places only where the amount has them."""
+    """Format dollars and cents, with more places only where the amount has them."""
     whole, _, fraction = f"{dollars(round(nanos)):.6f}".partition(".")
     return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
 def month_start(year: int, month: int) -> int:
-    """Returns when a month begins in UTC, in Unix seconds."""
+    """Return when a month begins in UTC, in Unix seconds."""
     return int(datetime(year, month, 1, tzinfo=UTC).timestamp())
 
 
-class Miss(NamedTuple):
+class Mismatch(NamedTuple):
     rule: Rule
     sends: str
     """The sends that the rule leaves alone."""
@@ -149,8 +149,8 @@ class Miss(NamedTuple):
         return f"the budget {self.rule.as_setting()!r} does not limit {self.sends}{cause}"
 
 
-def misses(rules: Sequence[Rule], labels: Mapping[str, str]) -> Iterator[Miss]:
-    """Yields each budget on a label that is absent, or on a value that is nearly the one given.
+def mismatches(rules: Sequence[Rule], labels: Mapping[str, str]) -> Iterator[Mismatch]:
+    """Yield each budget on a label that is absent, or on a value that is nearly the one given.
 
     Any word can be a label's name, so `tema=1/day` is a valid budget. Only the labels of a send
     show that it limits nothing.
@@ -162,10 +162,10 @@ def misses(rules: Sequence[Rule], labels: Mapping[str, str]) -> Iterator[Miss]:
         given = labels.get(rule.key)
         if given is None:
             sends = f"sends without the label {rule.key!r}"
-            yield Miss(rule, sends, _why_absent(rule.key, tuple(labels)))
+            yield Mismatch(rule, sends, _why_absent(rule.key, tuple(labels)))
         elif rule.value and (rule.key, given) not in named and _same_value(rule.value, given):
             cause = "a value must match exactly, and these two nearly do"
-            yield Miss(rule, f"sends whose {rule.key!r} is {given!r:.80}", cause)
+            yield Mismatch(rule, f"sends whose {rule.key!r} is {given!r:.80}", cause)
 
 
 @lru_cache(maxsize=256)
@@ -182,7 +182,7 @@ def _why_absent(key: str, names: tuple[str, ...]) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _same_value(wanted: str, given: str) -> bool:
-    """Says whether the two seem to be one value, typed in two ways."""
+    """Say whether the two seem to be one value, typed in two ways."""
     given = _SECOND_LABEL.sub("", given)  # `--label team=search,env=prod` is one label
     if _plain(wanted) == _plain(given):
         return True
@@ -200,24 +200,24 @@ def _plain(text: str) -> str:
     return re.sub(r"[\W_]", "", text).casefold() or text
 
 
-def shares(
+def budgets_for(
     rules: Sequence[Rule], runtime: str, session_id: str | None, labels: Labels
-) -> Iterator[Share]:
-    """Yields the budgets that a send falls under. A rule for one value replaces that for each.
+) -> Iterator[Budget]:
+    """Yield the budgets that a send falls under. A rule for one value replaces that for each.
 
     A limit on each send is not among them, because it needs no ledger.
     """
     values = dict(labels)
-    for miss in misses(rules, values):
+    for miss in mismatches(rules, values):
         warn_once(("budget miss", miss.rule, miss.cause), "%s", str(miss))
     particular = {(r.key, r.per) for r in rules if r.value and r.value == values.get(r.key)}
     for rule in rules:
         if rule.kind == "session":
             if session_id:
-                yield Share(rule, f"{runtime}/{session_id}", (runtime, session_id))
+                yield Budget(rule, f"{runtime}/{session_id}", (runtime, session_id))
         elif rule.kind in ("key", "total"):
-            yield Share(rule)
+            yield Budget(rule)
         elif rule.kind == "label" and rule.key in values:
             general = rule.value is None and (rule.key, rule.per) not in particular
             if general or rule.value == values[rule.key]:
-                yield Share(rule, values[rule.key])
+                yield Budget(rule, values[rule.key])

@@ -38,7 +38,7 @@ class Amounts(NamedTuple):
         )
 
 
-class Progress(NamedTuple):
+class DeliveryProgress(NamedTuple):
     """How much of a pending send has been delivered. The ledger stores it as JSON."""
 
     counted: Amounts = Amounts()

@@ -18,7 +18,7 @@ _LARGEST = 2**63 - 1
 
 
 def encode(value: object) -> bytes:
-    """Encodes a value as MessagePack. One absurd field must not keep a batch out of the ledger."""
+    """Encode a value as MessagePack. One absurd field must not keep a batch out of the ledger."""
     try:
         return msgspec.msgpack.encode(value)
     except (ValueError, OverflowError, TypeError):
@@ -26,7 +26,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes, kind: type[T]) -> T | None:
-    """Decodes and checks a value. Returns None if it is damaged."""
+    """Decode and check a value. Return None if it is damaged."""
     try:
         found: T = _decoder(kind)(data)  # type: ignore[arg-type]
     except ValueError:
@@ -35,7 +35,7 @@ def decode(data: bytes, kind: type[T]) -> T | None:
 
 
 def cleaned(value: Any, largest: float) -> Any:
-    """Returns a copy of a value that holds only valid text, plain containers and small numbers."""
+    """Return a copy of a value that holds only valid text, plain containers and small numbers."""
     if isinstance(value, int):
         return max(-largest, min(value, largest))
     if isinstance(value, Mapping):
@@ -46,14 +46,14 @@ def cleaned(value: Any, largest: float) -> Any:
 
 
 def storable(text: str) -> str:
-    """Escapes a lone surrogate, which has no UTF-8, and a NUL, which ends a string in C."""
+    """Escape a lone surrogate, which has no UTF-8, and a NUL, which ends a string in C."""
     encodable = text if text.isascii() else text.encode(errors="backslashreplace").decode()
     return encodable.replace("\0", "\\x00")
 
 
 @lru_cache(maxsize=8192)
 def digest(value: Hashable) -> str:
-    """Returns 12 characters that identify a string, or plain tuples of strings and numbers."""
+    """Return 12 characters that identify a string, or plain tuples of strings and numbers."""
     hashed = blake2b(ascii(value).encode(), digest_size=9).digest()
     return b2a_base64(hashed, newline=False).decode()
 

@@ -42,7 +42,7 @@ class SendEvents:
         self._unsummed: dict[str, tuple[int, Charge]] = {}
 
     def add(self, numbered: Numbered) -> Numbered | None:
-        """Adds an event. Returns what is now kept for it, or None if it changed nothing."""
+        """Add an event. Return what is now kept for it, or None if it changed nothing."""
         place, event = numbered
         if isinstance(event, Charge) and event.key is not None:
             return self._add_charge(event.key, place, event)
@@ -62,7 +62,7 @@ class SendEvents:
         return [it.event for it in sorted([*self.charges.values(), *self.others], key=_PLACE)]
 
     def summed(self) -> list[Event]:
-        """Returns the events in order, with requests of the same kind added up.
+        """Return the events in order, with requests of the same kind added up.
 
         An open send is tallied again and again. This keeps each tally short in a long send.
         """
@@ -90,7 +90,7 @@ class SendEvents:
         return self.charges[key]
 
     def _add_total(self, place: int, total: SessionTotal) -> None:
-        """Drops the previous total if it is only a step on the way from an earlier one to this."""
+        """Drop the previous total if it is only a step on the way from an earlier one to this."""
         if len(self._totals) >= 2:
             (_, start), (middle, step) = self._totals[-2:]
             grows = start.amount <= step.amount <= total.amount <= start.amount + MAX_SEND_COST
@@ -101,7 +101,7 @@ class SendEvents:
 
 
 def _kind(it: Charge) -> object:
-    """Returns a value that is equal for the charges which a tally and a report treat alike."""
+    """Return a value that is equal for the charges which a tally and a report treat alike."""
     if not 0 <= (it.cost or 0) <= MAX_SEND_COST:
         return it.key
     rest = it._replace(key=None, at_ns=it.at_ns // QUARTER_HOUR_NS, tokens=None, cost=None)

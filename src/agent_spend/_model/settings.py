@@ -39,7 +39,7 @@ _BILLINGS: dict[str, Billing | None] = {
 
 
 def read_budgets(setting: str) -> tuple[tuple[Rule, ...], list[str]]:
-    """Returns the rules that can be read, and what is wrong with each entry that cannot."""
+    """Return the rules that can be read, and what is wrong with each entry that cannot."""
     rules, mistakes = [], []
     for written in filter(None, map(unquoted, _BETWEEN_RULES.split(unquoted(setting)))):
         try:
@@ -50,7 +50,7 @@ def read_budgets(setting: str) -> tuple[tuple[Rule, ...], list[str]]:
 
 
 def parse_budgets(setting: str) -> tuple[Rule, ...]:
-    """Returns all of the setting's rules, or raises a `ValueError` that quotes the bad ones."""
+    """Return all of the setting's rules, or raise a `ValueError` that quotes the bad ones."""
     rules, mistakes = read_budgets(setting)
     if mistakes:
         raise ValueError("; ".join(mistakes))

@@ -24,7 +24,7 @@ from agent_spend._model.events import (
     Unmetered,
 )
 from agent_spend._model.record import UNKNOWN_MODEL, Reason, Tokens, discounted, split
-from agent_spend._model.totals import MAX_SEND_COST, Claim, Session, settle
+from agent_spend._model.totals import MAX_SEND_COST, Session, UnsettledCost, settle
 
 _MAX_MODELS = 64
 MAIN_AGENT = "main"
@@ -36,12 +36,12 @@ _MAX_TOKENS = 10**13
 
 class Tally(NamedTuple):
     info: SendInfo
-    claim: Claim
+    unsettled: UnsettledCost
     reason: Reason | None
     """Why the send is unmetered, as far as its own events show."""
     estimated: bool
     fallback_estimated: bool
-    """Whether `claim.fallback` is an estimate."""
+    """Whether `unsettled.fallback` is an estimate."""
     weights: dict[str, int]
     """Each model's share of the cost. Never empty."""
     tokens: dict[str, Tokens]
@@ -80,7 +80,7 @@ def tally(events: Sequence[Event]) -> Tally:
     weights = sums.weights or {sums.model or UNKNOWN_MODEL: 0}
     return Tally(
         info=info._replace(model=sums.model),
-        claim=sums.claim(info),
+        unsettled=sums.unsettled(info),
         reason="guessed_price" if own.guessed else reason,  # the others promise a lower bound
         estimated=own.estimated,
         fallback_estimated=sums.covered.estimated,
@@ -94,19 +94,19 @@ def tally(events: Sequence[Event]) -> Tally:
 
 def less_nested(found: Tally, session: Session | None) -> Tally:
     """Subtract what the sends inside have recorded, so that it is not recorded again."""
-    claim, nested = found.claim, found.nested
+    unsettled, nested = found.unsettled, found.nested
     if nested is None:
         return found
     # Settling takes the session's own sends off a running total.
-    inside = nested.elsewhere + (nested.in_session if claim.first is None else 0)
-    gross = settle(session, claim, session.total_at_us if session else 0)
+    inside = nested.elsewhere + (nested.in_session if unsettled.first is None else 0)
+    gross = settle(session, unsettled, session.total_at_us if session else 0)
     if not inside or gross.cost is None:
         return found
     reason = found.reason or ("no_baseline" if gross.no_baseline else None)
     if not nested.certain and abs(gross.cost - inside) > ROUNDING:
         reason = reason or "nested"
-    net = claim._replace(own=max(0, gross.cost - inside), first=None, growth=0)
-    return found._replace(claim=net, reason=reason)
+    net = unsettled._replace(own=max(0, gross.cost - inside), first=None, growth=0)
+    return found._replace(unsettled=net, reason=reason)
 
 
 def _counting(events: Sequence[Event]) -> Iterable[Event]:
@@ -160,9 +160,9 @@ class _Sums:
             self._last = event.start if self._last is None else self._last
             self._total(event.amount, event.discount)
 
-    def claim(self, info: SendInfo) -> Claim:
+    def unsettled(self, info: SendInfo) -> UnsettledCost:
         ahead = _Subtotal() if info.covered_later is False else self.tail
-        return Claim(
+        return UnsettledCost(
             own=self.own.joined(self.tail).cost,
             first=self._first,
             growth=self._growth,
@@ -246,7 +246,7 @@ class Part(NamedTuple):
 
 
 def parts_of(found: Tally, started_ns: int, ended_ns: int) -> tuple[Part, ...]:
-    """Returns one part or more for each model, with the costs of their requests."""
+    """Return one part or more for each model, with the costs of their requests."""
     by_model: dict[str, list[Part]] = {model: [] for model in found.weights}
     for part in _gathered(found, started_ns, ended_ns):
         by_model[part.model].append(part)
@@ -258,7 +258,7 @@ def parts_of(found: Tally, started_ns: int, ended_ns: int) -> tuple[Part, ...]:
 
 
 def with_cost(parts: Sequence[Part], cost: int, weights: Mapping[str, int]) -> tuple[Part, ...]:
-    """Fits the parts to the send's cost. Each model gets the share that it has on the counter."""
+    """Fit the parts to the send's cost. Each model gets the share that it has on the counter."""
     fitted = []
     for model, share in split(cost, weights).items():
         own = [part for part in parts if part.model == model]
@@ -268,7 +268,7 @@ def with_cost(parts: Sequence[Part], cost: int, weights: Mapping[str, int]) -> t
 
 
 def whole(cost: int, weights: Mapping[str, int]) -> list[Part]:
-    """Returns the parts of a send whose requests are unknown."""
+    """Return the parts of a send whose requests are unknown."""
     return [Part(0, model, None, share) for model, share in split(cost, weights).items()]
 
 
@@ -290,7 +290,7 @@ def _gathered(found: Tally, started_ns: int, ended_ns: int) -> Iterable[Part]:
 
 
 def _nearest(model: str, known: Mapping[str, int]) -> str:
-    """Finds a model among those known. A request and a total can spell it in two ways."""
+    """Find a model among those known. A request and a total can spell it in two ways."""
     if model in known:
         return model
     from difflib import get_close_matches  # on the worker; few sends need it, and no hook does
@@ -305,7 +305,7 @@ def _counts(tokens: Tokens | None) -> tuple[int, ...]:
 
 
 def _fit(parts: list[Part], model: str, field: str, target: int, slack: int = 0) -> None:
-    """Makes a field add up to `target`, by scaling the parts down or adding one for the rest."""
+    """Make a field add up to `target`, by scaling the parts down or adding one for the rest."""
     amounts = {index: getattr(part, field) for index, part in enumerate(parts)}
     rest = target - sum(amounts.values())
     if not rest:

@@ -34,7 +34,7 @@ class Session(NamedTuple):
     """The part of `spent` that a subscription covers."""
 
 
-class Claim(NamedTuple):
+class UnsettledCost(NamedTuple):
     """What one send knows of its cost before the ledger is asked."""
 
     own: int | None = None
@@ -73,101 +73,110 @@ class Settlement(NamedTuple):
     """The ledger could not say what it knows of the session."""
 
 
-def settle(session: Session | None, claim: Claim, at_us: int = 0, late: bool = False) -> Settlement:
-    """Works out a send's cost from its claim and from what is known of its session.
+def settle(
+    session: Session | None, unsettled: UnsettledCost, at_us: int = 0, late: bool = False
+) -> Settlement:
+    """Work out a send's cost from what it knows and from what is known of its session.
 
-    `at_us` is when it was first offered to the ledger. A `late` claim has waited for an outage to
+    `at_us` is when it was first offered to the ledger. A `late` send has waited for an outage to
     end, and what it knew of its cost has been exported.
     """
     if session is None:
-        session = Session(total=None if claim.resumed else 0)
+        session = Session(total=None if unsettled.resumed else 0)
     if late and at_us < session.total_at_us:
-        return _settle_exported(session, claim)
-    began_us = at_us if claim.began_us is None else claim.began_us
-    if began_us < session.total_at_us and _falls(session.total, claim):
-        return _settle_overtaken(session, claim, at_us)
-    if at_us < session.total_at_us and claim.last is None and claim.ahead and session.subtracted:
-        cost = max(0, (claim.own or 0) - claim.ahead)  # a later send's total has paid for the rest
+        return _settle_exported(session, unsettled)
+    began_us = at_us if unsettled.began_us is None else unsettled.began_us
+    if began_us < session.total_at_us and _falls(session.total, unsettled):
+        return _settle_overtaken(session, unsettled, at_us)
+    if (
+        at_us < session.total_at_us
+        and unsettled.last is None
+        and unsettled.ahead
+        and session.subtracted
+    ):
+        cost = max(
+            0, (unsettled.own or 0) - unsettled.ahead
+        )  # a later send's total has paid for the rest
         return Settlement(session._replace(spent=session.spent + cost), cost, no_baseline=True)
-    return _settle_in_turn(session, claim, at_us)
+    return _settle_in_turn(session, unsettled, at_us)
 
 
-def _settle_in_turn(session: Session, claim: Claim, at_us: int) -> Settlement:
-    cost, first, ahead = claim.own, claim.first, session.ahead
+def _settle_in_turn(session: Session, unsettled: UnsettledCost, at_us: int) -> Settlement:
+    cost, first, ahead = unsettled.own, unsettled.first, session.ahead
     no_baseline = estimated = False
-    increase = None if first is None else _increase(session.total, first, claim)
+    increase = None if first is None else _increase(session.total, first, unsettled)
     if increase is not None:
-        if _falls(session.total, claim):
+        if _falls(session.total, unsettled):
             ahead = 0  # the total that would have covered it is gone
-        derived = max(claim.floor, increase - ahead)
+        derived = max(unsettled.floor, increase - ahead)
         estimated = session.ahead_estimated and ahead > 0
         ahead += derived - increase
         cost = (cost or 0) + derived
-    elif claim.last is not None:
+    elif unsettled.last is not None:
         ahead = 0
         if first is not None:
-            cost, no_baseline = known_cost(claim), True
-    if claim.last is not None:
+            cost, no_baseline = known_cost(unsettled), True
+    if unsettled.last is not None:
         session = session._replace(
-            total=claim.last,
+            total=unsettled.last,
             total_at_us=max(at_us, session.total_at_us),
             subtracted=increase is not None,
         )
     session = session._replace(
         spent=session.spent + (cost or 0),
-        ahead=ahead + claim.ahead,
-        ahead_estimated=(session.ahead_estimated and ahead > 0) or claim.ahead_estimated,
-        saved_state=session.saved_state if claim.saved_state is None else claim.saved_state,
+        ahead=ahead + unsettled.ahead,
+        ahead_estimated=(session.ahead_estimated and ahead > 0) or unsettled.ahead_estimated,
+        saved_state=session.saved_state if unsettled.saved_state is None else unsettled.saved_state,
     )
     return Settlement(session, cost, no_baseline, estimated)
 
 
-def _settle_overtaken(session: Session, claim: Claim, at_us: int) -> Settlement:
-    """Settles a total that is below a concurrent send's, and must not be taken for a reset."""
-    last = max(claim.last or 0, session.total or 0)
-    if claim.first is not None:
-        beyond = claim._replace(first=last, growth=0, floor=0, last=last)
+def _settle_overtaken(session: Session, unsettled: UnsettledCost, at_us: int) -> Settlement:
+    """Settle a total that is below a concurrent send's, and must not be taken for a reset."""
+    last = max(unsettled.last or 0, session.total or 0)
+    if unsettled.first is not None:
+        beyond = unsettled._replace(first=last, growth=0, floor=0, last=last)
         settled = _settle_in_turn(session, beyond, at_us)
         return settled._replace(no_baseline=settled.no_baseline or not session.subtracted)
     # Its own dollars are right, unless the other send was charged for them as growth.
-    cost = claim.own
+    cost = unsettled.own
     if paid_for := bool(cost and session.subtracted):
         cost = 0
     return Settlement(session._replace(spent=session.spent + (cost or 0)), cost, paid_for)
 
 
-def known_cost(claim: Claim) -> int | None:
-    """Returns what a send cost at least, whatever its baseline."""
-    if claim.first is not None and (claim.growth or claim.fallback is not None):
-        return (claim.own or 0) + max(claim.growth, claim.fallback or 0)
-    return claim.own
+def known_cost(unsettled: UnsettledCost) -> int | None:
+    """Return what a send cost at least, whatever its baseline."""
+    if unsettled.first is not None and (unsettled.growth or unsettled.fallback is not None):
+        return (unsettled.own or 0) + max(unsettled.growth, unsettled.fallback or 0)
+    return unsettled.own
 
 
-def _falls(baseline: int | None, claim: Claim) -> bool:
-    opening = claim.last if claim.first is None else claim.first
+def _falls(baseline: int | None, unsettled: UnsettledCost) -> bool:
+    opening = unsettled.last if unsettled.first is None else unsettled.first
     return opening is not None and baseline is not None and opening < baseline
 
 
-def _settle_exported(session: Session, claim: Claim) -> Settlement:
-    """Settles a send whose cost is exported already, after a later send has moved the baseline.
+def _settle_exported(session: Session, unsettled: UnsettledCost) -> Settlement:
+    """Settle a send whose cost is exported already, after a later send has moved the baseline.
 
     If the later send was charged for this one too, the next increase gives that back.
     """
-    cost = known_cost(claim)
-    charged_twice = claim.ahead if claim.last is None else cost or 0
+    cost = known_cost(unsettled)
+    charged_twice = unsettled.ahead if unsettled.last is None else cost or 0
     session = session._replace(spent=session.spent + (cost or 0))
     if session.subtracted and charged_twice:
         session = session._replace(ahead=session.ahead + charged_twice, ahead_estimated=True)
-    return Settlement(session, cost, claim.first is not None)
+    return Settlement(session, cost, unsettled.first is not None)
 
 
-def _increase(baseline: int | None, first: int, claim: Claim) -> int | None:
-    """Returns how far the running total moved, or None if that is unknown."""
+def _increase(baseline: int | None, first: int, unsettled: UnsettledCost) -> int | None:
+    """Return how far the running total moved, or None if that is unknown."""
     if baseline is None:
         return None
     if first < baseline:
-        if not claim.restarts:
+        if not unsettled.restarts:
             return None
         baseline = 0
-    increase = discounted(first - baseline, claim.discount) + claim.growth
+    increase = discounted(first - baseline, unsettled.discount) + unsettled.growth
     return increase if increase <= MAX_SEND_COST else None

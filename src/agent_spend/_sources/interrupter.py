@@ -38,7 +38,7 @@ class Interrupter:
         self._done = threading.Event()
 
     def __call__(self, refusal: BudgetExceeded, attempt: int) -> bool:
-        """Begins to stop the process, with the signal that `attempt` selects.
+        """Begin to stop the process, with the signal that `attempt` selects.
 
         The stronger signals follow even if the send ends: a UI may only cancel its turn, and a
         wrapper may die and leave its agent running.
@@ -49,7 +49,7 @@ class Interrupter:
         return self.refusal is not None
 
     def finish(self) -> BudgetExceeded | None:
-        """Waits for a stop that is under way, and returns its reason. None if there was no stop."""
+        """Wait for a stop that is under way, and return its reason. None if there was no stop."""
         if self.refusal is None:
             return None
         self._done.wait(_SECONDS_FOR_EACH * (len(_SIGNALS) + 1))

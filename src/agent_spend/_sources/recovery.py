@@ -11,11 +11,11 @@ from agent_spend._base.guard import attempt, warn_once
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.output import Output
 from agent_spend._engine.scope import Scope, with_scope
-from agent_spend._engine.send import Send
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.send import TrackedSend
+from agent_spend._engine.worker import JobQueue
 from agent_spend._export.telemetry import engine
-from agent_spend._ledger.entries import Exported, Pending
-from agent_spend._model.counting import Progress
+from agent_spend._ledger.entries import Exported, Orphan
+from agent_spend._model.counting import DeliveryProgress
 from agent_spend._model.events import Charge, Ended, Unmetered
 from agent_spend._model.send_events import read_notes
 from agent_spend._sources.registry import recover
@@ -35,7 +35,7 @@ class Recovery:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._limit = _AT_FIRST
-        self.adopted: list[Send] = []
+        self.adopted: list[TrackedSend] = []
         self.failure: Exception | None = None
         """Both are of the last round."""
 
@@ -88,7 +88,7 @@ class Recovery:
         if self.adopted:
             recorder.outbox.count()
 
-    async def _complete(self, send: Send, last_seen_ns: int) -> None:
+    async def _complete(self, send: TrackedSend, last_seen_ns: int) -> None:
         if send.info.location:
             runtime, info = send.started.runtime, send.info
             found = await self._engine.worker.in_thread(lambda: list(recover(runtime, info)))
@@ -100,20 +100,23 @@ class Recovery:
 
 def revive(
     engine: Engine,
-    pending: Pending,
-    on_change: Callable[[Send], None],
+    pending: Orphan,
+    on_change: Callable[[TrackedSend], None],
     scope: Scope,
     output: Output | None = None,
-) -> Send | None:
+) -> TrackedSend | None:
     """Rebuild an adopted send as its process left it."""
     try:
-        (started, events), progress = read_notes(pending.notes), Progress.loads(pending.progress)
+        (started, events), progress = (
+            read_notes(pending.notes),
+            DeliveryProgress.loads(pending.progress),
+        )
     except (ValueError, TypeError, LookupError):
         warn_once("notes", "a dead process's send is damaged in the ledger, and is left out")
         engine.writer.ledger.post([Exported(pending.send_id)])
         return None
     parent = with_scope(Context(), scope._replace(labels=started.labels, origin=started.origin))
-    send = Send(started, parent, output or engine.output(), on_change, Lane())
+    send = TrackedSend(started, parent, output or engine.output(), on_change, JobQueue())
     send.ledger_id = pending.send_id
     engine.outbox.adopt(send, progress)
     send.take_over([*events, *pending.charges])
@@ -132,9 +135,9 @@ def recover_in_background(after_seconds: float = 0) -> None:
     """Have this process finish the sends of dead ones on its ledger, then and from then on."""
     worker, recovery = engine().worker, Recovery(engine())
     if after_seconds:
-        worker.post(Lane(), recovery.start_after, after_seconds)
+        worker.post(JobQueue(), recovery.start_after, after_seconds)
     else:
-        worker.post(Lane(), recovery.in_background)
+        worker.post(JobQueue(), recovery.in_background)
 
 
 def recover_now(seconds: float, tries: int) -> Recovered:

@@ -64,7 +64,7 @@ def main(argv: list[str]) -> int:
 
 
 def _run(name: str) -> Iterator[Finding]:
-    """Imports and runs one check, and adds what it logs. If it fails, the others still run."""
+    """Import and run one check, and add what it logs. If it fails, the others still run."""
     module, function = name.split(".")
     logging.root.addHandler(logged := BufferingHandler(sys.maxsize))
     try:
@@ -82,7 +82,7 @@ def _run(name: str) -> Iterator[Finding]:
 
 
 def _lines(finding: Finding) -> str:
-    """Wraps a finding at a terminal. In a pipe each part stays on one line, for grep."""
+    """Wrap a finding at a terminal. In a pipe each part stays on one line, for grep."""
     heads = f"{finding.level:9}{printable(finding.subject):9} ", "-> ".rjust(_MARGIN)
     wrapper = textwrap.TextWrapper(screen_width() or sys.maxsize, break_long_words=False)
     wrapper.subsequent_indent, wrapper.break_on_hyphens, lines = " " * _MARGIN, False, []

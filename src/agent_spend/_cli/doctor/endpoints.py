@@ -96,7 +96,7 @@ def check(endpoints: Sequence[Endpoint]) -> Iterator[Finding]:
 
 
 def _is_unclear(to: Endpoint, fault: Fault | None) -> bool:
-    """Says whether the port may speak another protocol."""
+    """Say whether the port may speak another protocol."""
     kind = fault and fault.kind  # an HTTP 404 reaches gRPC as UNIMPLEMENTED
     return kind in ("other", "silent") or (kind == "path" and to.protocol == "grpc")
 
@@ -153,7 +153,7 @@ def _wrong_path(to: Endpoint, endpoint: str) -> str:
 
 
 def probe(endpoints: Sequence[Endpoint]) -> list[Fault | None]:
-    """Asks all endpoints at once. Threads limit the wait, since a timeout leaves out DNS."""
+    """Ask all endpoints at once. Threads limit the wait, since a timeout leaves out DNS."""
     faults: list[Fault | None] = [Fault("silent")] * len(endpoints)
 
     @contextmanager
@@ -182,7 +182,7 @@ def probe(endpoints: Sequence[Endpoint]) -> list[Fault | None]:
 
 
 def _other_ways(to: Endpoint) -> Iterator[Endpoint]:
-    """Yields the same port with the other protocol or TLS setting, and without credentials."""
+    """Yield the same port with the other protocol or TLS setting, and without credentials."""
     for protocol, scheme in product(_PROTOCOLS, ("http", "https")):
         if (protocol, scheme) != (to.protocol, _scheme_of(to)) and to.address != UNNAMED:
             path = urlsplit(to.url).path if protocol == to.protocol == "http" else None

@@ -12,7 +12,7 @@ from agent_spend._base.otlp_settings import INTERVAL, PREFIX, Endpoint, Signal, 
 from agent_spend._cli.doctor import Finding, endpoints, ok, problem, warning
 from agent_spend._cli.tables import sends_of
 from agent_spend._ledger import open_store
-from agent_spend._ledger.entries import Waiting
+from agent_spend._ledger.entries import Undelivered
 from agent_spend._ledger.store import StoreError
 
 _DELTAS = {"delta": "the cost and the histograms", "lowmemory": "the histograms"}
@@ -44,7 +44,7 @@ def check() -> Iterator[Finding]:
             yield from _undelivered(waiting)
 
 
-def _undelivered(it: Waiting) -> Iterator[Finding]:
+def _undelivered(it: Undelivered) -> Iterator[Finding]:
     if it.orphaned_sends:
         sends = sends_of(it.orphaned_sends, it.orphaned_cost)
         remedy = "Run `agent-spend flush` with the OTEL_* variables of that endpoint."
@@ -59,7 +59,7 @@ def _undelivered(it: Waiting) -> Iterator[Finding]:
 
 
 def _endpoint(signal: Signal) -> Endpoint | Finding:
-    """Returns where a signal goes, or why it goes nowhere."""
+    """Return where a signal goes, or why it goes nowhere."""
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     remedy = f"Set {variable}=otlp."
     missing = problem if signal == "metrics" else warning  # charts and alerts are made of metrics

@@ -62,7 +62,7 @@ def check() -> Iterator[Finding]:
 
 
 def _network_file_system(path: Path) -> str | None:
-    """Returns the kind of network file system that has the path, or None."""
+    """Return the kind of network file system that has the path, or None."""
     path = path.resolve()
     if path.drive.startswith("\\\\"):  # on Windows, a mapped drive resolves to its share
         return "a Windows share"
@@ -96,7 +96,7 @@ def _writable(store: Store) -> Finding:
 
 
 def _keeps_data(settings: Mapping[str, Any]) -> Iterator[Finding]:
-    """Checks a Redis server's eviction and persistence, as far as it shows them."""
+    """Check a Redis server's eviction and persistence, as far as it shows them."""
     policy = str(settings.get("maxmemory_policy", ""))
     if policy.startswith("allkeys"):
         yield (problem if settings.get("maxmemory") else warning)(

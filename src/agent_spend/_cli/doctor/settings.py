@@ -15,7 +15,7 @@ from agent_spend._cli.tables import counted
 from agent_spend._engine import webhook
 from agent_spend._export import settings
 from agent_spend._ledger import retention
-from agent_spend._model.budgets import misses
+from agent_spend._model.budgets import mismatches
 from agent_spend._model.settings import BILLING_SETTING, read_billing, read_budgets
 from agent_spend._pricing import price_file
 
@@ -78,7 +78,7 @@ def price_list(today: date) -> Finding:
 
 
 def _last_price_change() -> date:
-    """Returns the date of the latest change, leaving out those that were only announced."""
+    """Return the date of the latest change, leaving out those that were only announced."""
     from genai_prices import data
     from genai_prices.types import StartDateConstraint
 
@@ -124,7 +124,7 @@ def _labels_and_budgets() -> Iterator[Finding]:
         # As they were read, so that an amount that was meant otherwise shows.
         spelled = ", ".join(rule.as_setting() for rule in rules)
         yield ok("budgets", f"{counted(len(rules), 'budget')}: {spelled}")
-    for miss in misses(rules, labels):
+    for miss in mismatches(rules, labels):
         remedy = (
             "Make the budget and AGENT_SPEND_LABELS agree. If the label is set in code or with"
             " --label, add it to AGENT_SPEND_LABELS for this check."

@@ -20,7 +20,7 @@ from agent_spend._cli.terminal import printable, write
 
 
 def main(argv: list[str]) -> int:
-    """Runs the command. Status 1 always means a difference, and 2 a failure to compare."""
+    """Run the command. Status 1 always means a difference, and 2 a failure to compare."""
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
     try:
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _tolerance(typed: str | None) -> Fraction | None:
-    """Parses `--tolerance`. It needs a % sign, because a bare number could also be dollars."""
+    """Parse `--tolerance`. It needs a % sign, because a bare number could also be dollars."""
     if typed is None:
         return None
     if not (found := re.fullmatch(r"(\d{1,6}(?:\.\d{1,9})?|\.\d{1,9}) ?%", typed.strip())):

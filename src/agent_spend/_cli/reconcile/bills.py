@@ -77,7 +77,7 @@ class Day(NamedTuple):
 
 
 def read(files: Iterable[str]) -> list[Day]:
-    """Returns the days of all bills, or raises `BadFile`."""
+    """Return the days of all bills, or raise `BadFile`."""
     bills = {}  # by content, so that a file that is given twice counts once
     for file in files:
         try:
@@ -105,7 +105,7 @@ def _content(path: Path) -> str:
 
 
 def _join(days: Sequence[tuple[str, Day]]) -> list[Day]:
-    """Checks that the days of all files agree, and that no page is missing.
+    """Check that the days of all files agree, and that no page is missing.
 
     A provider's day that was saved twice counts once. Days that name no provider add up.
     """
@@ -127,7 +127,7 @@ def _join(days: Sequence[tuple[str, Day]]) -> list[Day]:
 
 
 def _nanos(amount: Decimal, currency: str | None) -> int:
-    """Converts dollars to nanodollars, and raises `BadFile` for any other currency."""
+    """Convert dollars to nanodollars, and raise `BadFile` for any other currency."""
     if (currency or "usd").strip().lower() not in ("usd", "$", "us$"):
         raise BadFile(f"the currency is {currency!r:.20}, and the ledger is in USD")
     if not amount.is_finite() or amount.copy_abs() > _MAX_USD:
@@ -136,13 +136,13 @@ def _nanos(amount: Decimal, currency: str | None) -> int:
 
 
 def _model_in(line_item: str) -> str | None:
-    """Returns the model of an OpenAI line item, such as `batch api | gpt-5, input`."""
+    """Return the model of an OpenAI line item, such as `batch api | gpt-5, input`."""
     product, comma, _ = line_item.rpartition("|")[2].partition(",")
     return product.strip() if comma else None
 
 
 def _read_json(content: str) -> Iterator[Day]:
-    """Reads one reply of a cost API, a list of replies, or one reply after another."""
+    """Read one reply of a cost API, a list of replies, or one reply after another."""
     decoder, end = json.JSONDecoder(parse_float=Decimal), 0
     try:
         while start := _VALUE.search(content, end):
@@ -201,7 +201,7 @@ class _Row(NamedTuple):
 
 
 def _read_csv(content: str) -> list[Day]:
-    """Reads every day from the first to the last. A day that has no row cost nothing."""
+    """Read every day from the first to the last. A day that has no row cost nothing."""
     try:
         heading, cells = _heading_and_rest(content)
         provider, columns = _columns(heading)
@@ -226,7 +226,7 @@ def _read_csv(content: str) -> list[Day]:
 
 
 def _lines(row: _Row, provider: str | None, separator: str) -> list[Line]:
-    """Returns a row's cost, or nothing for an idle day and for GitHub's seats and minutes."""
+    """Return a row's cost, or nothing for an idle day and for GitHub's seats and minutes."""
     if provider and not row.cost:
         return []
     if provider == GITHUB and row.item not in _GITHUB_MODEL_UNITS:
@@ -260,7 +260,7 @@ def _cells(content: str, delimiter: str) -> _Cells:
 
 
 def _heading_and_rest(content: str) -> tuple[list[str], _Cells]:
-    """Finds the delimiter and the heading, which may follow a title or be left out."""
+    """Find the delimiter and the heading, which may follow a title or be left out."""
     for delimiter in _DELIMITERS:
         for _, cells in islice(rest := _cells(content, delimiter), _TITLE_ROWS):
             if {"date", "cost"} <= _columns(cells)[1].keys():
@@ -276,7 +276,7 @@ def _heading_and_rest(content: str) -> tuple[list[str], _Cells]:
 
 
 def _columns(heading: Sequence[str]) -> tuple[str | None, dict[str, int]]:
-    """Returns whose export has this heading, and the position of each column that we read."""
+    """Return whose export has this heading, and the position of each column that we read."""
     words = [" ".join(re.findall("[a-z]+", cell.lower())) for cell in heading]
     provider = next((it for it, (signs, _) in _EXPORTS.items() if signs <= set(words)), None)
     columns = {
@@ -291,7 +291,7 @@ def _columns(heading: Sequence[str]) -> tuple[str | None, dict[str, int]]:
 
 
 def _date_order(cells: Iterable[str]) -> str | None:
-    """Returns a template that puts the year of 01/12/2026 first, if any date shows the order."""
+    """Return a template that puts the year of 01/12/2026 first, if any date shows the order."""
     found = [it for it in map(_YEAR_LAST.match, cells) if it]
     day_first, month_first = (any(int(it[group]) > 12 for it in found) for group in (1, 2))
     return None if day_first == month_first else r"\3-\2-\1" if day_first else r"\3-\1-\2"
@@ -299,7 +299,7 @@ def _date_order(cells: Iterable[str]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _day(cell: str, order: str | None) -> date:
-    """Parses a date, a time or Unix seconds. A time without a zone is in UTC."""
+    """Parse a date, a time or Unix seconds. A time without a zone is in UTC."""
     if re.fullmatch(r"\d{10}", cell):
         return datetime.fromtimestamp(int(cell), UTC).date()
     cell = _YEAR_LAST.sub(order, cell) if order else cell
@@ -310,7 +310,7 @@ def _day(cell: str, order: str | None) -> date:
 
 
 def _without_currency(cost: str) -> str:
-    """Removes the currency sign, and reads brackets as a minus, as accountants do."""
+    """Remove the currency sign, and read brackets as a minus, as accountants do."""
     return re.sub(r"^\((.*)\)$", r"-\1", _MONEY.sub("", cost).replace("\u2212", "-"))
 
 
@@ -320,7 +320,7 @@ def _number(cost: str, separator: str) -> Decimal | None:
 
 
 def _decimal_separator(costs: Sequence[str]) -> str:
-    """Takes the separator from the first cost that can be read only one way, or else a point."""
+    """Take the separator from the first cost that can be read only one way, or else a point."""
     for cost in costs:
         possible = [it for it in ".," if _number(cost, it) is not None]
         if len(possible) == 1:

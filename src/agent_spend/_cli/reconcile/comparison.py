@@ -42,7 +42,7 @@ class Pair(NamedTuple):
 
     @property
     def difference(self) -> int:
-        """Returns the ledger's figure minus the bill's."""
+        """Return the ledger's figure minus the bill's."""
         return self.ours.cost - self.billed
 
 
@@ -86,7 +86,7 @@ def compare(
 
 
 def _beyond(pairs: Sequence[Pair], tolerance: Fraction) -> Iterator[Pair]:
-    """Yields the pairs that differ by more than the tolerance, and by more than rounding.
+    """Yield the pairs that differ by more than the tolerance, and by more than rounding.
 
     If a bill has costs of no model, such as web searches, its day is judged as a whole,
     because the ledger has those under the model that caused them.
@@ -131,7 +131,7 @@ class _Bills:
     def left_out_reason(
         self, at: datetime, model: str, provider: str | None, runtime: str, billing: str | None
     ) -> str | None:
-        """Returns why no bill should have it, or None if one should."""
+        """Return why no bill should have it, or None if one should."""
         bill = self._bill(seller := _seller(model, provider, runtime, billing))
         if billing == "subscription" and bill != GITHUB:  # its report has what a plan covers too
             return "on a subscription"
@@ -140,13 +140,13 @@ class _Bills:
         return None if (at.date(), bill) in self._covered else "on days that no file covers"
 
     def _bill(self, seller: str | None) -> str | None:
-        """Returns whose bill should have it. A bill with no provider gets all the rest."""
+        """Return whose bill should have it. A bill with no provider gets all the rest."""
         if self._any_provider and len(self._providers) == 1:
             return next(iter(self._providers))
         return seller if seller in self._providers else None
 
     def _row(self, day: date, provider: str | None, model: str | None) -> _Row:
-        """Names the row by the model as it was first spelled, which is by the bill."""
+        """Name the row by the model as it was first spelled, which is by the bill."""
         if provider not in self._by_model or (day, provider) in self._whole:
             return str(day), provider, ALL_MODELS
         if model is None:
@@ -159,12 +159,12 @@ class _Bills:
 
 @cache
 def _plain(model: str) -> str:
-    """Removes what a runtime and a bill spell differently, such as a prefix or a snapshot date."""
+    """Remove what a runtime and a bill spell differently, such as a prefix or a snapshot date."""
     return _VERSION.sub("", model.lower().removeprefix("auto: ").rpartition("/")[2])
 
 
 def _seller(model: str, provider: str | None, runtime: str, billing: str | None) -> str | None:
-    """Returns who bills for a model. A send's subagents may use another provider's models."""
+    """Return who bills for a model. A send's subagents may use another provider's models."""
     if provider is None and billing != "api" and (found := _runtime_named(runtime)):
         provider = found.default_provider
     if provider is not None and provider not in _FAMILIES:

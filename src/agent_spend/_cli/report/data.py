@@ -35,7 +35,7 @@ def as_json(report: Report, *, tokens: bool) -> str:
 
 
 def as_csv(report: Report, *, tokens: bool) -> str:
-    """Writes no row for the total, so that a column can be summed."""
+    """Write no row for the total, so that a column can be summed."""
     return csv_of([*_key_names(report), *_figures(Total(), tokens)], _rows(report, tokens))
 
 
@@ -59,14 +59,14 @@ def token_figures(total: Total) -> Json:
 
 
 def _cell(value: str | None) -> str:
-    """Escapes text for a cell. An apostrophe keeps a spreadsheet from running it as a formula."""
+    """Escape text for a cell. An apostrophe keeps a spreadsheet from running it as a formula."""
     text = printable(value or "")
     formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if formula else text
 
 
 def _key_names(report: Report) -> list[str]:
-    """Names the columns of the key. A label needs its name only beside other dimensions."""
+    """Name the columns of the key. A label needs its name only beside other dimensions."""
     names = [field.name for field in report.query.by.fields]
     return names if len(names) > 1 else [names[0].partition(":")[0]]
 
@@ -89,7 +89,7 @@ def _figures(total: Total, tokens: bool) -> Json:
 
 
 def focus_query(query: Query) -> Query:
-    """Returns the query for FOCUS rows, whose days are in UTC. Raises `ValueError`."""
+    """Return the query for FOCUS rows, whose days are in UTC. Raise `ValueError`."""
     by = grouping([*_FOCUS_BY, *(it for it in query.by.names if not it.startswith("label"))])
     if len(by.periods) > 1:
         raise ValueError("--focus has rows for each day, so --by cannot name another period")

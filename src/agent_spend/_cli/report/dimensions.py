@@ -87,7 +87,7 @@ CHOICES = f"{', '.join(_DIMENSIONS)}, or one label as in label:team"
 
 
 def grouping(typed: Iterable[str]) -> Grouping:
-    """Parses `--by`. Raises `ValueError`, with a message for the person who typed it."""
+    """Parse `--by`. Raise `ValueError`, with a message for the person who typed it."""
     dimensions = [_dimension(name, "group") for name in typed]
     names = {fields[0].name: None for fields in dimensions}
     by_name = {field.name: field for fields in dimensions for field in fields}
@@ -95,7 +95,7 @@ def grouping(typed: Iterable[str]) -> Grouping:
 
 
 def filters(typed: Iterable[str]) -> tuple[Filter, ...]:
-    """Parses `--where`, like `grouping`. Conditions on one dimension are alternatives."""
+    """Parse `--where`, like `grouping`. Conditions on one dimension are alternatives."""
     found: dict[str, Filter] = {}
     for condition in typed:
         name, equals, value = condition.partition("=")

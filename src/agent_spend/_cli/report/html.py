@@ -53,7 +53,7 @@ $body
 
 
 def page(store: Store, query: Query, top: int | None) -> str:
-    """Returns the page. A period in the query sets the bars, and the other dimensions the rows."""
+    """Return the page. A period in the query sets the bars, and the other dimensions the rows."""
     names = [name for name in query.by.names if name not in _HOURS_IN]
     report = add_up(store, query._replace(by=grouping(names or ["model"])))
     if report.groups:
@@ -74,7 +74,7 @@ def page(store: Store, query: Query, top: int | None) -> str:
 
 
 def _chart(store: Store, report: Report, period: str) -> str:
-    """Draws spend over time. The most expensive rows get a colour each, and the rest share one."""
+    """Draw spend over time. The most expensive rows get a colour each, and the rest share one."""
     query = report.query
     over_time = add_up(store, query._replace(by=grouping([period, *query.by.names])))
     times = over_time.periods(over_time.query.by.fields[0])
@@ -132,7 +132,7 @@ def _chart(store: Store, report: Report, period: str) -> str:
 
 
 def _period(report: Report, query: Query) -> str:
-    """Chooses the shortest period that gives bars which are wide enough to see."""
+    """Choose the shortest period that gives bars which are wide enough to see."""
     hours = (report.span[1] - report.span[0]) / timedelta(hours=1)
     asked = [it for it in _HOURS_IN if it in query.by.names]
     fitting = [it for it in asked if hours / _HOURS_IN[it] <= _MOST_BARS_IF_ASKED]

@@ -38,7 +38,7 @@ class Node(NamedTuple):
 
     @property
     def costs(self) -> dict[str, int]:
-        """Names `by_use`, and adds the rest of the cost, such as that of web searches."""
+        """Name `by_use`, and add the rest of the cost, such as that of web searches."""
         rest = self.total.cost - sum(self.by_use)
         return dict(zip(_USES, self.by_use, strict=True), other=rest if abs(rest) > ROUNDING else 0)
 
@@ -48,7 +48,7 @@ class NotOneSession(Exception):
 
 
 def read(store: Store, prefix: str) -> Node:
-    """Returns the session whose id begins so. Raises `NotOneSession` and `StoreError`."""
+    """Return the session whose id begins so. Raise `NotOneSession` and `StoreError`."""
     closed = [it for it in store.history() if (it.session_id or "").startswith(prefix)]
     still_open = [it for it in open_rows(store) if (it.session_id or "").startswith(prefix)]
     session_id = _only_match(prefix, {row.session_id or "" for row in closed + still_open})
@@ -73,12 +73,12 @@ def as_table(session: Node, *, tokens: bool, markdown: bool) -> Table:
     lines = [line for send in session.children for line in _lines(send, "", "", branches)]
     names, nodes = zip(*lines, ("total", session), strict=True)
     totals, total = [node.total for node in nodes], session.total
-    places, by_use, notes = table.decimals(totals), [], []
+    checkpoints, by_use, notes = table.decimals(totals), [], []
     if any(session.by_use):
         for use in (*_USES, "other") if session.costs["other"] else _USES:
-            cells = (money(it.costs[use], places) if it.costs[use] else "-" for it in nodes)
+            cells = (money(it.costs[use], checkpoints) if it.costs[use] else "-" for it in nodes)
             by_use.append([f"{use.removeprefix('cache ')} $", *cells])
-        parts = (f"{use} {money(cost, places)}" for use, cost in session.costs.items() if cost)
+        parts = (f"{use} {money(cost, checkpoints)}" for use, cost in session.costs.items() if cost)
         notes.append(f"The total is made of: {', '.join(parts)}.")
     notes += ["+ means at least."] if total.lower_bound and total.cost else []
     notes += [*table.guess_note(total), *table.price_note(total), table.describe_zone()]
@@ -95,7 +95,7 @@ def as_json(session: Node) -> str:
 
 
 def as_csv(session: Node) -> str:
-    """Writes only the nodes with nothing below them, so that a column can be summed."""
+    """Write only the nodes with nothing below them, so that a column can be summed."""
 
     def leaves(node: Node, above: Json) -> Iterator[Json]:
         above = above | {node.kind: node.name} if node.kind in above else above
@@ -124,7 +124,7 @@ def _fields(node: Node) -> Json:
 
 
 def _lines(node: Node, own: str, below: str, branches: Sequence[str]) -> Iterator[tuple[str, Node]]:
-    """Yields the lines of a subtree. `own` goes before its first line, and `below` the others."""
+    """Yield the lines of a subtree. `own` goes before its first line, and `below` the others."""
     name = "(not explained by requests)" if node.kind == "unexplained" else node.name or ""
     if node.kind == "send":
         name = f"{node.at:%Y-%m-%d %H:%M:%S} {node.remark}"
@@ -169,7 +169,7 @@ def _send(row: Row, charges: Iterable[Numbered], is_open: bool) -> Node:
 
 
 def _agent(row: Row, name: str | None, parts: Iterable[Part], requests: list[Charge]) -> Node:
-    """Returns an agent's node. Its total comes from the send's parts, as in any report."""
+    """Return an agent's node. Its total comes from the send's parts, as in any report."""
     sums = [_request(row, _as_charge(row, part)) for part in parts if part.agent == name]
     own = [it for it in requests if (it.agent or MAIN_AGENT) == name]
     children = [_request(row, it) for it in sorted(own, key=lambda it: it.at_ns)]

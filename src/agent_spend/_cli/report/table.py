@@ -26,7 +26,7 @@ _SHORTEST_ID = 8
 
 
 def of(report: Report, *, tokens: bool = False, on_screen: bool = False) -> Table:
-    """Returns a report's table. A screen gets short session ids, and not thousands of rows."""
+    """Return a report's table. A screen gets short session ids, and not thousands of rows."""
     fields, ids = report.query.by.fields, short_ids(report) if on_screen else {}
     too_long = len(report.groups) > _SCREEN_ROWS + 1 and not report.query.by.periods
     if on_screen and too_long and not report.left_out:
@@ -47,7 +47,7 @@ def of(report: Report, *, tokens: bool = False, on_screen: bool = False) -> Tabl
 
 
 def short_ids(report: Report) -> dict[str, str]:
-    """Shortens session ids to a length that tells them apart, which `--session` accepts."""
+    """Shorten session ids to a length that tells them apart, which `--session` accepts."""
     columns = [at for at, it in enumerate(report.query.by.fields) if it.name == "session"]
     ids = sorted({key[at] or "" for key in report.groups for at in columns})
     lengths = dict.fromkeys(ids, _SHORTEST_ID)
@@ -58,8 +58,10 @@ def short_ids(report: Report) -> dict[str, str]:
 
 
 def cost_column(totals: Sequence[Total]) -> Column:
-    places = decimals(totals)
-    cells = ("unknown " if it.is_unknown else money(it.cost, places) + it.sign for it in totals)
+    checkpoints = decimals(totals)
+    cells = (
+        "unknown " if it.is_unknown else money(it.cost, checkpoints) + it.sign for it in totals
+    )
     return ["cost ", *cells]
 
 
@@ -88,7 +90,7 @@ def title(query: Query) -> str:
 
 
 def describe(query: Query) -> str:
-    """Describes the period and the filters."""
+    """Describe the period and the filters."""
     since, until = query.since, query.until
     parts = [f"from {_moment(since)}"] if since else []
     if until and until.time() == time.min:
@@ -106,11 +108,11 @@ def describe_zone() -> str:
     return f"Days and times are local ({named})."
 
 
-def caveats(report: Report, places: int = 2) -> list[str]:
-    """Returns the notes on what makes the total inexact, besides unmetered sends."""
+def caveats(report: Report, checkpoints: int = 2) -> list[str]:
+    """Return the notes on what makes the total inexact, besides unmetered sends."""
     found, still_open = guess_note(report.total), report.still_open
     if still_open.incomplete_parts:
-        sends, so_far = counted(still_open.sends, "send"), money(still_open.cost, places)
+        sends, so_far = counted(still_open.sends, "send"), money(still_open.cost, checkpoints)
         found.append(f"The total includes {sends} still open, with {so_far} so far.")
     if until := report.pruned_until:
         pruned = f"The ledger has pruned sends up to {until:%Y-%m-%d %H:%M}."
@@ -119,13 +121,13 @@ def caveats(report: Report, places: int = 2) -> list[str]:
 
 
 def cost_notes(report: Report) -> list[str]:
-    """Explains the signs beside the costs, and where the prices come from."""
+    """Explain the signs beside the costs, and where the prices come from."""
     total, totals = report.total, report.groups.values()
-    found, places = [], decimals(totals)
+    found, checkpoints = [], decimals(totals)
     if any(it.lower_bound and it.cost for it in (total, *totals)):
         why = ": some of that spend is unmetered" if report.incomplete else ""
         found.append(f"+ means at least{why}.")
-    return found + caveats(report, places) + price_note(total, places)
+    return found + caveats(report, checkpoints) + price_note(total, checkpoints)
 
 
 def guess_note(total: Total) -> list[str]:
@@ -133,8 +135,10 @@ def guess_note(total: Total) -> list[str]:
     return [note] if total.guessed_parts else []
 
 
-def price_note(total: Total, places: int = 2) -> list[str]:
-    part = "The" if total.estimated == total.cost else f"{money(total.estimated, places)} of the"
+def price_note(total: Total, checkpoints: int = 2) -> list[str]:
+    part = (
+        "The" if total.estimated == total.cost else f"{money(total.estimated, checkpoints)} of the"
+    )
     own = ", or by your price file" if os.environ.get("AGENT_SPEND_PRICES") else ""
     return [f"{part} total is priced from tokens at list price{own}."] if total.estimated else []
 
@@ -155,7 +159,7 @@ def notes(report: Report) -> list[str]:
 
 
 def why_empty(store: Store, report: Report) -> str:
-    """Says why a report has no rows, and what to do about it."""
+    """Say why a report has no rows, and what to do about it."""
     query, has_others = report.query, store.quarters()
     if store.in_memory:
         return "AGENT_SPEND_LEDGER is `memory`, so nothing is kept. Unset it, or name a file."
@@ -172,7 +176,7 @@ def why_empty(store: Store, report: Report) -> str:
 
 
 def _with_empty_periods(report: Report) -> Iterator[tuple[Key, Total]]:
-    """Adds the days, or other periods, without spend. A long run of them becomes one row."""
+    """Add the days, or other periods, without spend. A long run of them becomes one row."""
     (period, *others), totals = report.query.by.fields, report.groups
     is_cut = report.left_out or report.pruned_until
     if others or not period.is_period or is_cut or any(f.is_period for f, _ in report.query.where):

@@ -104,7 +104,7 @@ class Report(NamedTuple):
         return self._replace(groups=groups, left_out=rest)
 
     def periods(self, field: Field) -> list[str]:
-        """Names every hour, day, week or month of the report, with or without spend."""
+        """Name every hour, day, week or month of the report, with or without spend."""
         (first, last), step = self.span, timedelta(hours=1 if field.name == "hour" else 12)
         moments = [last, *(first + step * count for count in range((last - first) // step + 1))]
         names = {field.read(it.astimezone(self.query.zone)) for it in moments}
@@ -112,7 +112,7 @@ class Report(NamedTuple):
 
 
 def add_up(store: Store, query: Query) -> Report:
-    """Returns the report for a query. Raises `StoreError`."""
+    """Return the report for a query. Raise `StoreError`."""
     sums, quarters, since_ns = _Sums(query), store.quarters(), query.period_ns[0]
     pruned_ns = store.number(retention.PRUNED_UNTIL)
     is_cut = any(it and _nanos(it) % _QUARTER_NS for it in (query.since, query.until))
@@ -145,7 +145,7 @@ def add_up(store: Store, query: Query) -> Report:
 
 
 def open_rows(store: Store) -> list[Row]:
-    """Returns the open sends. They are not unmetered yet, unless a price is a guess."""
+    """Return the open sends. They are not unmetered yet, unless a price is a guess."""
     rows = (send.row._replace(cost=send.row.cost or 0) for send in store.open_sends())
     return [row if row.reason == "guessed_price" else row._replace(reason=None) for row in rows]
 
@@ -165,7 +165,7 @@ def _from_sends(query: Query, rows: Iterable[Row], *, are_open: bool = False) ->
 
 
 def _from_totals(query: Query, store: Store, quarters: list[int]) -> Iterator[Spend]:
-    """Reads the whole quarters of an hour that overlap the query's period."""
+    """Read the whole quarters of an hour that overlap the query's period."""
     since_ns, until_ns = query.period_ns
     chosen = [at for at in quarters if since_ns - _QUARTER_NS < at * 10**9 < until_ns]
     periods = [field.read for field in query.fields if field.is_period]
@@ -195,7 +195,7 @@ def _from_totals(query: Query, store: Store, quarters: list[int]) -> Iterator[Sp
 
 
 def _views(query: Query) -> list[str]:
-    """Returns the smallest views of the totals that can answer the query."""
+    """Return the smallest views of the totals that can answer the query."""
     names = {field.name for field in query.fields if "labels" in field.sources}
     if query.sources - {"time", "billing", "labels"} or len(names) > 1 or "label" in names:
         return [totals.FULL]
@@ -203,7 +203,7 @@ def _views(query: Query) -> list[str]:
 
 
 def _take_labelled_from_total(rows: dict[Series, Total]) -> None:
-    """Leaves only the sends that lack the label in the rows of the `TOTAL` view."""
+    """Leave only the sends that lack the label in the rows of the `TOTAL` view."""
     for whole in [series for series in rows if not series.labels]:
         labelled = (rows[it] for it in rows if it.labels and it.billing == whole.billing)
         rows[whole] = Total._make(map(sub, rows[whole], combine(labelled)))
@@ -218,7 +218,7 @@ class _Sums:
         """What each session spent, by the time, project and model."""
 
     def add(self, spend: Iterable[Spend]) -> Total:
-        """Adds the spend that passes the filters, and returns its total."""
+        """Add the spend that passes the filters, and return its total."""
         query, size = self._query, len(self._query.by.fields)
         readers = [(cache(field.read), field.sources) for field in query.fields]
         sums: dict[tuple[Key, int], Sequence[int]] = {}  # by group and `Series.counts`
@@ -241,7 +241,7 @@ class _Sums:
         return combine(_part(it, counts, in_total) for (_, counts), it in sums.items())
 
     def session_details(self, key: Key) -> Key:
-        """Returns a session's last day, and the project and model on which it spent most."""
+        """Return a session's last day, and the project and model on which it spent most."""
         if not (spent := self._of_sessions.get(key)):
             return ()
         if key[0] is None:  # these sends have nothing in common
@@ -256,7 +256,7 @@ class _Sums:
 
 
 def _counted(fields: Iterable[Field]) -> int:
-    """Returns the bits of `Series.counts` that count a send once for each value of the fields."""
+    """Return the bits of `Series.counts` that count a send once for each value of the fields."""
     names = {field.name for field in fields} & {"model", "agent"}
     if len(names) == 1:
         return totals.FOR_MODEL if "model" in names else totals.FOR_AGENT
@@ -264,6 +264,6 @@ def _counted(fields: Iterable[Field]) -> int:
 
 
 def _part(figures: Sequence[int], counts: int, needed: int) -> Total:
-    """Returns the figures, with their sends only if `counts` has the needed bits."""
+    """Return the figures, with their sends only if `counts` has the needed bits."""
     total = Total._make(figures)
     return total if counts & needed == needed else total._replace(sends=0, unmetered=0, guessed=0)

@@ -16,7 +16,7 @@ from agent_spend._sources.registry import is_idle, make_plan
 
 
 def main(argv: list[str]) -> int:
-    """Returns only if the command did not start. Otherwise the process ends as the command did."""
+    """Return only if the command did not start. Otherwise the process ends as the command did."""
     # These two come before anything that may start a thread or open a file.
     with signals.blocked() as restore_signals:
         closed_streams = child.fill_closed_streams()
@@ -43,15 +43,15 @@ def main(argv: list[str]) -> int:
         except OSError as error:
             return child.say(f"{launch.args[0]!r}: {error.strerror}", child.CANNOT_RUN)
 
-        from agent_spend._cli.run.supervisor import Job
+        from agent_spend._cli.run.supervisor import Supervisor
 
         sys.setswitchinterval(0.0005)  # how long a stream may wait while the meter computes
-        job = Job(options, launch, plan, process, notice)
+        job = Supervisor(options, launch, plan, process, notice)
         return child.exit_as(job.supervise(terminal, lazy(f"{__name__}.meter", "meter")))
 
 
 def _check_limits(options: Options, plan: Plan | None) -> str | None:
-    """Returns why the agent must not start, if a limit would be unable to stop it.
+    """Return why the agent must not start, if a limit would be unable to stop it.
 
     A budget of the environment also covers other commands, and still refuses new sends. So unless
     it fails closed, it only warns.

@@ -10,7 +10,7 @@ from agent_spend._base.guard import attempt
 from agent_spend._base.labels import check_label, check_name, parse_options, read_labels
 from agent_spend._cli.options import Once
 from agent_spend._contract.runtime import Plan, Runtime
-from agent_spend._model.budgets import Rule, shares
+from agent_spend._model.budgets import Rule, budgets_for
 from agent_spend._model.settings import BUDGETS_SETTING, configured_rules, read_budgets
 from agent_spend._sources.registry import find_runtime
 
@@ -44,7 +44,7 @@ class Options(NamedTuple):
         from agent_spend._engine import shared_budgets
 
         session_id, labels = plan.session_id if plan else None, tuple(self.all_labels.items())
-        wanted = list(shares(rules, self.runtime.name, session_id, labels))
+        wanted = list(budgets_for(rules, self.runtime.name, session_id, labels))
         uses = attempt(shared_budgets.read_once, wanted, admitting=True)
         refusal = shared_budgets.refusal(uses or (), warned=set())
         return None if refusal is None else str(refusal)
@@ -58,7 +58,7 @@ class Options(NamedTuple):
 
 
 def parse(argv: list[str]) -> Options:
-    """Reads the command line, and exits with a message if it is wrong."""
+    """Read the command line, and exit with a message if it is wrong."""
     parser = argparse.ArgumentParser(
         prog="agent-spend run",
         usage="%(prog)s [--runtime NAME] [--label NAME=VALUE] [--phase NAME] [--max-cost USD]"
@@ -114,7 +114,7 @@ def _limit(amount: str) -> "Rule":
 
 
 def _ci_job(env: Mapping[str, str]) -> dict[str, str | None]:
-    """Describes a job of GitHub Actions or GitLab CI, under OpenTelemetry's CI/CD and VCS names."""
+    """Describe a job of GitHub Actions or GitLab CI, under OpenTelemetry's CI/CD and VCS names."""
     if env.get("GITHUB_ACTIONS") == "true":
         server, run = env.get("GITHUB_SERVER_URL"), env.get("GITHUB_RUN_ID")
         owner, _, name = (path := env.get("GITHUB_REPOSITORY", "")).rpartition("/")

@@ -27,7 +27,7 @@ _RESET_TERMINAL = (
 
 
 def say(message: str, status: int = 0) -> int:
-    """Prints a message on stderr, and returns the status."""
+    """Print a message on stderr, and return the status."""
     if sys.stderr is not None:  # else `print` would choose stdout
         with suppress(OSError):
             print(f"agent-spend: {message}", file=sys.stderr, flush=True)
@@ -35,7 +35,7 @@ def say(message: str, status: int = 0) -> int:
 
 
 def environment() -> dict[str, str]:
-    """Returns the variables, without the settings file's and the LC_CTYPE that Python may add."""
+    """Return the variables, without the settings file's and the LC_CTYPE that Python may add."""
     env = settings_file.given_environment()
     if sys.flags.utf8_mode and env.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
         import psutil
@@ -49,7 +49,7 @@ def environment() -> dict[str, str]:
 
 
 def fill_closed_streams() -> list[int]:
-    """Keeps our own files off descriptors 0 to 2. In the child they are closed again."""
+    """Keep our own files off descriptors 0 to 2. In the child they are closed again."""
     closed = []
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         closed.append(descriptor)
@@ -60,7 +60,7 @@ def fill_closed_streams() -> list[int]:
 def start(
     launch: Launch, plan: Plan | None, closed: list[int], before_exec: Callable[[], None] | None
 ) -> subprocess.Popen[bytes]:
-    """Starts the command, with a pipe only for each stream that is read. Raises `OSError`."""
+    """Start the command, with a pipe only for each stream that is read. Raise `OSError`."""
     reads_input = plan and plan.reads_input and 0 not in closed
     reads_output = plan and plan.reads_output and not plan.hint and 1 not in closed
     command = launch.args
@@ -82,20 +82,20 @@ def start(
 
 
 def is_output_merged() -> bool:
-    """Says whether stdout and stderr are one file or pipe. Windows gives a pipe no inode."""
+    """Say whether stdout and stderr are one file or pipe. Windows gives a pipe no inode."""
     stdout = os.fstat(1)
     return bool(stdout.st_ino) and not stat.S_ISCHR(stdout.st_mode) and os.path.sameopenfile(1, 2)
 
 
 def release(stream: int) -> None:
-    """Lets go of stdin or stdout, so that the other side notices when the child closes it."""
+    """Let go of stdin or stdout, so that the other side notices when the child closes it."""
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, stream)
     os.close(null)
 
 
 def release_inherited() -> None:
-    """Closes what the caller passed beside the three streams. Our own are not inheritable."""
+    """Close what the caller passed beside the three streams. Our own are not inheritable."""
     with suppress(OSError):
         for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
             with suppress(OSError):
@@ -124,7 +124,7 @@ class Terminal:
 
 
 def exit_as(code: int) -> NoReturn:
-    """Exits, by a signal if the code is negative. It waits for no thread, since one may hang."""
+    """Exit, by a signal if the code is negative. It waits for no thread, since one may hang."""
     if code < 0:
         import resource
 

@@ -15,7 +15,7 @@ from agent_spend._base.guard import guarded, warn_once
 from agent_spend._base.notices import Notice
 from agent_spend._cli.export import Export
 from agent_spend._cli.run.summary import Summary
-from agent_spend._cli.run.supervisor import Job
+from agent_spend._cli.run.supervisor import Supervisor
 from agent_spend._engine import lifecycle
 from agent_spend._engine.scope import scope_of, with_scope
 from agent_spend._pricing import price_file
@@ -26,7 +26,7 @@ from agent_spend._sources.registry import MAX_LINE
 _CHECKS_TO_FIND_A_TURN = 8  # session files are read once a second
 
 
-def meter(job: Job) -> None:
+def meter(job: Supervisor) -> None:
     warnings: logging.Handler = logging.StreamHandler()
     if job.quiet:
         warnings = MemoryHandler(1000, logging.CRITICAL, warnings)
@@ -37,7 +37,7 @@ def meter(job: Job) -> None:
         warnings.flush()
 
 
-def _meter(job: Job) -> None:
+def _meter(job: Supervisor) -> None:
     if job.options.ci == {}:
         warn_once("ci", "--ci adds nothing: neither GITHUB_ACTIONS nor GITLAB_CI is true")
     ci, labels = job.options.ci or {}, job.options.labels
@@ -58,7 +58,7 @@ def _meter(job: Job) -> None:
         export.finish(job.exited_at)
 
 
-def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
+def _enter_scope(job: Supervisor, summary: Summary | None) -> Phase | None:
     carrier = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}
     context = TraceContextTextMapPropagator().extract(carrier)
     scope = scope_of(context).with_labels(job.options.labels)
@@ -74,7 +74,7 @@ def _enter_scope(job: Job, summary: Summary | None) -> Phase | None:
     return phase
 
 
-def _read(job: Job) -> None:
+def _read(job: Supervisor) -> None:
     feed = Feed(job.plan, job.interrupter)
     if job.notice is not None and job.notice.interactive:
         threading.Thread(target=_keep_renewing, args=[job.notice], daemon=True).start()
@@ -101,7 +101,7 @@ def _read(job: Job) -> None:
 
 
 def _keep_renewing(notice: Notice) -> None:
-    """Lets watchers have the turns that we would have found by now, if they were this UI's.
+    """Let watchers have the turns that we would have found by now, if they were this UI's.
 
     It counts checks and not seconds, so that the time during which we were paused does not count.
     """
@@ -117,14 +117,14 @@ def _keep_renewing(notice: Notice) -> None:
             notice.renew(checks[0])
 
 
-def _refusal(job: Job, feed: Feed, line: bytes, at_ns: int) -> str | None:
+def _refusal(job: Supervisor, feed: Feed, line: bytes, at_ns: int) -> str | None:
     if len(line) > MAX_LINE:  # it cannot be read, and may be a prompt
         return job.options.refusal(job.plan)
     refusal = feed.input(line, at_ns)
     return None if refusal is None else str(refusal)
 
 
-def _outcome(job: Job) -> PhaseOutcome:
+def _outcome(job: Supervisor) -> PhaseOutcome:
     if job.refusal is not None:
         return "ceiling"
     return "passed" if job.exit_code == 0 else "failed" if job.exit_code > 0 else "died"

@@ -35,7 +35,7 @@ os.kill(int(sys.argv[1]), 9)
 
 @contextmanager
 def blocked() -> Iterator[Callable[[], None] | None]:
-    """Blocks signals in this thread and all later ones. Gives what undoes that in the child."""
+    """Block signals in this thread and all later ones. Gives what undoes that in the child."""
     if sys.platform == "win32":
         yield None
         return
@@ -69,7 +69,7 @@ class Forwarder:
         return self._asked_to_end or is_pending
 
     def until_exit(self) -> int:
-        """Returns the child's exit code. A signal is negative."""
+        """Return the child's exit code. A signal is negative."""
         code = self._child.wait() if sys.platform == "win32" else self._forward()
         self._helper.dismiss()
         return code
@@ -101,7 +101,7 @@ class Forwarder:
             os.kill(self._child.pid, signum)
 
     def _suspend(self, signum: int) -> None:
-        """Suspends `run` too, so that a shell sees its job stop.
+        """Suspend `run` too, so that a shell sees its job stop.
 
         It does not if someone suspended the child alone, because they would never wake `run`.
         """
@@ -146,7 +146,7 @@ class _Helper:
             )
 
     def saw(self, signum: int) -> bool:
-        """Says whether the whole group got this signal. In doubt it says no, to lose none."""
+        """Say whether the whole group got this signal. In doubt it says no, to lose none."""
         if self._process and self._process.stdin and self._process.stdout:
             with suppress(OSError):
                 self._process.stdin.write(bytes([signum]))

@@ -46,7 +46,7 @@ class Inbox:
         self._closed = self._stalled = False
 
     def put(self, piece: Piece) -> bool:
-        """Returns False if the meter will not see the piece."""
+        """Return False if the meter will not see the piece."""
         with self._changed:
             if self._closed or self._stalled:
                 return False
@@ -91,7 +91,7 @@ class OutputCopier(threading.Thread):
         """The output could not be written, for another reason than that its reader left."""
 
     def finish(self, give_up: Callable[[], bool]) -> None:
-        """Waits for the rest of the output once the child has exited."""
+        """Wait for the rest of the output once the child has exited."""
         os.close(self._report_exit)
         self.join(_IDLE_SECONDS)
         while self.is_alive() and not give_up():
@@ -117,7 +117,7 @@ class OutputCopier(threading.Thread):
             release(1)
 
     def _until_readable(self) -> Iterator[None]:
-        """Yields whenever the pipe can be read, until the child or our own reader has gone."""
+        """Yield whenever the pipe can be read, until the child or our own reader has gone."""
         events = select.poll()
         events.register(self._pipe, select.POLLIN)
         events.register(self._exited, select.POLLIN)

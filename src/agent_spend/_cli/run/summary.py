@@ -61,7 +61,7 @@ class Summary(BlockBudget):
         return " ".join(said)
 
     def _markdown(self, name: str) -> str:
-        """Begins with an empty line, because the file may hold what others wrote."""
+        """Begin with an empty line, because the file may hold what others wrote."""
         lines = ["", "", f"**agent-spend:** {escaped(name)} {escaped(self._sentences())}", ""]
         if rows := self._by_model.most_common():
             lines += ["| Model | Cost |", "|---|--:|"]

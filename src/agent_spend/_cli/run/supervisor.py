@@ -22,7 +22,7 @@ _METER_SECONDS = 30.0
 _BROKEN_PIPE = () if sys.platform == "win32" else (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 
 
-class Job:
+class Supervisor:
     """A running command. The main thread and the meter's thread share it."""
 
     def __init__(
@@ -45,8 +45,10 @@ class Job:
         self.refusal: str | None = None
         """Why a budget stopped the child, or kept a prompt from it."""
 
-    def supervise(self, terminal: child.Terminal | None, meter: Callable[["Job"], None]) -> int:
-        """Returns the code to exit with. A signal is negative."""
+    def supervise(
+        self, terminal: child.Terminal | None, meter: Callable[["Supervisor"], None]
+    ) -> int:
+        """Return the code to exit with. A signal is negative."""
         output = self._copy_streams()
         signals = Forwarder(self._process)
         # Off the main thread, the engine sets no SIGTERM handler. That signal is the child's.
@@ -97,7 +99,7 @@ class Job:
             )
         return f"the agent was stopped: {reason}"
 
-    def _run(self, meter: Callable[["Job"], None]) -> None:
+    def _run(self, meter: Callable[["Supervisor"], None]) -> None:
         try:
             meter(self)
         except BaseException as error:

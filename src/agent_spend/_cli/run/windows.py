@@ -15,7 +15,7 @@ _NPM_CALL = re.compile(r'(?:& "%_prog%"|^) *"%dp0%\\([^"%]+\.(?:[cm]?js|exe))" +
 
 
 def command_line(args: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
-    """Returns the command for `subprocess`. Raises `OSError`."""
+    """Return the command for `subprocess`. Raise `OSError`."""
     program = _find(args[0], env)
     if program.suffix.lower() not in (".cmd", ".bat"):
         return [str(program), *args[1:]]

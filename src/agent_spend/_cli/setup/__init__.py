@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _save_variables() -> Iterator[str]:
-    """Copies this shell's settings into the settings file, since the watcher has no shell."""
+    """Copy this shell's settings into the settings file, since the watcher has no shell."""
     from agent_spend._engine import webhook  # `status` loads this package, and needs no engine
 
     if mistakes := read_budgets(os.environ.get(BUDGETS_SETTING, ""))[1]:

@@ -11,7 +11,7 @@ class SetupError(Exception):
 
 
 def replace(path: Path, data: bytes) -> bool:
-    """Writes a file in one step, through any link to it. Returns whether it changed.
+    """Write a file in one step, through any link to it. Return whether it changed.
 
     A file keeps its permissions. A new one is for its owner alone, since it may hold a secret.
     """
@@ -32,7 +32,7 @@ def replace(path: Path, data: bytes) -> bool:
 
 
 def delete(path: Path, top: Path) -> bool:
-    """Deletes a file, and the folders below `top` that it leaves empty. Returns whether it did."""
+    """Delete a file, and the folders below `top` that it leaves empty. Return whether it did."""
     if not path.exists():
         return False
     path.unlink()

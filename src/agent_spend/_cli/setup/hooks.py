@@ -15,7 +15,7 @@ from agent_spend._base.values import Json
 from agent_spend._cli import settings_file
 from agent_spend._cli.setup.files import SetupError, delete, replace
 from agent_spend._contract.agent_settings import AgentSettings, HookCommand, HookCommands
-from agent_spend._model.budgets import Rule, misses
+from agent_spend._model.budgets import Rule, mismatches
 from agent_spend._model.settings import BUDGETS_SETTING, read_budgets
 from agent_spend._sources import registry
 
@@ -40,7 +40,7 @@ class Agent(NamedTuple):
 
 
 def agents() -> Iterator[Agent]:
-    """Yields the agents that have hooks."""
+    """Yield the agents that have hooks."""
     # Without -P, a module in the agent's working folder could replace one of ours.
     start = Path(sys.executable).as_posix(), "-P", "-m", "agent_spend"
     for runtime in registry.runtimes():
@@ -71,7 +71,7 @@ class Enforcement(NamedTuple):
 
 
 def enforcement(rules: Sequence[Rule]) -> Iterator[Enforcement]:
-    """Yields the most that these budgets do in each installed agent, unless all only warn."""
+    """Yield the most that these budgets do in each installed agent, unless all only warn."""
     rules = [rule for rule in rules if not rule.warn_only]
     for agent in (it for it in (agents() if rules else ()) if it.is_installed):
         stops = agent.settings.stops_turns and any(rule.stop for rule in rules)
@@ -80,7 +80,7 @@ def enforcement(rules: Sequence[Rule]) -> Iterator[Enforcement]:
 
 
 def set_up(names: Sequence[str], *, remove: bool) -> Iterator[str]:
-    """Yields a line for each change. A file that cannot be changed holds up no other agent."""
+    """Yield a line for each change. A file that cannot be changed holds up no other agent."""
     known = {agent.name: agent for agent in agents()}
     chosen = list(names) or [name for name, agent in known.items() if agent.is_installed or remove]
     if not chosen or set(chosen) - known.keys():
@@ -101,7 +101,7 @@ def set_up(names: Sequence[str], *, remove: bool) -> Iterator[str]:
         yield f"From each agent's next start, the budgets are: {budgets}" if budgets else missing
         # An agent hides a hook's warnings, so this is where a person can see them.
         labels = read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0]
-        for miss in misses(read_budgets(budgets or "")[0], labels):
+        for miss in mismatches(read_budgets(budgets or "")[0], labels):
             yield f"Warning: {miss}"
             yield "Your sessions have only the labels in AGENT_SPEND_LABELS."
     if failures:
@@ -143,7 +143,7 @@ def _remove(agent: Agent) -> Iterator[str]:
 
 
 def _is_current(path: Path, ours: str | Json) -> bool:
-    """Says whether a file has exactly our entries, wherever the person has moved them."""
+    """Say whether a file has exactly our entries, wherever the person has moved them."""
     if isinstance(ours, str):
         return path.is_file() and path.read_bytes() == ours.encode()
     found = _load(path)
@@ -168,7 +168,7 @@ def _save(path: Path, document: Json) -> None:
 
 
 def _is_ours(value: object) -> bool:
-    """Says whether a value is an entry that runs one of our commands."""
+    """Say whether a value is an entry that runs one of our commands."""
     fields = value.values() if isinstance(value, dict) else ()
     return any(isinstance(it, str) and _OUR_COMMAND.fullmatch(it) for it in fields)
 
@@ -182,7 +182,7 @@ def _our_entries(value: object) -> Iterator[str]:
 
 
 def _without_ours(value: Any) -> Any:
-    """Leaves out our entries, and the lists and objects that held nothing else."""
+    """Leave out our entries, and the lists and objects that held nothing else."""
     if not any(_our_entries(value)):
         return value
     pairs = value.items() if isinstance(value, dict) else enumerate(value)
@@ -192,7 +192,7 @@ def _without_ours(value: Any) -> Any:
 
 
 def _merged(theirs: Any, ours: Any, path: Path) -> Any:
-    """Adds ours to theirs. Where there is room for only one entry, theirs stays."""
+    """Add ours to theirs. Where there is room for only one entry, theirs stays."""
     if theirs is None or _is_ours(ours):
         return theirs or ours
     if isinstance(theirs, list) and isinstance(ours, list):

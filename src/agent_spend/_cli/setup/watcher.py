@@ -64,7 +64,7 @@ class _Service(NamedTuple):
 
 
 def set_up(*, remove: bool) -> Iterator[str]:
-    """Installs and restarts the watcher, or removes it. Yields a line for each change."""
+    """Install and restart the watcher, or remove it. Yield a line for each change."""
     managers = {"launchctl": _launchd, "schtasks": _task_scheduler, "systemctl": _systemd}
     if (manager := next(filter(shutil.which, managers), None)) is None:
         raise SetupError("there is no systemd, launchd or Task Scheduler; run `agent-spend watch`")
@@ -96,7 +96,7 @@ def _run(manager: str, args: list[str], *, check: bool = True) -> None:
 
 
 def _folder_variables() -> dict[str, str]:
-    """Returns this shell's variables that move the session files or our own. A service has none."""
+    """Return this shell's variables that move the session files or our own. A service has none."""
     env = settings_file.given_environment()
 
     def roots(variables: Mapping[str, str]) -> list[object]:

@@ -30,7 +30,7 @@ from agent_spend._ledger.store import StoreError
 from agent_spend._pricing import price_file
 from agent_spend._sources import registry
 from agent_spend._sources.recovery import recover_in_background, recover_now
-from agent_spend._sources.watch.reader import Reader
+from agent_spend._sources.watch.reader import ParserProcess
 from agent_spend._sources.watch.watcher import Watcher
 from agent_spend._sources.watch.writer import TurnWriter
 
@@ -49,7 +49,7 @@ def main(argv: list[str], *, export_first: bool = True) -> int:
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stop.set())
-    reader = Reader()
+    reader = ParserProcess()
     if not export_first:  # a hook has seen something new, and may be waiting
         reader.start()
     export = Export()
@@ -97,7 +97,7 @@ def _watch(watcher: Watcher, writer: TurnWriter, *, once: bool) -> list[str]:
 
 
 def _wait_for_server(stop: threading.Event) -> bool:
-    """Waits for a shared ledger, since a laptop can start offline. Returns False if stopped."""
+    """Wait for a shared ledger, since a laptop can start offline. Return False if stopped."""
     with closing(open_store()) as store:
         while store.remote:
             try:
@@ -151,7 +151,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _since_ns(typed: list[str] | None) -> int:
-    """Returns the time that `--since` names. Without it, all history is read."""
+    """Return the time that `--since` names. Without it, all history is read."""
     if not typed:
         return 0
     start = dates.parse(" ".join(typed), datetime.now().astimezone()).start

@@ -26,7 +26,7 @@ _WHEN: dict[Origin, str] = {
 
 @contextmanager
 def shown(watcher: Watcher, writer: TurnWriter) -> Iterator[Callable[[float], object]]:
-    """Yields a function that shows how much has been read, and then prints what was recorded."""
+    """Yield a function that shows how much has been read, and then prints what was recorded."""
     if not sys.stderr.isatty():
         yield bool
         return
@@ -45,7 +45,7 @@ def shown(watcher: Watcher, writer: TurnWriter) -> Iterator[Callable[[float], ob
 
 
 def live_view() -> AbstractContextManager[object]:
-    """Redraws today's spend, the open sends and the budgets every second, during the block."""
+    """Redraw today's spend, the open sends and the budgets every second, during the block."""
     if not _has_terminal():
         return nullcontext()
     from rich.console import RenderableType
@@ -65,7 +65,7 @@ def live_view() -> AbstractContextManager[object]:
 
 
 def _has_terminal() -> bool:
-    """Returns whether output goes to a terminal, and the process is not a background job of it."""
+    """Return whether output goes to a terminal, and the process is not a background job of it."""
     with suppress(OSError, AttributeError):  # Windows has no background jobs
         return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
     return sys.stdout.isatty()
@@ -86,8 +86,8 @@ def _tables(store: Store) -> list[Table]:
 def _summary(watcher: Watcher, writer: TurnWriter) -> list[str]:
     folders = watcher.folders
     if not any(it.files.known for it in folders):
-        places = (f"  {it.runtime}: {printable(str(it.source.roots[0]))}" for it in folders)
-        return ["No session files yet in:", *places]
+        checkpoints = (f"  {it.runtime}: {printable(str(it.source.roots[0]))}" for it in folders)
+        return ["No session files yet in:", *checkpoints]
     lines = [
         f"Recorded {counted(writer.sends[origin], 'send')} of {money(writer.cost[origin])} {when}."
         for origin, when in _WHEN.items()

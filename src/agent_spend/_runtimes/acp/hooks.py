@@ -93,12 +93,12 @@ class _Link:
         except BaseException as error:
             channel.post(channel.decoder.ended, send, _ending_of_error(error, time.time_ns()))
             if isinstance(error, Exception):  # a task that is cancelled may await nothing
-                await channel.settled()
+                await channel.wait_async()
                 if send.refusal is not None:
                     raise send.refusal from error
             raise
         channel.post(channel.decoder.ended, send, _ending_of_result(obj(result), time.time_ns()))
-        await channel.settled()
+        await channel.wait_async()
         if send.refusal is not None:
             raise send.refusal
         return result

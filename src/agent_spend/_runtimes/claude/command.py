@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agent_spend._runtimes.claude.start import Start, expected_session
+from agent_spend._runtimes.claude.start import StartOptions, expected_session
 from agent_spend.plugin import Host, Launch, LineDecoder, Plan, decoder_plan
 
 
@@ -13,7 +13,7 @@ def plan(launch: Launch) -> Plan:
     flags = own.flags("cp", "dnrw") if own else launch._replace(args=long)
     output, prints = flags.value("--output-format"), flags.has("-p", "--print")
     prints_json = output in ("json", "stream-json")
-    start = Start(
+    start = StartOptions(
         launch.env,
         launch.cwd,
         launch.started_ns,

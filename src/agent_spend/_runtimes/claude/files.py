@@ -9,7 +9,7 @@ from pathlib import Path
 from agent_spend import plugin
 from agent_spend._runtimes.claude import sessions
 from agent_spend._runtimes.claude.reader import went_to_background
-from agent_spend._runtimes.claude.start import CONFIG, SESSION_ID, Start
+from agent_spend._runtimes.claude.start import CONFIG, SESSION_ID, StartOptions
 from agent_spend._runtimes.claude.totals import saves_totals
 from agent_spend._runtimes.claude.transcript import Transcript
 from agent_spend.plugin import Ended, Exit, Host, Launch, Location, Report, Turn, Unmetered, Usage
@@ -82,7 +82,7 @@ class ClaudeFiles(plugin.SessionFiles):
 class UiDecoder(plugin.FileDecoder):
     """Meters the terminal UI, through each session that its process lists in turn."""
 
-    def __init__(self, host: Host, launch: Launch, start: Start) -> None:
+    def __init__(self, host: Host, launch: Launch, start: StartOptions) -> None:
         files = [ClaudeFiles(config / "projects") for config in start.configs]
         settings = CONFIG, "HOME", "USERPROFILE"
         super().__init__(host, launch, files, settings=settings, interactive=True)

@@ -22,7 +22,7 @@ import anyio
 import sniffio
 
 from agent_spend._runtimes.claude.command import is_prompt
-from agent_spend._runtimes.claude.start import Start, expected_session
+from agent_spend._runtimes.claude.start import StartOptions, expected_session
 from agent_spend._runtimes.claude.stream import StreamDecoder
 from agent_spend.plugin import FREE, BudgetExceeded, Ended, Exit, Hook, OpenSend, connect, tools
 from agent_spend.plugin.tools import Json, guarded, is_cancellation, obj, text
@@ -57,11 +57,11 @@ def hooks() -> Sequence[Hook]:
     )
 
 
-def _start(options: Any) -> Start:
+def _start(options: Any) -> StartOptions:
     extra = obj(getattr(options, "extra_args", None))
     resume_id = text(getattr(options, "resume", None) or extra.get("resume"))
     continued = getattr(options, "continue_conversation", False) or "continue" in extra
-    return Start(
+    return StartOptions(
         ChainMap(obj(getattr(options, "env", None)), os.environ),
         str(Path(getattr(options, "cwd", None) or "").absolute()),
         time.time_ns(),
@@ -181,9 +181,9 @@ class Connection:
         vars(transport).update({name: getattr(self, name) for name in _SHADOWED})
         self._channel.post(self._channel.decoder.launched, self._start)
 
-    async def settled(self) -> None:
+    async def wait_async(self) -> None:
         with anyio.CancelScope(shield=True):
-            await self._channel.settled()
+            await self._channel.wait_async()
 
     # Prompts
 
@@ -220,7 +220,7 @@ class Connection:
             return await self._write(data)
         except Exception as error:
             channel.post(channel.decoder.finish, send, _ending(error))
-            await self.settled()
+            await self.wait_async()
             raise
 
     def _end_unsent(self, error: BaseException | None) -> None:
@@ -237,7 +237,7 @@ class Connection:
         if error is not None and is_cancellation(error):
             self._channel.wait()
         else:
-            await self.settled()
+            await self.wait_async()
 
     # The stream
 
@@ -254,7 +254,7 @@ class Connection:
                     channel.offer(channel.decoder.received, obj(line), time.time_ns())
                     yield line
                     continue
-                await self.settled()
+                await self.wait_async()
                 # A reader goes no further than a result, so the error must take its place.
                 yield self._take_error() or line
         except Exception as error:
@@ -262,7 +262,7 @@ class Connection:
             if not (hasattr(error, "exit_code") or self._was_closed_by_us):
                 raise  # the process is still running
         self._exited()
-        await self.settled()
+        await self.wait_async()
         if stopped := self._take_error():
             yield stopped
         elif self._refused is not None:
@@ -284,7 +284,7 @@ class Connection:
             self._channel.wait()
             raise
         self._exited(was_cancelled=was_cancelled)
-        await self.settled()
+        await self.wait_async()
         return closed
 
     def _exited(self, *, was_cancelled: bool = False) -> None:

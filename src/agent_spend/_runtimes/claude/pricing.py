@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from agent_spend._runtimes.claude import messages
 from agent_spend._runtimes.claude.messages import BEDROCK, VERTEX, among, is_foreign
-from agent_spend._runtimes.claude.totals import Result, Share, Spend
+from agent_spend._runtimes.claude.totals import ModelSpend, Result, Spend
 from agent_spend.plugin import Tokens, Usage
 from agent_spend.plugin.tools import ROUNDING, has_own_price, is_listed, quote
 
@@ -61,7 +61,7 @@ class Pricer(NamedTuple):
         parts = self._one_by_one(own[-1].model if own else self.main, result.tokens, own)
         return [*parts, *(request for request in seen if request.subagent is not None)]
 
-    def _from_share(self, name: str, share: Share, seen: list[Usage]) -> list[Usage]:
+    def _from_share(self, name: str, share: ModelSpend, seen: list[Usage]) -> list[Usage]:
         reported = _reported(share.cost, share.negotiated, share.tokens, name)
         if not any(share.tokens):
             return [reported]
@@ -80,7 +80,9 @@ class Pricer(NamedTuple):
             return [reported.replace(cost_source="guessed")]
         return self._checked(reported, name, share, seen)
 
-    def _checked(self, reported: Usage, name: str, share: Share, seen: list[Usage]) -> list[Usage]:
+    def _checked(
+        self, reported: Usage, name: str, share: ModelSpend, seen: list[Usage]
+    ) -> list[Usage]:
         """Check the CLI's price of a known model. It knows no region, and no tier but `fast`."""
         endpoint = self._endpoint(name)
         if endpoint == "regional":

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from agent_spend._runtimes.claude.messages import Line, convert
-from agent_spend._runtimes.claude.start import SESSION_ID, Start, newest_first
+from agent_spend._runtimes.claude.start import SESSION_ID, StartOptions, newest_first
 from agent_spend.plugin import Host, tools
 from agent_spend.plugin.tools import Tail, text, time_ns
 
@@ -22,7 +22,7 @@ TIME, QUEUED = b'"timestamp"', b'"enqueue"'
 _START_SLACK_SECONDS = 5
 
 
-def find(start: Start, session_id: str) -> Path | None:
+def find(start: StartOptions, session_id: str) -> Path | None:
     """Return a session's transcript, which moves with the working folder."""
     if not SESSION_ID.fullmatch(session_id):
         return None
@@ -67,7 +67,9 @@ def processes(configs: Iterable[Path]) -> Iterator[Process]:
                 yield from filter(None, [tools.decode(path.read_bytes(), Process)])
 
 
-def listed_session(start: Start, pid: int | None, *, is_ui: bool) -> tuple[str | None, set[str]]:
+def listed_session(
+    start: StartOptions, pid: int | None, *, is_ui: bool
+) -> tuple[str | None, set[str]]:
     """Return the session that a command's process lists, and the sessions of other processes."""
     depths, others = {}, set()
     for process in processes(start.configs) if pid else ():
@@ -84,7 +86,7 @@ def listed_session(start: Start, pid: int | None, *, is_ui: bool) -> tuple[str |
 class SessionFinder:
     """Finds the session of a process that opens no UI, also before its output names it."""
 
-    def __init__(self, host: Host, start: Start) -> None:
+    def __init__(self, host: Host, start: StartOptions) -> None:
         self._host, self._start = host, start
         self.id = start.session_id
         self.is_guessed = False
@@ -124,7 +126,7 @@ def _only(session_ids: list[str]) -> str | None:
     return session_ids[0] if len(session_ids) == 1 else None
 
 
-def _prompted_sessions(start: Start, passed: bool, but: Collection[str]) -> list[str]:
+def _prompted_sessions(start: StartOptions, passed: bool, but: Collection[str]) -> list[str]:
     """Return the sessions that were given a command's prompt in the command's folder.
 
     A command that has `passed` surely has a transcript. So that may then be in a folder below, or
@@ -139,7 +141,7 @@ def _prompted_sessions(start: Start, passed: bool, but: Collection[str]) -> list
     return next(filter(None, choices), [])
 
 
-def _prompted_since(start: Start) -> Iterator[tuple[str, Path, bool]]:
+def _prompted_since(start: StartOptions) -> Iterator[tuple[str, Path, bool]]:
     """Yield each new headless turn's session, its folder, and whether the command has its text."""
     for path in newest_first(start.configs, "projects/*/*.jsonl"):
         if not tools.has_changed(path, start.started_ns):

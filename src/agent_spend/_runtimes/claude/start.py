@@ -21,7 +21,7 @@ _MAX_FOLDER_NAME = 200  # the CLI cuts a longer one, and adds a hash
 _END_BYTES = 1 << 16
 
 
-class Start(NamedTuple):
+class StartOptions(NamedTuple):
     """Says how a CLI process was started. A wrapper can add arguments, so these are only hints."""
 
     env: Mapping[str, str]
@@ -54,7 +54,7 @@ class Start(NamedTuple):
         return [Path(self.cwd, folder) for folder in (usual, *named)]
 
 
-def expected_session(start: Start, *, opens_ui: bool = False) -> str | None:
+def expected_session(start: StartOptions, *, opens_ui: bool = False) -> str | None:
     """Return the session that the CLI will choose, so that its budget can be checked first."""
     if start.session_id or start.fork or not (start.continues or start.resume_id):
         return start.session_id

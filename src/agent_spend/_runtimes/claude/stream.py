@@ -7,8 +7,8 @@ as by a background subagent, goes on an unprompted send.
 from typing import Protocol
 
 from agent_spend import plugin
-from agent_spend._runtimes.claude.account import Account, report_baseline
-from agent_spend._runtimes.claude.start import Start
+from agent_spend._runtimes.claude.spend import ProcessSpend, report_baseline
+from agent_spend._runtimes.claude.start import StartOptions
 from agent_spend._runtimes.claude.totals import Result
 from agent_spend.plugin import FREE, Done, Ended, Exit, Host, OpenSend, Report, Unmetered
 from agent_spend.plugin.tools import Json, items, obj, text, time_ns, warn_once
@@ -62,9 +62,9 @@ class Stopper(Protocol):
 class StreamDecoder(plugin.LineDecoder):
     """Meters a process that the SDK runs, or a command that opens no UI."""
 
-    def __init__(self, host: Host, start: Start, sdk: Stopper | None = None) -> None:
+    def __init__(self, host: Host, start: StartOptions, sdk: Stopper | None = None) -> None:
         self._host, self._sdk = host, sdk
-        self._account = Account(host, start)
+        self._process = ProcessSpend(host, start)
         self._prompts: list[_Prompt] = []
         self._interrupted: list[_Prompt] = []  # our interrupt drops those that are not running
         self._latest: OpenSend | None = None
@@ -79,16 +79,16 @@ class StreamDecoder(plugin.LineDecoder):
         self._interrupt_sent = self._interrupt_answered = False
         self._waited = 0.0  # for the transcript, as a part of the time that is allowed
 
-    def launched(self, start: Start) -> None:
+    def launched(self, start: StartOptions) -> None:
         """Take the options with which the SDK started the process. It may have rewritten them."""
-        self._account = Account(self._host, start)
+        self._process = ProcessSpend(self._host, start)
 
     # Sends
 
     def prompted(self, send: OpenSend, message: Json | None, at_ns: int) -> None:
         self._latest = send
         self._prompts.append(_Prompt(send, message or {}, at_ns))
-        self._account.describe(send, project=self._account.start.cwd)
+        self._process.describe(send, project=self._process.start.cwd)
 
     def finish(self, send: OpenSend, *reports: Report) -> None:
         """Give a send its last reports. The hooks call this if its prompt was never written."""
@@ -96,7 +96,7 @@ class StreamDecoder(plugin.LineDecoder):
         send.report(*reports)
 
     def _end(self, send: OpenSend, *reports: Report) -> None:
-        self._account.describe(send)
+        self._process.describe(send)
         self.finish(send, *reports)
         if send is self._unprompted:
             self._unprompted = None
@@ -109,11 +109,11 @@ class StreamDecoder(plugin.LineDecoder):
 
     def _open_unprompted(self) -> OpenSend:
         if self._unprompted is None:
-            session_id, start = self._account.session.id, self._account.start
+            session_id, start = self._process.session.id, self._process.start
             self._unprompted = self._host.unprompted(
                 "claude", session_id, after=self._latest, agent_name=start.agent_name
             )
-            self._account.describe(self._unprompted, project=start.cwd)
+            self._process.describe(self._unprompted, project=start.cwd)
         return self._unprompted
 
     def _unnamed_before(self, timestamp: object, *, past_first: bool = False) -> list[_Prompt]:
@@ -148,11 +148,11 @@ class StreamDecoder(plugin.LineDecoder):
         match message.get("type"):
             case "assistant":
                 self._active = True
-                self._account.printed.append(message)
+                self._process.printed.append(message)
             case "user":
                 self._on_user(message)
             case "stream_event" if obj(message.get("event")).get("type") == "message_delta":
-                self._account.printed.append(message)
+                self._process.printed.append(message)
             case "system":
                 self._on_system(message, at_ns)
             case "result":
@@ -160,7 +160,7 @@ class StreamDecoder(plugin.LineDecoder):
             case "command_lifecycle":
                 self._on_lifecycle(text(message.get("command_uuid")), message.get("state"), at_ns)
             case "conversation_reset":
-                self._account.totals.clear()
+                self._process.totals.clear()
             case "control_response":  # such as a generated title
                 self._active = True
         return None
@@ -168,7 +168,7 @@ class StreamDecoder(plugin.LineDecoder):
     async def _on_text(self, message: Json, at_ns: int) -> None:
         """Skip JSON that an answer quotes from another run. A wrapper may have asked for JSON."""
         if message.get("type") in ("system", "result"):
-            session = self._account.session
+            session = self._process.session
             await session.search(self._latest.pid if self._latest else None)
             if (session.id or session.listed) in (None, message.get("session_id")):
                 self._expects_text = False
@@ -191,11 +191,11 @@ class StreamDecoder(plugin.LineDecoder):
         subtype = message.get("subtype")
         if subtype == "init":
             self._saw_output = self._in_turn = self._active = True
-            self._account.turn_started(message, at_ns)
+            self._process.turn_started(message, at_ns)
             for prompt in self._unnamed_before(message.get("written_at")):
                 prompt.is_merged |= self._some_waited
             if self._running is not None:
-                self._account.describe(self._running, location=self._account.location)
+                self._process.describe(self._running, location=self._process.location)
             self._interrupt_if_due()
         elif subtype == "task_started" and message.get("task_type") == "local_agent":
             self._agents.add(text(message.get("task_id")) or "")
@@ -207,7 +207,7 @@ class StreamDecoder(plugin.LineDecoder):
     def _on_user(self, message: Json) -> None:
         block = obj(next(iter(items(obj(message.get("message")).get("content"))), None))
         if block.get("type") == "tool_result":
-            self._account.printed.append(message)
+            self._process.printed.append(message)
             is_waiting = self._prompts and not self._prompts[-1].is_running
             if is_waiting and message.get("parent_tool_use_id") is None:
                 for prompt in self._unnamed_before(message.get("timestamp"), past_first=True):
@@ -219,11 +219,11 @@ class StreamDecoder(plugin.LineDecoder):
         if (uuid := message.get("uuid")) is not None and uuid == self._last_result:
             return
         await self._charge_held()
-        account, is_whole_output = self._account, not self._saw_output and self._sdk is None
+        process, is_whole_output = self._process, not self._saw_output and self._sdk is None
         self._last_result, self._saw_output = uuid, True
-        account.result_came(result := Result(message))
-        await account.read_requests()
-        if is_whole_output and account.transcript and account.unseen(result).input > 0:
+        process.result_came(result := Result(message))
+        await process.read_requests()
+        if is_whole_output and process.transcript and process.unseen(result).input > 0:
             self._held = result, at_ns  # the process writes its last reply before it exits
         else:
             await self._charge(result, at_ns)
@@ -231,12 +231,12 @@ class StreamDecoder(plugin.LineDecoder):
     async def _charge_held(self) -> None:
         if (held := self._held) is not None:
             self._held = None
-            await self._account.read_requests()
+            await self._process.read_requests()
             await self._charge(*held)
 
     async def _charge(self, result: Result, at_ns: int) -> None:
-        account = self._account
-        await account.totals.find_spend(result, account.session.id or "")
+        process = self._process
+        await process.totals.find_spend(result, process.session.id or "")
         sends, ended = self._answered_by(result.line), _ending(result.line, at_ns)
         are_left = len(self._prompts) > len(sends)
         self._some_waited = are_left and (bool(sends) or self._some_waited)
@@ -244,13 +244,13 @@ class StreamDecoder(plugin.LineDecoder):
         # After SIGINT the subagents end with the process, and no line says so.
         cut = self._cut or (stopped and bool(self._agents))
         cut |= result.line.get("terminal_reason") == "aborted_streaming"
-        account.close_turn(result, 0 if are_left or self._agents else at_ns, cut=cut)
-        if not sends and (self._unprompted or not account.is_free(result)):
+        process.close_turn(result, 0 if are_left or self._agents else at_ns, cut=cut)
+        if not sends and (self._unprompted or not process.is_free(result)):
             sends = [self._open_unprompted()]
         for send in sends[:1]:
             if cut:
                 send.report(Unmetered("cut_request"))
-            account.charge(send, result)
+            process.charge(send, result)
             self._end(send, ended)
         for merged in sends[1:]:
             report_baseline(merged, result)
@@ -263,27 +263,27 @@ class StreamDecoder(plugin.LineDecoder):
         self._active = stopped and bool(self._agents)
         if stopped:
             self._agents.clear()
-        account.next_turn()
+        process.next_turn()
 
     # The transcripts
 
     @property
     def spending(self) -> bool:
-        return bool((self._active or self._agents) and self._account.session.id)
+        return bool((self._active or self._agents) and self._process.session.id)
 
     async def poll(self) -> None:
         await self._charge_held()
         if not (self._running or self._in_turn or self._agents):
             return
-        account = self._account
-        await account.session.search(self._latest.pid if self._latest else None)
-        await account.read_requests()
-        if self._running or account.unreported:
+        process = self._process
+        await process.session.search(self._latest.pid if self._latest else None)
+        await process.read_requests()
+        if self._running or process.unreported:
             send = self._running or self._open_unprompted()
-            account.describe(send, location=account.location)
-            account.report_requests(send)
-            patience = _POLLS_TO_WRITE if account.seen else _POLLS_TO_START
-            self._waited = 0 if account.transcript else self._waited + 1 / patience
+            process.describe(send, location=process.location)
+            process.report_requests(send)
+            patience = _POLLS_TO_WRITE if process.seen else _POLLS_TO_START
+            self._waited = 0 if process.transcript else self._waited + 1 / patience
             if self._waited >= 1:
                 send.warn_cannot_stop(_NOT_FOUND)
 
@@ -314,8 +314,8 @@ class StreamDecoder(plugin.LineDecoder):
             self._interrupt_answered = True
             return
         if (send := self._unprompted) is not None and send.refusal is not None:
-            await self._account.read_requests()
-            self._account.report_requests(send)
+            await self._process.read_requests()
+            self._process.report_requests(send)
             if self._cut:
                 send.report(Unmetered("cut_request"))
             self._end(send, Ended("cancelled", None, at_ns))
@@ -334,7 +334,7 @@ class StreamDecoder(plugin.LineDecoder):
         await self._charge_held()
         if not (self._running or self.spending):
             return
-        if await self._account.session.confirm(how.code):
+        if await self._process.session.confirm(how.code):
             await self._charge_rest(how)
         elif self._running is not None:
             self._running.report_total(())
@@ -349,21 +349,21 @@ class StreamDecoder(plugin.LineDecoder):
         self._active = self._in_turn = self._some_waited = False
 
     async def _charge_rest(self, how: Exit) -> None:
-        account = self._account
-        result = await account.read_saved_total(how.code)
-        spent = account.unreported if result.spend is None else not account.is_free(result)
+        process = self._process
+        result = await process.read_saved_total(how.code)
+        spent = process.unreported if result.spend is None else not process.is_free(result)
         if self._running or self._agents or spent:
-            account.charge_rest(self._running or self._open_unprompted(), result, how.code)
+            process.charge_rest(self._running or self._open_unprompted(), result, how.code)
         if (late := self._unprompted) is not None:
             if result.spend is not None and not self._agents:
                 self._end(late, Ended("passed", None, how.at_ns))
             else:
                 self._end(late, Unmetered("no_result"), Ended("cancelled", None, how.at_ns))
-        if self._prompts and not self._saw_output and account.ended_by_itself(how.code):
-            self._end_without_output(how, account.why_unmetered(result))
+        if self._prompts and not self._saw_output and process.ended_by_itself(how.code):
+            self._end_without_output(how, process.why_unmetered(result))
         if result.spend is not None:
-            account.close_turn(result, how.at_ns, cut=True)
-            account.next_turn()
+            process.close_turn(result, how.at_ns, cut=True)
+            process.next_turn()
 
     def _end_without_output(self, how: Exit, reason: plugin.Reason | None) -> None:
         """End a command that printed plain text, which has no result line."""

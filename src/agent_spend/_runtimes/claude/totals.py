@@ -14,7 +14,7 @@ from typing import NamedTuple
 from agent_spend._runtimes.claude import messages, sessions
 from agent_spend._runtimes.claude.messages import ApiUsage, Line, ModelUsage, among, convert
 from agent_spend._runtimes.claude.sessions import QUEUED, TIME, backwards
-from agent_spend._runtimes.claude.start import SESSION_ID, Start, newest_first
+from agent_spend._runtimes.claude.start import SESSION_ID, StartOptions, newest_first
 from agent_spend.plugin import Host, Tokens
 from agent_spend.plugin.tools import (
     ROUNDING,
@@ -38,7 +38,7 @@ _PARENTS_TO_TRY = 20
 _SEARCHED_BYTES = 256 << 20  # how far `read_backwards` goes
 
 
-class Share(NamedTuple):
+class ModelSpend(NamedTuple):
     """One model's part of some spend."""
 
     cost: int
@@ -55,7 +55,7 @@ class Spend(NamedTuple):
     """A running total, or the difference of two. `models` is empty if no breakdown adds up."""
 
     cost: int
-    models: dict[str, Share]
+    models: dict[str, ModelSpend]
 
     @property
     def tokens(self) -> Tokens:
@@ -81,13 +81,13 @@ class Spend(NamedTuple):
                     if not tokens.consistent:
                         return None
             if part > 0 or any(tokens):
-                grown[model] = Share(max(part, 0), tokens, *share[2:])
+                grown[model] = ModelSpend(max(part, 0), tokens, *share[2:])
         return Spend(cost, grown if _adds_up(grown, cost) else {})
 
     def plus(self, model: str, cost: int, tokens: Tokens) -> "Spend":
         model = among(model, self.models) or model
-        before = self.models.get(model, Share(0, Tokens()))
-        share = Share(before.cost + cost, before.tokens.plus(tokens))
+        before = self.models.get(model, ModelSpend(0, Tokens()))
+        share = ModelSpend(before.cost + cost, before.tokens.plus(tokens))
         models = self.models | {model: share} if _adds_up(self.models, self.cost) else {}
         return Spend(self.cost + cost, models)
 
@@ -140,7 +140,7 @@ class Spend(NamedTuple):
         saved = parse(state or "") or {}
         try:
             rows = saved["models"].items()
-            models = {name: Share(row[0], Tokens(*row[1:])) for name, row in rows}
+            models = {name: ModelSpend(row[0], Tokens(*row[1:])) for name, row in rows}
             return Spend(int(saved["cost"]), models)
         except (KeyError, TypeError, AttributeError):
             return None
@@ -177,10 +177,10 @@ class Result:
         return any(not share.cost and not any(share.tokens) for share in shares)
 
 
-class Totals:
+class RunningTotal:
     """Keeps one process's running total. A command may resume a session without showing it."""
 
-    def __init__(self, host: Host, start: Start) -> None:
+    def __init__(self, host: Host, start: StartOptions) -> None:
         self._host, self._start = host, start
         self.version: str | None = None
         self._last: Spend | None = None
@@ -264,7 +264,7 @@ def saves_totals(version: object) -> bool:
     return not numbers or tuple(map(int, numbers.groups())) >= _FIRST_TO_SAVE_TOTALS
 
 
-def _restored_total(start: Start, session_id: str) -> Spend | None:
+def _restored_total(start: StartOptions, session_id: str) -> Spend | None:
     """Return the total that a process started from, whatever its command says."""
     path = sessions.find(start, session_id)
     if start.fork and start.resume_id and SESSION_ID.fullmatch(start.resume_id):
@@ -287,7 +287,7 @@ def _restored_total(start: Start, session_id: str) -> Spend | None:
     return next(islice(totals, newer, None), NOTHING if end <= _SEARCHED_BYTES else None)
 
 
-def _forked_from(start: Start, path: Path) -> Path | None:
+def _forked_from(start: StartOptions, path: Path) -> Path | None:
     """Return the parent's transcript, or the given one if this process did not fork a session."""
     if next(Tail(path).read_as(Line, TIME), Line()).at_ns < start.started_ns and not start.fork:
         return path
@@ -302,7 +302,7 @@ def _forked_from(start: Start, path: Path) -> Path | None:
     return next((it for it in near[:_PARENTS_TO_TRY] if any(read_backwards(it, uuid))), None)
 
 
-def _total_at_exit(start: Start, session_id: str) -> Spend | None:
+def _total_at_exit(start: StartOptions, session_id: str) -> Spend | None:
     path = sessions.find(start, session_id)
     for line in backwards(path, _TOTAL, _REPLY, QUEUED) if path else ():
         if line.type in ("cost-state", "assistant", "queue-operation"):
@@ -335,7 +335,7 @@ def _growth(total: Spend, baseline: Spend, turn: Tokens | None) -> Spend | None:
     return growth if min(growth.tokens.minus(turn)[:4]) >= 0 else None
 
 
-def _adds_up(models: dict[str, Share], cost: int) -> bool:
+def _adds_up(models: dict[str, ModelSpend], cost: int) -> bool:
     return abs(sum(share.cost for share in models.values()) - cost) <= ROUNDING
 
 
@@ -350,7 +350,7 @@ def _by_model(model_usage: object) -> Spend | None:
             return None
         basis = it.cost_basis
         guessed = basis == "unknown" if basis else messages.is_foreign(model)
-        models[model] = Share(cost, it.tokens, guessed, basis == "managed", bool(basis))
+        models[model] = ModelSpend(cost, it.tokens, guessed, basis == "managed", bool(basis))
     return Spend(sum(share.cost for share in models.values()), models)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from agent_spend import plugin
 from agent_spend._runtimes.codex import usage
 from agent_spend._runtimes.codex.command import NAME, CommandLine, ModelSettings, read_settings
-from agent_spend._runtimes.codex.files import CodexFiles, LiveLog, LiveSend, closing_reports
+from agent_spend._runtimes.codex.files import CodexFiles, LiveLog, SendSoFar, closing_reports
 from agent_spend._runtimes.codex.rollout import RecordedTurn
 from agent_spend._runtimes.codex.usage import NOTHING, Baseline, Tiers, created_ms
 from agent_spend.plugin import Ended, Exit, Host, Outcome, SendInfo, Tokens, Unmetered, Usage
@@ -157,7 +157,7 @@ class ExecDecoder(_PlainDecoder):
             is_new = not 0 < born_ms < launch_ms - _CLOCK_SLACK_MS
             self._is_fresh = is_new and line.is_fresh
             since_ms = born_ms if is_new and (line.is_fresh or line.has("fork")) else 0
-            live = LiveSend(thread_id, since_ms or launch_ms, output.tiers)
+            live = SendSoFar(thread_id, since_ms or launch_ms, output.tiers)
             live.tier, self._log = self._settings.tier, LiveLog(self.home, live)
         if self._log:
             if message.get("type") == "turn.started" and output.turns == 1:

@@ -30,7 +30,7 @@ _MAX_FILES = 10_000
 
 
 @dataclass
-class LiveSend:
+class SendSoFar:
     """Holds what Codex's output has shown of a send. It is stored in the ledger for recovery."""
 
     thread: str
@@ -136,7 +136,7 @@ class CodexFiles(plugin.SessionFiles):
     def recover(self, location: Location) -> Iterable[Report]:
         if location.options is None:
             return super().recover(location)
-        log = LiveLog(self, msgspec.convert(location.options, LiveSend))
+        log = LiveLog(self, msgspec.convert(location.options, SendSoFar))
         log.update()
         return log.new_reports()
 
@@ -163,7 +163,7 @@ class SessionParser(plugin.Parser):
     """Reads the files of one session together. A send is named after its first turn."""
 
     def __init__(self, files: CodexFiles, since_ns: int) -> None:
-        self.live: LiveSend | None = None
+        self.live: SendSoFar | None = None
         """Set if Codex's output is read as well. That decides the tiers, and ends the send."""
         self.turns: list[RecordedTurn] = []
         """All turns so far: the user's in their order, and then those of subagents."""
@@ -282,7 +282,7 @@ class LiveLog(plugin.SessionLog):
 
     parser: SessionParser
 
-    def __init__(self, files: CodexFiles, live: LiveSend) -> None:
+    def __init__(self, files: CodexFiles, live: SendSoFar) -> None:
         super().__init__(files, live.thread, live.since_ms * 10**6)
         self.live = self.parser.live = live
         self._env = {"CODEX_HOME": str(files.home)}

@@ -15,7 +15,7 @@ from openai_codex.errors import TransportClosedError
 from opentelemetry.context import get_current
 
 from agent_spend._runtimes.codex.command import NAME
-from agent_spend._runtimes.codex.stream import SENDS, VITAL, Call, Connection, matters
+from agent_spend._runtimes.codex.stream import SENDS, VITAL, Call, ServerDecoder, matters
 from agent_spend.plugin import BudgetExceeded, Exit, Hook, OpenSend, connect
 from agent_spend.plugin.tools import Json, Recent, guarded, obj, text
 
@@ -30,7 +30,7 @@ class _Link:
 
     def __init__(self, client: Any) -> None:
         self._client = ref(client)
-        self.channel = connect(lambda host: Connection(host, self))
+        self.channel = connect(lambda host: ServerDecoder(host, self))
         self.closing = False
         self._stoppable: Recent[str, list[OpenSend]] = Recent(_MAX_TURNS)  # by turn
 
@@ -75,7 +75,7 @@ class _Link:
             pass_on(self.channel.decoder.received, message, time.time_ns())
 
     @guarded
-    def settle(self, subscription: object = None) -> BudgetExceeded | None:
+    def wait_for_end(self, subscription: object = None) -> BudgetExceeded | None:
         """Wait until all is recorded. Return the refusal if a budget has stopped the turn."""
         self.channel.wait()
         turn_id = getattr(getattr(subscription, "_state", None), "id", "")
@@ -109,10 +109,10 @@ def _link(client: Any) -> _Link:
 
 
 @guarded
-def _settle(waiter: Any) -> BudgetExceeded | None:
+def _wait_for_end(waiter: Any) -> BudgetExceeded | None:
     """Hold a caller back until its send is recorded, so that phases and budgets include it."""
     link = _links.get(waiter._router)
-    return link.settle(waiter) if link else None
+    return link.wait_for_end(waiter) if link else None
 
 
 def _write_message(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
@@ -150,14 +150,14 @@ def _close(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
     finally:
         link.channel.close(Exit("cancelled"))
         link.closing = False
-        link.settle()
+        link.wait_for_end()
 
 
 def _request(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
     try:
         return wrapped(*args, **kwargs)
     except Exception:
-        _settle(client)
+        _wait_for_end(client)
         raise
 
 
@@ -165,10 +165,10 @@ def _next_event(wrapped: Any, subscription: Any, args: Any, kwargs: Any) -> Any:
     try:
         event = wrapped(*args, **kwargs)
     except Exception as error:
-        if refusal := _settle(subscription):  # the app-server was killed
+        if refusal := _wait_for_end(subscription):  # the app-server was killed
             raise refusal from error
         raise
     completed = getattr(event, "method", None) == "turn/completed"
-    if completed and (refusal := _settle(subscription)):
+    if completed and (refusal := _wait_for_end(subscription)):
         raise refusal
     return event

@@ -9,8 +9,8 @@ from opentelemetry.context import Context
 from agent_spend import plugin
 from agent_spend._runtimes.codex import usage
 from agent_spend._runtimes.codex.command import NAME, codex_home
-from agent_spend._runtimes.codex.files import CodexFiles, LiveLog, LiveSend
-from agent_spend._runtimes.codex.threads import Job, Thread
+from agent_spend._runtimes.codex.files import CodexFiles, LiveLog, SendSoFar
+from agent_spend._runtimes.codex.threads import Thread, TurnGroup
 from agent_spend.plugin import Ended, Exit, Host, OpenSend, Outcome, SendInfo, Tokens, Unmetered
 from agent_spend.plugin.tools import Json, Recent, items, obj, text
 
@@ -50,7 +50,7 @@ class Call(NamedTuple):
 
 
 def matters(message: Json) -> bool:
-    """Return whether `Connection.received` needs a message. Most are only pieces of a reply."""
+    """Return whether `ServerDecoder.received` needs a message. Most are only pieces of a reply."""
     method = message.get("method")
     if method in ("item/started", "item/completed"):
         kind = obj(obj(message.get("params")).get("item")).get("type")
@@ -58,7 +58,7 @@ def matters(message: Json) -> bool:
     return method in (*VITAL, _USAGE, _SETTINGS, _ACCOUNT, _APPROVAL, "error", "warning")
 
 
-class Connection(plugin.Decoder):
+class ServerDecoder(plugin.Decoder):
     """Gives each message of one app-server to the send whose turn it belongs to."""
 
     def __init__(self, host: Host, server: Server) -> None:
@@ -68,7 +68,7 @@ class Connection(plugin.Decoder):
         self._billing: plugin.Billing | None = None  # of the sign-in, for OpenAI's provider alone
         self._calls: dict[str, Call] = {}  # waiting for a reply, or a compaction for its turn
         self._threads: Recent[str, Thread] = Recent(_MAX_THREADS)
-        self._jobs: dict[str, Job] = {}  # by the id of the user's turn
+        self._groups: dict[str, TurnGroup] = {}  # by the id of the user's turn
 
     def called(self, call: Call) -> None:
         self._calls[call.id] = call
@@ -92,42 +92,42 @@ class Connection(plugin.Decoder):
             self._billing = "api" if has_key else usage.billing_of_plan(params.get("planType"))
         elif thread_id := text(params.get("threadId")):
             self._notified(method, self._thread(thread_id), params, at_ns)
-        for job in [job for job in self._jobs.values() if not job.running]:
-            await self._jobs.pop(job.root).finish(Exit("died", at_ns=at_ns))
+        for group in [group for group in self._groups.values() if not group.running]:
+            await self._groups.pop(group.root).finish(Exit("died", at_ns=at_ns))
 
     async def poll(self) -> None:
-        for job in self._jobs.values():
-            await self._interrupt(job)  # a turn can begin after its send was stopped
-            await job.poll()
+        for group in self._groups.values():
+            await self._interrupt(group)  # a turn can begin after its send was stopped
+            await group.poll()
 
     async def stop(self, send: OpenSend, attempt: int) -> None:
         """Interrupt, and then kill. A kill ends other sends too, so it waits longer for them."""
-        job = next((job for job in self._jobs.values() if send in job.sends), None)
-        alone = all(other is job for other in self._jobs.values())
+        group = next((group for group in self._groups.values() if send in group.sends), None)
+        alone = all(other is group for other in self._groups.values())
         if send.ended:
             return
-        if attempt and job and all(map(job.awaits, job.running)):
+        if attempt and group and all(map(group.awaits, group.running)):
             # Its subagents never began, so there is nothing to force.
-            await self._jobs.pop(job.root).finish(Exit("cancelled"))
+            await self._groups.pop(group.root).finish(Exit("cancelled"))
         elif attempt > 1 or (attempt == 1 and alone):
             await self._host.in_thread(self._server.kill)
-        elif job:
-            await self._interrupt(job, again=attempt > 0)
+        elif group:
+            await self._interrupt(group, again=attempt > 0)
 
     async def close(self, how: Exit) -> None:
         """End the running turns. The channel ends the sends that Codex never answered."""
-        jobs, self._jobs, self._calls = self._jobs, {}, {}
+        groups, self._groups, self._calls = self._groups, {}, {}
         self._threads.clear()
-        for job in jobs.values():
-            await job.finish(how)
+        for group in groups.values():
+            await group.finish(how)
 
-    async def _interrupt(self, job: Job, *, again: bool = False) -> None:
+    async def _interrupt(self, group: TurnGroup, *, again: bool = False) -> None:
         """Interrupt each turn, because a subagent goes on when its parent is interrupted."""
-        if not any(send.refusal for send in job.sends):
+        if not any(send.refusal for send in group.sends):
             return
-        for thread in job.running.values():
+        for thread in group.running.values():
             turn = thread.turn
-            if turn and turn.root == job.root and (again or not turn.is_interrupted):
+            if turn and turn.root == group.root and (again or not turn.is_interrupted):
                 turn.is_interrupted = True
                 if thread.has_goal:  # or it would start the next turn
                     pause = {"threadId": thread.id, "status": "paused"}
@@ -136,7 +136,11 @@ class Connection(plugin.Decoder):
                 await self._host.in_thread(self._server.request, "turn/interrupt", ids)
 
     def _thread(self, thread_id: str) -> Thread:
-        busy = (job.running[thread_id] for job in self._jobs.values() if thread_id in job.running)
+        busy = (
+            group.running[thread_id]
+            for group in self._groups.values()
+            if thread_id in group.running
+        )
         thread = self._threads.get(thread_id) or next(busy, None) or Thread(thread_id)
         self._threads.put(thread_id, thread)
         return thread
@@ -158,12 +162,12 @@ class Connection(plugin.Decoder):
             self._server.accepted(turn_id, call.send)
             thread = self._thread(call.thread_id or "")
             joins = thread.turn.root if thread.turn and thread.turn.id == turn_id else turn_id
-            if job := self._jobs.get(joins):
-                job.sends.append(call.send)
+            if group := self._groups.get(joins):
+                group.sends.append(call.send)
             elif turn_id == thread.last_turn_id:  # it joined a turn that has ended since
                 call.send.report(usage.NO_COST, Ended("passed", at_ns=at_ns))
             else:
-                self._open_job(turn_id, thread, call.send, call.tier)
+                self._open_group(turn_id, thread, call.send, call.tier)
 
     def _opened(self, call: Call, result: Json) -> None:
         described = obj(result.get("thread"))
@@ -183,7 +187,7 @@ class Connection(plugin.Decoder):
                 thread.total, thread.last_model = known and known.total, known and known.model
 
     def _notified(self, method: object, thread: Thread, params: Json, at_ns: int) -> None:
-        job = self._jobs.get(thread.turn.root) if thread.turn else None
+        group = self._groups.get(thread.turn.root) if thread.turn else None
         if method == "turn/started":
             self._turn_started(thread, obj(params.get("turn")), at_ns)
         elif method == "turn/completed":
@@ -197,59 +201,59 @@ class Connection(plugin.Decoder):
         elif method == "warning":
             self._tiers.take_warning(params.get("message"))
         elif method == "item/started":
-            if job := job or self._jobs.get(text(params.get("turnId")) or ""):
-                self._item_started(job, thread, obj(params.get("item")))
-        elif job and method == "item/completed":
-            self._item_completed(job, thread, obj(params.get("item")), at_ns)
-        elif job and method == _APPROVAL:
-            job.reviews += 1
-        elif job and method == "error":
-            job.has_retried |= params.get("willRetry") is True
+            if group := group or self._groups.get(text(params.get("turnId")) or ""):
+                self._item_started(group, thread, obj(params.get("item")))
+        elif group and method == "item/completed":
+            self._item_completed(group, thread, obj(params.get("item")), at_ns)
+        elif group and method == _APPROVAL:
+            group.reviews += 1
+        elif group and method == "error":
+            group.has_retried |= params.get("willRetry") is True
 
     def _turn_started(self, thread: Thread, turn: Json, at_ns: int) -> None:
         turn_id = text(turn.get("id"))
         if turn_id is None or turn_id in (thread.last_turn_id, thread.turn and thread.turn.id):
             return
         self._give_up_turn(thread)
-        # Codex 0.147 names no root, but a subagent's job is waiting for it.
-        waiting = (root for root, job in self._jobs.items() if job.awaits(thread.id))
+        # Codex 0.147 names no root, but a subagent's group is waiting for it.
+        waiting = (root for root, group in self._groups.items() if group.awaits(thread.id))
         root = text(turn.get("rootTurnId")) or next(waiting, turn_id)
-        job = self._jobs.get(root) or self._job_for(root, thread, at_ns)
-        job.begin_turn(thread, turn_id)
+        group = self._groups.get(root) or self._group_for(root, thread, at_ns)
+        group.begin_turn(thread, turn_id)
 
-    def _job_for(self, root: str, thread: Thread, at_ns: int) -> Job:
-        """Open the job of a turn that starts before the reply that names it, or unasked."""
+    def _group_for(self, root: str, thread: Thread, at_ns: int) -> TurnGroup:
+        """Open the group of a turn that starts before the reply that names it, or unasked."""
         for call in self._calls.values():
             if call.send and call.thread_id == thread.id and call.method != "turn/steer":
                 del self._calls[call.id]
                 self._server.accepted(root, call.send)
-                return self._open_job(root, thread, call.send, call.tier)
+                return self._open_group(root, thread, call.send, call.tier)
         session_id = thread.session_id or thread.id
         send = self._host.unprompted(NAME, session_id, after=thread.caller, started_ns=at_ns)
-        return self._open_job(root, thread, send, None)
+        return self._open_group(root, thread, send, None)
 
-    def _open_job(self, root: str, thread: Thread, send: OpenSend, tier: str | None) -> Job:
-        live = LiveSend(thread.id, usage.created_ms(root), self._tiers, [root], tier=thread.tier)
+    def _open_group(self, root: str, thread: Thread, send: OpenSend, tier: str | None) -> TurnGroup:
+        live = SendSoFar(thread.id, usage.created_ms(root), self._tiers, [root], tier=thread.tier)
         live.turn_tiers = {root: tier} if tier else {}
-        self._jobs[root] = Job(self._host, thread, send, LiveLog(self._files, live))
+        self._groups[root] = TurnGroup(self._host, thread, send, LiveLog(self._files, live))
         billing = self._billing if thread.provider == "openai" else None
         send.report(SendInfo(provider=thread.provider, billing=billing))
-        return self._jobs[root]
+        return self._groups[root]
 
     def _turn_completed(self, thread: Thread, turn: Json) -> None:
         turn_id, running = text(turn.get("id")) or "", thread.turn
         # A review completes under the id of its root, and a turn can fail before it starts.
         running = running if running and turn_id in (running.id, running.root) else None
-        job = self._jobs.get(running.root if running else turn_id)
-        if job is None or not job.running.pop(thread.id, None):
+        group = self._groups.get(running.root if running else turn_id)
+        if group is None or not group.running.pop(thread.id, None):
             return
         outcome = _OUTCOMES.get(text(turn.get("status")), "failed")
         if outcome == "cancelled":
-            job.send.report(Unmetered("cut_request"))
+            group.send.report(Unmetered("cut_request"))
             thread.total_may_lag = True
-        if thread is job.thread:
+        if thread is group.thread:
             kind = obj(turn.get("error")).get("codexErrorInfo")
-            job.ended = Ended(outcome, usage.error_type(kind))
+            group.ended = Ended(outcome, usage.error_type(kind))
         if running:
             if outcome == "passed" and not running.requests:
                 running.gap = running.gap or "no_usage"
@@ -259,23 +263,23 @@ class Connection(plugin.Decoder):
     def _give_up_turn(self, thread: Thread) -> None:
         """Drop the thread's turn, if it has one, since that will never report its end."""
         turn, thread.turn = thread.turn, None
-        if turn and (job := self._jobs.get(turn.root)):
-            job.send.report(Unmetered("no_result"))
-            job.running.pop(thread.id, None)
+        if turn and (group := self._groups.get(turn.root)):
+            group.send.report(Unmetered("no_result"))
+            group.running.pop(thread.id, None)
 
-    def _item_started(self, job: Job, thread: Thread, item: Json) -> None:
+    def _item_started(self, group: TurnGroup, thread: Thread, item: Json) -> None:
         if item.get("type") == "contextCompaction" and thread.turn:
             thread.turn.compacting_from = thread.turn.requests
         elif item.get("type") == "enteredReviewMode":
-            job.has_subagents = True
+            group.has_subagents = True
         elif child_id := text(item.get("agentThreadId")):
             if item.get("kind") == "started":
-                job.add_subagent(thread, self._thread(child_id), text(item.get("model")))
-            elif item.get("kind") in ("completed", "interrupted") and job.awaits(child_id):
-                job.send.report(Unmetered("no_usage"))
-                del job.running[child_id]
+                group.add_subagent(thread, self._thread(child_id), text(item.get("model")))
+            elif item.get("kind") in ("completed", "interrupted") and group.awaits(child_id):
+                group.send.report(Unmetered("no_usage"))
+                del group.running[child_id]
 
-    def _item_completed(self, job: Job, thread: Thread, item: Json, at_ns: int) -> None:
+    def _item_completed(self, group: TurnGroup, thread: Thread, item: Json, at_ns: int) -> None:
         if (turn := thread.turn) and item.get("type") == "contextCompaction":
             if turn.compacting_from == turn.requests:  # the server did it, outside the totals
                 turn.gap = turn.gap or "no_usage"
@@ -284,4 +288,4 @@ class Connection(plugin.Decoder):
             turn.add(Tokens(web_searches=1), turn.model, at_ns)
         elif item.get("tool") == "spawnAgent":  # as models up to gpt-5.5 start a subagent
             for child_id in filter(None, map(text, items(item.get("receiverThreadIds")))):
-                job.add_subagent(thread, self._thread(child_id), text(item.get("model")))
+                group.add_subagent(thread, self._thread(child_id), text(item.get("model")))

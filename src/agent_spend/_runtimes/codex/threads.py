@@ -95,7 +95,7 @@ class Thread:
             turn.grow(growth, at_ns)
 
 
-class Job:
+class TurnGroup:
     """Meters a user's turn, with the turns of the subagents and reviewers that it leads to."""
 
     def __init__(self, host: Host, thread: Thread, send: OpenSend, log: LiveLog) -> None:

@@ -7,7 +7,12 @@ from agent_spend import plugin
 from agent_spend._runtimes.copilot.command import Command
 from agent_spend._runtimes.copilot.cost import GITHUB, NO_USAGE
 from agent_spend._runtimes.copilot.files import Files, holders
-from agent_spend._runtimes.copilot.messages import Event, Request, RequestIds, request_in
+from agent_spend._runtimes.copilot.messages import (
+    CopilotEvent,
+    CopilotUsage,
+    RequestIds,
+    request_in,
+)
 from agent_spend._runtimes.copilot.requests import Requests
 from agent_spend._runtimes.copilot.stream import NO_CREDITS, LiveSend
 from agent_spend.plugin import Ended, Exit, Host, Launch, OpenSend, Report, SendInfo, Turn
@@ -71,7 +76,7 @@ class PlainDecoder(_Decoder):
         await super().close(how)
 
     def take(self, reports: Sequence[Report]) -> None:
-        if any(isinstance(it, Request) and it.cost_source == "in_total" for it in reports):
+        if any(isinstance(it, CopilotUsage) and it.cost_source == "in_total" for it in reports):
             self.send.warn_cannot_stop(NO_CREDITS)
         super().take([it for it in reports if it != GITHUB])
 
@@ -111,8 +116,8 @@ class JsonDecoder(_Decoder):
         self._live = LiveSend(send)
         self._ids: set[str | None] = set()
         """Those that it printed up to its prompt. They include its run's or its turn's."""
-        self._printed: list[Request] = []
-        self._checkpoint: Event | None = None
+        self._printed: list[CopilotUsage] = []
+        self._checkpoint: CopilotEvent | None = None
         self._prompts = self._answered_at_checkpoint = self._first_printed_ns = 0
         self._result: Json | None = None
         self._skipped = self._files_are_short = False
@@ -121,7 +126,7 @@ class JsonDecoder(_Decoder):
         self._skipped = True
 
     def received(self, message: Json, at_ns: int) -> None:
-        event = Event.of(message)
+        event = CopilotEvent.of(message)
         self._first_printed_ns = self._first_printed_ns or event.at_ns
         if not self._prompts and len(self._ids) < _MAX_IDS:
             self._ids |= {event.message_id, text(message.get("parentId"))}
@@ -150,7 +155,7 @@ class JsonDecoder(_Decoder):
         """Take only the requests. The output shows better which calls were cut off."""
         self._files_are_short |= NO_USAGE in reports
         self.send.report(*(it for it in reports if isinstance(it, SendInfo) and it.billing))
-        requests = (it for it in reports if isinstance(it, Request))
+        requests = (it for it in reports if isinstance(it, CopilotUsage))
         self._live.add_all(it.outside_total() if self._own_key else it for it in requests)
 
     async def close(self, how: Exit) -> None:
@@ -198,7 +203,7 @@ class JsonDecoder(_Decoder):
         is_needed = not live.is_itemised
         live.add_total(self.host, checkpoint, baseline_is_current=False)
         if is_outdated:
-            live.add(Request())  # it stands for the later calls, whose usage is unknown
+            live.add(CopilotUsage())  # it stands for the later calls, whose usage is unknown
         return is_needed
 
     def _session_is_older(self, ended_ns: int) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from agent_spend._runtimes.copilot.messages import Event, Request
+from agent_spend._runtimes.copilot.messages import CopilotEvent, CopilotUsage
 from agent_spend.plugin import FREE, Ended, Report, SendInfo, Unmetered
 from agent_spend.plugin.tools import count, is_listed, quote
 
@@ -15,14 +15,14 @@ _ANY_SERVER = "openai"
 """Copilot names no seller. To the price list, this name means any server with OpenAI's API."""
 
 
-class Meter:
+class SendMeter:
     """Compares one send's model calls with its requests. Each agent makes one call at a time."""
 
     def __init__(self, report: Callable[[Report], None]) -> None:
         self.report = report
         self.ending = Ended("passed")
-        self.requests: dict[str | None, Request] = {}
-        self.uncredited: dict[str | None, Request] = {}
+        self.requests: dict[str | None, CopilotUsage] = {}
+        self.uncredited: dict[str | None, CopilotUsage] = {}
         """The requests without credits, which the next checkpoint may include."""
         self.answered = 0
         self._steps = 0
@@ -50,7 +50,7 @@ class Meter:
     def _is_incomplete(self) -> bool:
         return bool(self.missing_steps) or any(not it.tokens for it in self.uncredited.values())
 
-    def count_call(self, event: Event) -> None:
+    def count_call(self, event: CopilotEvent) -> None:
         """Follow an agent's call. Any event but the two that announce it can show its end first.
 
         CLI 1.0.80 has no `model.call_finished`, and no CLI prints `assistant.usage`.
@@ -71,7 +71,7 @@ class Meter:
             else:
                 self.answered += 1
 
-    def note_outcome(self, event: Event) -> None:
+    def note_outcome(self, event: CopilotEvent) -> None:
         """Take an event of the main agent, which can go on after an error."""
         outcome = self.ending.outcome
         if event.type == "abort":
@@ -82,7 +82,7 @@ class Meter:
         elif event.type in ("assistant.turn_start", "model.call_start") and outcome == "failed":
             self.ending = Ended("passed")
 
-    def add(self, request: Request) -> None:
+    def add(self, request: CopilotUsage) -> None:
         """Report a request. A second copy counts only if it says who charged for it."""
         key, known = request.request_id, self.requests.get(request.request_id)
         # The store's copy, which can come first, says neither of these.
@@ -90,14 +90,14 @@ class Meter:
             self.report(NO_USAGE)
         if request.own_key:  # credits say nothing, as they may be past the plan's allowance
             self.report(SendInfo(billing="api"))
-        if known is not None and (known.is_settled or not request.is_settled):
+        if known is not None and (known.has_final_cost or not request.has_final_cost):
             return
         if _may_have_another_seller(request):
             request = request.replace(provider=_ANY_SERVER)  # so its price is flagged as a guess
         self._steps += request.steps if known is None else 0
         self.requests[key] = request
         self._is_hosted |= request.cost is not None or request.own_key is False
-        if request.is_settled:
+        if request.has_final_cost:
             self.uncredited.pop(key, None)
             is_known = request.tokens or request.cost is not None
             self.report(request.replace(is_final=True) if is_known else NO_USAGE)
@@ -138,7 +138,7 @@ class Meter:
         self.uncredited = {}
 
 
-def _may_have_another_seller(request: Request) -> bool:
+def _may_have_another_seller(request: CopilotUsage) -> bool:
     """Say whether a request is for an open model, which may even run on the user's machine."""
     is_priced_by_us = request.cost is None and request.model and is_listed(request.model)
     return bool(is_priced_by_us) and quote(request, _ANY_SERVER).guessed

@@ -15,9 +15,14 @@ import msgspec
 
 from agent_spend import plugin
 from agent_spend._runtimes.copilot.command import home_of
-from agent_spend._runtimes.copilot.cost import AFTER_GAP, GITHUB, NO_USAGE, Meter
-from agent_spend._runtimes.copilot.messages import OPENINGS, SUBAGENT_ENDS, Event, Request
-from agent_spend._runtimes.copilot.requests import Requests, Totals
+from agent_spend._runtimes.copilot.cost import AFTER_GAP, GITHUB, NO_USAGE, SendMeter
+from agent_spend._runtimes.copilot.messages import (
+    OPENINGS,
+    SUBAGENT_ENDS,
+    CopilotEvent,
+    CopilotUsage,
+)
+from agent_spend._runtimes.copilot.requests import EarlierTotals, Requests
 from agent_spend.plugin import Ended, FileEvent, InTurn, Outcome, Prompt, Report, SendInfo
 from agent_spend.plugin.tools import Json, Tail, decode, has_changed, is_alive, obj, text
 
@@ -36,7 +41,7 @@ _AS_CALL = {
 }
 
 
-class _Turn(Meter):
+class _Turn(SendMeter):
     """Follows the steps of one turn's agents. None stands for the main agent."""
 
     def __init__(self, prompt: Prompt, found: list[FileEvent]) -> None:
@@ -49,7 +54,7 @@ class _Turn(Meter):
         self.in_step = self.on_autopilot = False
         self.model: str | None = None
 
-    def see(self, event: Event) -> None:
+    def see(self, event: CopilotEvent) -> None:
         kind, agent = event.type, event.agent
         if kind in _AS_CALL:
             self.count_call(event._replace(type=_AS_CALL[kind]))
@@ -72,7 +77,7 @@ class _Turn(Meter):
         if not self.working or kind.startswith("assistant."):
             self.last_ns = max(self.last_ns, event.at_ns)
 
-    def _see_main_agent(self, event: Event) -> None:
+    def _see_main_agent(self, event: CopilotEvent) -> None:
         self.note_outcome(event)
         if event.type in (_STEP, "assistant.turn_end"):
             self.in_step = event.type == _STEP
@@ -105,7 +110,7 @@ class Parser(plugin.Parser):
 
     def read(self, paths: Sequence[Path]) -> list[FileEvent]:
         has_exited = not holders(self._folder)
-        for event in map(Event.of, self._tail.read(*_MARKERS)):
+        for event in map(CopilotEvent.of, self._tail.read(*_MARKERS)):
             at_ns = event.at_ns or self._now_ns
             if at_ns < self._copied_until_ns:  # a fork's first line is newer than what it copied
                 self._requests.totals.forget()
@@ -128,13 +133,13 @@ class Parser(plugin.Parser):
         return self._at_last_exit
 
     def restore(self, state: str) -> None:
-        if saved := decode(state, tuple[int, str, Totals]):
+        if saved := decode(state, tuple[int, str, EarlierTotals]):
             offset, exit_id, totals = saved
             line = next(Tail(self._tail.path, offset, whole=True).read(*_MARKERS), {})
             if line.get("type") == "session.resume" and line.get("parentId") == exit_id:
                 self._tail.offset, self._requests.totals, self._at_last_exit = offset, totals, state
 
-    def _see(self, event: Event) -> None:
+    def _see(self, event: CopilotEvent) -> None:
         if event.agent is None:
             self._see_session(event)
         elif event.agent in self._aborted and event.type in (_STEP, *SUBAGENT_ENDS):
@@ -161,7 +166,7 @@ class Parser(plugin.Parser):
             if not (turn.missing_steps or turn.uncredited):
                 self._end(turn)
 
-    def _see_session(self, event: Event) -> None:
+    def _see_session(self, event: CopilotEvent) -> None:
         kind, data = event.type, event.data
         if kind in OPENINGS and event.id != self._requests.run_id:
             self._start_run(event)
@@ -185,7 +190,7 @@ class Parser(plugin.Parser):
             if not (joins or data.get("source")):
                 self._start_turn(event)
 
-    def _start_run(self, event: Event) -> None:
+    def _start_run(self, event: CopilotEvent) -> None:
         is_new = event.type == "session.start"
         if self._open:  # its process was killed, perhaps with lines in its buffer
             self._add_stored(event.at_ns - 1)
@@ -200,7 +205,7 @@ class Parser(plugin.Parser):
         self._requests.start_run(event.id or str(event.at_ns), event.at_ns, is_new=is_new)
         self._copied_until_ns, self._has_gap = event.at_ns if is_new else 0, False
 
-    def _start_turn(self, event: Event) -> None:
+    def _start_turn(self, event: CopilotEvent) -> None:
         if before := self._turn_of.get(None):
             if before.working and not (None in before.with_steps or before.requests):
                 return  # several messages were sent as one
@@ -212,7 +217,7 @@ class Parser(plugin.Parser):
         turn.working.add(None)
         turn.on_autopilot = event.data.get("agentMode") == "autopilot"
 
-    def _end_run(self, event: Event) -> None:
+    def _end_run(self, event: CopilotEvent) -> None:
         has_records = self._requests.has_records
         if not has_records:
             self._add_stored(event.at_ns)
@@ -230,7 +235,7 @@ class Parser(plugin.Parser):
         state = self._tail.offset, event.id, self._requests.totals
         self._at_last_exit = json.dumps(msgspec.to_builtins(state))
 
-    def _add_credits(self, event: Event) -> bool:
+    def _add_credits(self, event: CopilotEvent) -> bool:
         """Add what only the session's total shows, and return whether there was any."""
         last = self._open[-1] if self._open else None
         for turn in self._open if event.is_subtotal else ():
@@ -243,7 +248,7 @@ class Parser(plugin.Parser):
             self._add(turn, request.replace(is_subtotal=event.is_subtotal and bool(steps)))
         return bool(found)
 
-    def _owner_of_total(self, event: Event) -> _Turn:
+    def _owner_of_total(self, event: CopilotEvent) -> _Turn:
         """Choose a total's turn. After a gap, nothing shows which ended turns it belongs to."""
         if self._has_gap or not self._open:
             self._has_gap = False
@@ -256,7 +261,7 @@ class Parser(plugin.Parser):
             if (turn := self._owner(request.agent)) and turn.started_ns <= request.at_ns:
                 self._add(turn, request)
 
-    def _add(self, turn: _Turn, request: Request) -> None:
+    def _add(self, turn: _Turn, request: CopilotUsage) -> None:
         turn.add(request.with_name(self._names.get(request.agent)))
         turn.last_ns = max(turn.last_ns, request.at_ns)
 
@@ -266,7 +271,7 @@ class Parser(plugin.Parser):
     def _finished(self) -> list[_Turn]:
         return [turn for turn in self._open if not turn.working]
 
-    def _begin(self, event: Event, *, unprompted: bool) -> _Turn:
+    def _begin(self, event: CopilotEvent, *, unprompted: bool) -> _Turn:
         prompt = Prompt(
             f"{self._requests.run_id}/{event.message_id or event.at_ns}",
             event.at_ns,

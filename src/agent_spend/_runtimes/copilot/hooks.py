@@ -128,7 +128,7 @@ class _Call:
         else:
             channel.post(channel.decoder.refused, turn, type(error).__name__)
         if isinstance(error, Exception | None):
-            await channel.settled()
+            await channel.wait_async()
             if turn.send.refusal is not None and turn.send.ended:
                 raise turn.send.refusal from None
 

@@ -13,7 +13,7 @@ SUBAGENT_ENDS = ("subagent.completed", "subagent.failed")
 TOKEN_FIELDS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
 
 
-class Event(NamedTuple):
+class CopilotEvent(NamedTuple):
     """Holds one line of the output or of the journal, or one event of the SDK."""
 
     type: str
@@ -24,7 +24,7 @@ class Event(NamedTuple):
     at_ns: int
 
     @classmethod
-    def of(cls, line: Json) -> "Event":
+    def of(cls, line: Json) -> "CopilotEvent":
         kind, at_ns = text(line.get("type")) or "", time_ns(line.get("timestamp"))
         ids = text(line.get("id")), text(line.get("agentId"))
         return cls(kind, obj(line.get("data")), *ids, at_ns)
@@ -59,7 +59,7 @@ class Event(NamedTuple):
         return self.total is not None and self.snapshot.get("aiCreditsStatus") == "partial"
 
 
-class Request(Usage, frozen=True, kw_only=True):
+class CopilotUsage(Usage, frozen=True, kw_only=True):
     """Holds a request whose cost is GitHub's credits. An event's `cost` is only a multiplier."""
 
     steps: int = 1
@@ -71,15 +71,15 @@ class Request(Usage, frozen=True, kw_only=True):
     """The subagent's id. Only `subagent.started` has its name."""
 
     @property
-    def is_settled(self) -> bool:
+    def has_final_cost(self) -> bool:
         """Whether no checkpoint can change what it cost."""
         return self.cost_usd is not None or not self.in_session_total
 
-    def outside_total(self) -> "Request":
+    def outside_total(self) -> "CopilotUsage":
         """Mark a request as not GitHub's, unless it has credits after all."""
         return self.replace(in_session_total=self.cost_usd is not None)
 
-    def with_name(self, subagent: str | None) -> "Request":
+    def with_name(self, subagent: str | None) -> "CopilotUsage":
         return self.replace(subagent=subagent or "subagent") if self.agent else self
 
 
@@ -94,7 +94,7 @@ class RequestIds:
         self._run_id = run_id
         self._alike = Counter[tuple[int, int]]()
 
-    def assign(self, request: Request) -> Request:
+    def assign(self, request: CopilotUsage) -> CopilotUsage:
         """Give a request its id. Those with equal counts are numbered, in whatever order."""
         counts = request.input_tokens or 0, request.output_tokens or 0
         self._alike[counts] += 1
@@ -117,7 +117,7 @@ def tokens_of(*given: object) -> Tokens | None:
     return Tokens(*counts) if len(counts) == len(values) and any(counts) else None
 
 
-def request_in(event: Event) -> Request | None:
+def request_in(event: CopilotEvent) -> CopilotUsage | None:
     data = event.data
     if event.type == "assistant.usage":
         return _request(event, data)
@@ -131,7 +131,7 @@ def request_in(event: Event) -> Request | None:
     return None
 
 
-def side_question_in(event: Event) -> Request | None:
+def side_question_in(event: CopilotEvent) -> CopilotUsage | None:
     """Read the only trace of `/ask`. The other events of its type have an initiator."""
     data = event.data
     call, used = obj(data.get("modelCall")), obj(data.get("responseUsage"))
@@ -144,10 +144,10 @@ def side_question_in(event: Event) -> Request | None:
     return _request(event, data).replace(tokens=tokens, model=text(call.get("model")), steps=0)
 
 
-def _request(event: Event, used: Json) -> Request:
+def _request(event: CopilotEvent, used: Json) -> CopilotUsage:
     status, own_key = used.get("aiCreditsStatus"), used.get("isByok")
     cost = credits_of(obj(used.get("copilotUsage")).get("totalNanoAiu"), status)
-    return Request.of(
+    return CopilotUsage.of(
         tokens_of(*map(used.get, TOKEN_FIELDS)),
         cost,
         model=text(used.get("model")),

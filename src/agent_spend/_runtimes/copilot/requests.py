@@ -13,7 +13,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from agent_spend._runtimes.copilot import messages
-from agent_spend._runtimes.copilot.messages import Event, Request, RequestIds, credits_of, tokens_of
+from agent_spend._runtimes.copilot.messages import (
+    CopilotEvent,
+    CopilotUsage,
+    RequestIds,
+    credits_of,
+    tokens_of,
+)
 from agent_spend.plugin import Tokens
 from agent_spend.plugin.tools import (
     ROUNDING,
@@ -35,7 +41,7 @@ _QUERY = """
 """
 
 
-class Totals(Struct):
+class EarlierTotals(Struct):
     """Holds what a run needs from those before it. None means that it may not cover them all."""
 
     sums: Json | None = None
@@ -55,11 +61,11 @@ class Requests:
 
     def __init__(self, home: Path, session_id: str) -> None:
         self._store, self._session_id = home / "session-store.db", session_id
-        self._rows: deque[Request] = deque()
+        self._rows: deque[CopilotUsage] = deque()
         self._last_row = 0
-        self.totals = Totals()
-        self._since_total: dict[str | None, Request] = {}
-        self._since_sums: dict[str | None, Request] = {}
+        self.totals = EarlierTotals()
+        self._since_total: dict[str | None, CopilotUsage] = {}
+        self._since_sums: dict[str | None, CopilotUsage] = {}
         self.start_run(session_id, 0, is_new=False)
 
     def start_run(self, run_id: str, began_ns: int, *, is_new: bool) -> None:
@@ -72,7 +78,7 @@ class Requests:
         self._recorded, self._stored, self._asked = (RequestIds(run_id) for _ in range(3))
         self._since_sums, self._since_total = {}, {}
 
-    def in_journal(self, event: Event) -> Request | None:
+    def in_journal(self, event: CopilotEvent) -> CopilotUsage | None:
         if request := messages.request_in(event):
             request = self._recorded.assign(request)
         elif request := messages.side_question_in(event):
@@ -86,7 +92,7 @@ class Requests:
             request = request.replace(own_key=True)
         return self._note(request)
 
-    def in_store(self, until_ns: int) -> Iterator[Request]:
+    def in_store(self, until_ns: int) -> Iterator[CopilotUsage]:
         """Yield the rows that the journal lacks. A store that cannot be read has none."""
         if not self._rows or self._rows[-1].at_ns <= until_ns:
             with suppress(OSError):
@@ -99,7 +105,7 @@ class Requests:
                 if row.steps and row.request_id not in self._since_sums:
                     yield self._note(row)
 
-    def in_sums(self, shutdown: Event) -> list[Request]:
+    def in_sums(self, shutdown: CopilotEvent) -> list[CopilotUsage]:
         """Return, by model, what the sums at an exit have grown by beyond the known requests."""
         before, sums = self.totals.sums, obj(shutdown.data.get("modelMetrics"))
         self.totals.sums, listed, self._since_sums = sums, list(self._since_sums.values()), {}
@@ -110,7 +116,7 @@ class Requests:
             known = [it for it in listed if it.model == model]
             steps, tokens, cost = _growth(obj(before.get(model)), obj(metrics), known)
             key = request_key("copilot", self.run_id, "sums", text(model))
-            request = Request.of(tokens, cost, request_id=key, model=text(model), steps=steps)
+            request = CopilotUsage.of(tokens, cost, request_id=key, model=text(model), steps=steps)
             if steps > 0:
                 found.append(request.replace(at_ns=shutdown.at_ns, is_sum=steps > 1))
         if not self.has_records:
@@ -118,8 +124,8 @@ class Requests:
         return found
 
     def in_total(
-        self, event: Event, uncredited: Container[str | None], steps: int, model: str | None
-    ) -> list[Request]:
+        self, event: CopilotEvent, uncredited: Container[str | None], steps: int, model: str | None
+    ) -> list[CopilotUsage]:
         """Share out the credits that a total has grown by beyond those of the known requests.
 
         They go to the `uncredited` requests, or else to the `steps` that have no request.
@@ -136,16 +142,16 @@ class Requests:
         weights = Counter[str | None]()
         for request in () if steps else known:
             weights[request.model] += request.cost or 1
-        found: dict[str | None, Request] = {}
+        found: dict[str | None, CopilotUsage] = {}
         for name, share in split(rest, weights or {model: 1}).items():
             key = request_key("copilot", self.run_id, "credits", total, name)
-            found[key] = Request.of(
+            found[key] = CopilotUsage.of(
                 None, share, request_id=key, model=name, at_ns=event.at_ns, steps=steps
             )
         self._since_sums |= found
         return list(found.values())
 
-    def _note(self, request: Request) -> Request:
+    def _note(self, request: CopilotUsage) -> CopilotUsage:
         if not self.totals.is_latest_included:
             request = request.outside_total()
         self._since_sums[request.request_id] = self._since_total[request.request_id] = request
@@ -156,8 +162,8 @@ class Requests:
         return list(map(dict, database.execute(_QUERY, (self._session_id, self._last_row))))
 
 
-def _request(row: Json) -> Request:
-    return Request.of(
+def _request(row: Json) -> CopilotUsage:
+    return CopilotUsage.of(
         tokens_of(*map(row.get, _TOKEN_COLUMNS)),
         credits_of(row.get("total_nano_aiu")),
         model=text(row.get("model")),
@@ -167,7 +173,9 @@ def _request(row: Json) -> Request:
     )
 
 
-def _growth(old: Json, new: Json, known: list[Request]) -> tuple[int, Tokens | None, int | None]:
+def _growth(
+    old: Json, new: Json, known: list[CopilotUsage]
+) -> tuple[int, Tokens | None, int | None]:
     """Return the steps, tokens and credits that a model's sums have beyond the known requests.
 
     The sums leave out a compaction's tokens, but their credits may include it.
@@ -181,6 +189,6 @@ def _growth(old: Json, new: Json, known: list[Request]) -> tuple[int, Tokens | N
     used = used.minus(Tokens.sum(it.tokens for it in known if it.steps))
     before, after = (credits_of(sums.get("totalNanoAiu")) or 0 for sums in (old, new))
     cost = after - before - sum(it.cost or 0 for it in known)
-    is_exact = cost > 0 and all(it.is_settled for it in known)
+    is_exact = cost > 0 and all(it.has_final_cost for it in known)
     steps = grown("requests", "count") - sum(it.steps for it in known)
     return steps, tokens_of(*used[:4]), cost if is_exact else None

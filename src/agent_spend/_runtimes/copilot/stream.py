@@ -12,8 +12,13 @@ from typing import Any
 from agent_spend import plugin
 from agent_spend._runtimes.copilot import messages
 from agent_spend._runtimes.copilot.command import home_of
-from agent_spend._runtimes.copilot.cost import AFTER_GAP, NO_USAGE, Meter
-from agent_spend._runtimes.copilot.messages import OPENINGS, SUBAGENT_ENDS, Event, Request
+from agent_spend._runtimes.copilot.cost import AFTER_GAP, NO_USAGE, SendMeter
+from agent_spend._runtimes.copilot.messages import (
+    OPENINGS,
+    SUBAGENT_ENDS,
+    CopilotEvent,
+    CopilotUsage,
+)
 from agent_spend.plugin import Ended, Exit, Host, OpenSend, SendInfo, Unmetered, Usage
 from agent_spend.plugin.tools import Json, Recent, obj, text
 
@@ -31,7 +36,7 @@ EVENTS = _WORK | {
 }  # fmt: skip
 
 
-class LiveSend(Meter):
+class LiveSend(SendMeter):
     """Meters one send from its live events, which are alike in the SDK and in JSON output."""
 
     def __init__(self, send: OpenSend) -> None:
@@ -43,7 +48,7 @@ class LiveSend(Meter):
         """Whether each call has a request whose cost is final."""
         return bool(self.requests) and not self.uncredited and not self.missing_steps
 
-    def see(self, event: Event) -> None:
+    def see(self, event: CopilotEvent) -> None:
         if event.type in _CALLS:
             self.count_call(event)
         if event.agent is None:
@@ -51,13 +56,13 @@ class LiveSend(Meter):
             if event.type == "model.call_start" and not self.send.info.model:
                 self.report(SendInfo(model=text(event.data.get("model"))))
 
-    def add_all(self, requests: Iterable[Request]) -> None:
+    def add_all(self, requests: Iterable[CopilotUsage]) -> None:
         for request in requests:
             self.add(request)
         if self.awaits_credits:
             self.send.warn_cannot_stop(NO_CREDITS)
 
-    def add_total(self, host: Host, checkpoint: Event, *, baseline_is_current: bool) -> None:
+    def add_total(self, host: Host, checkpoint: CopilotEvent, *, baseline_is_current: bool) -> None:
         """Let the growth of the session's total, over the ledger's baseline, replace the requests.
 
         That baseline is stale if the session was used without us. So until it is known to be
@@ -189,7 +194,7 @@ class SessionDecoder(plugin.Decoder):
 
     def event(self, message: Json, workspace: object, at_ns: int) -> None:
         """Take an event. `workspace` is the folder `session-state/ID`, if the runtime has said."""
-        kind, data, _, agent, self._event_ns = event = Event.of(message)
+        kind, data, _, agent, self._event_ns = event = CopilotEvent.of(message)
         self._seen_ns = at_ns
         if kind in ("user.message", "session.compaction_start") and isinstance(workspace, str):
             self._home = Path(workspace).parent.parent
@@ -213,7 +218,7 @@ class SessionDecoder(plugin.Decoder):
                     self._end(owner)
         self._seen_ns = 0
 
-    def _see_session(self, event: Event) -> None:
+    def _see_session(self, event: CopilotEvent) -> None:
         kind, data = event.type, event.data
         if kind in OPENINGS:
             self._is_new = self._baseline_is_current = kind == "session.start"
@@ -231,7 +236,7 @@ class SessionDecoder(plugin.Decoder):
         elif kind == "abort":
             self._steps += 1
 
-    def _see_main_agent(self, event: Event, turn: SdkSend) -> None:
+    def _see_main_agent(self, event: CopilotEvent, turn: SdkSend) -> None:
         turn.see(event)
         if event.type == "assistant.idle":
             turn.is_working = False
@@ -273,7 +278,7 @@ class SessionDecoder(plugin.Decoder):
         first = possible[0] if possible and not data.get("source") else None
         return next((turn for turn in possible if turn.text_hashes[0] == wanted), first)
 
-    def _see_work(self, event: Event, turn: SdkSend | None) -> None:
+    def _see_work(self, event: CopilotEvent, turn: SdkSend | None) -> None:
         kind, request = event.type, messages.request_in(event)
         starts = kind in ("model.call_start", "session.compaction_start")
         if request is None and (event.agent in self._aborted or not (turn or starts)):

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from agent_spend._runtimes.opencode import database, server
 from agent_spend._runtimes.opencode.history import CLOCK_SLACK, History
 from agent_spend._runtimes.opencode.messages import NS_PER_MS, Step, ended_by, read_message_1
-from agent_spend._runtimes.opencode.progress import Progress, report_steps, report_total
+from agent_spend._runtimes.opencode.progress import RecordedSteps, report_steps, report_total
 from agent_spend._runtimes.opencode.server import Server
 from agent_spend.plugin import (
     FREE,
@@ -89,7 +89,7 @@ class CallMeter(SessionMeter):
         """Take a new send. Without its server, only the database is read."""
         if not self._calls:
             self._started = send.started.started_ns // NS_PER_MS
-            self._progress = Progress.load(self._host, send)
+            self._progress = RecordedSteps.load(self._host, send)
             self._running: _Running | None = None
         self._calls[send] = remote
         send.report(SendInfo(covered_later=False))
@@ -210,7 +210,7 @@ class CallMeter(SessionMeter):
         polled = self._running.history.steps(self._running.since) if self._running else []
         progress = progress.after([*polled, *finished])
         owes = goes_on or not (history.is_whole or finished)
-        self._progress = progress.owing(since) if owes else Progress(progress.recorded)
+        self._progress = progress.owing(since) if owes else RecordedSteps(progress.recorded)
         self._left_by = send if owes else None
         own = [step for step in steps if step.session_id == self._session_id]
         if (last := reply or (own and own[-1])) and ended.outcome == "passed":

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from agent_spend._runtimes.opencode import messages
 from agent_spend._runtimes.opencode.history import History
-from agent_spend._runtimes.opencode.messages import STEP_TYPES_2, Request, Step, millis
+from agent_spend._runtimes.opencode.messages import STEP_TYPES_2, Step, StepUsage, millis
 from agent_spend.plugin import home_folder
 from agent_spend.plugin.tools import parse, read_sqlite, text, usd, warn_once
 
@@ -167,7 +167,7 @@ class Database:
         for row in self._ask(_MESSAGES_2, (session_id, since)):
             yield messages.read_message_2(session_id, row, since)
 
-    def _counted(self, session_id: str) -> tuple[Request, int] | None:
+    def _counted(self, session_id: str) -> tuple[StepUsage, int] | None:
         """Return None if the totals may hold steps whose rows are gone: an undo lowers no total."""
         if (totals := self._ask(_TOTALS_2, (session_id,)).fetchone()) is None:
             return None
@@ -177,7 +177,7 @@ class Database:
             after_step = before in STEP_TYPES_2
             if (after_step and kind == "user") or not (after_step or follows):
                 return None
-        return Request.of(*totals), sum(kind in STEP_TYPES_2 for kind, _ in rows)
+        return StepUsage.of(*totals), sum(kind in STEP_TYPES_2 for kind, _ in rows)
 
 
 def paths(env: Env) -> list[Path]:

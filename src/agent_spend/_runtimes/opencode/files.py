@@ -8,9 +8,9 @@ from pathlib import Path
 
 from agent_spend import plugin
 from agent_spend._runtimes.opencode import database
-from agent_spend._runtimes.opencode.history import History, Turn
+from agent_spend._runtimes.opencode.history import History, StoredTurn
 from agent_spend._runtimes.opencode.messages import NS_PER_MS, Message
-from agent_spend._runtimes.opencode.progress import Progress
+from agent_spend._runtimes.opencode.progress import RecordedSteps
 from agent_spend.plugin import (
     FREE,
     FileEvent,
@@ -63,7 +63,7 @@ class _Files(plugin.SessionFiles):
         """Recover a live send, and say how far that has recorded its session."""
         if (options := location.options) is None:
             return super().recover(location)
-        since, progress = options["since"], Progress(*options["progress"])
+        since, progress = options["since"], RecordedSteps(*options["progress"])
         _update(self.roots[0], [history := History(location.group, since)])
         prompts = history.prompt_times
         own = options["prompted"] or next((t for t in prompts if t <= since + _STORED_WITHIN), 0)
@@ -134,7 +134,7 @@ class _Session:
             yield from (InTurn(first.id, it) for it in self._reports(turn, turn is turns[0]))
         self._move_on([it for it in turns if it.ended], [it for it in turns if not it.ended])
 
-    def _reports(self, turn: Turn, is_first: bool) -> Iterator[Report]:
+    def _reports(self, turn: StoredTurn, is_first: bool) -> Iterator[Report]:
         ended = turn.ended
         yield SendInfo(covered_later=False)
         yield next((step.info for step in turn.steps if step.model), SendInfo())
@@ -149,7 +149,7 @@ class _Session:
         if ended:
             yield ended
 
-    def _move_on(self, ended: list[Turn], still_open: list[Turn]) -> None:
+    def _move_on(self, ended: list[StoredTurn], still_open: list[StoredTurn]) -> None:
         """Forget the ended turns. Read on from their last step, as a row can be written late."""
         history = self.history
         last = max([history.since, *(step.created for turn in ended for step in turn.steps)])

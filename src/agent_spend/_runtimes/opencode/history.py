@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
 
-from agent_spend._runtimes.opencode.messages import NS_PER_MS, Message, Request, Step, ended_by
+from agent_spend._runtimes.opencode.messages import NS_PER_MS, Message, Step, StepUsage, ended_by
 from agent_spend.plugin import Ended, Tokens
 
 CLOCK_SLACK = 3000
@@ -38,7 +38,7 @@ class History:
     """A fork's older steps are copies under new ids, so nothing from before this time counts."""
     total: int | None = None
     """OpenCode's own total, without subagents. OpenCode 1's includes copies, and can fall."""
-    counted: tuple[Request, int] | None = None
+    counted: tuple[StepUsage, int] | None = None
     """OpenCode 2's totals for the session, and the number of its own steps in them."""
     directory: str | None = None
     is_served: bool = False
@@ -107,7 +107,7 @@ class History:
 
         It has no message and names no model. It is what OpenCode 2 has counted beyond the steps.
         """
-        (cost, tokens), steps = self.counted or (Request(None, None), 0)
+        (cost, tokens), steps = self.counted or (StepUsage(None, None), 0)
         own = self.own_steps()
         if len(own) != steps or not own or own[0].created < since:
             return []
@@ -121,10 +121,10 @@ class History:
             return []
         # With no price beyond rounding, it was no model of the catalogue, so the session's own.
         priced, at = cost > len(own), own[0].created
-        model, requests = "unknown" if priced else own[0].model, [Request(cost * priced, tokens)]
+        model, requests = "unknown" if priced else own[0].model, [StepUsage(cost * priced, tokens)]
         return [Step("title", self.session_id, at, at, model, requests=requests, is_sum=True)]
 
-    def turns(self, busy_until: float) -> list["Turn"]:
+    def turns(self, busy_until: float) -> list["StoredTurn"]:
         """Split the messages into turns. The main session was busy with earlier ones until then.
 
         A subagent's work joins the turn that started it, unless a person prompted the subagent.
@@ -143,14 +143,14 @@ class History:
 
 
 @dataclass(eq=False)
-class Turn:
+class StoredTurn:
     """Holds what was done for one prompt, or else from one step on."""
 
     first: Message
     created: int
     messages: list[Message] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    subagents: list["Turn"] = field(default_factory=list)
+    subagents: list["StoredTurn"] = field(default_factory=list)
     detaches: bool = False
     """It started a subagent in the background, which may run for longer than its own agent."""
     stopped: Ended | None = None
@@ -171,18 +171,18 @@ class Turn:
         ends = (turn.stopped.at_ns for turn in (self, *self.subagents) if turn.stopped)
         return self.stopped._replace(at_ns=max(ends))
 
-    def may_have_started(self, other: "Turn") -> bool:
+    def may_have_started(self, other: "StoredTurn") -> bool:
         awaits_one = self.detaches and not (self.subagents or self.ended)
         return self.created <= other.created and (other.created <= self.until or awaits_one)
 
-    def add_subagent(self, other: "Turn") -> None:
+    def add_subagent(self, other: "StoredTurn") -> None:
         self.subagents.append(other)
         self.messages += other.messages
         self.steps += other.steps
         self.detaches |= other.detaches
 
 
-def _split(messages: Iterable[Message]) -> list[Turn]:
+def _split(messages: Iterable[Message]) -> list[StoredTurn]:
     """Give each message of one session to the latest prompt, or start a turn that has none."""
     turns, turn, compacting = [], None, False
     for message in messages:
@@ -190,7 +190,7 @@ def _split(messages: Iterable[Message]) -> list[Turn]:
             compacting = message.kind == "automatic"
         is_work = isinstance(message, Step) and message.has_begun
         if message.kind == "prompt" or (is_work and turn is None):
-            turns.append(turn := Turn(message, message.created))
+            turns.append(turn := StoredTurn(message, message.created))
         if turn is None:
             continue
         turn.messages.append(message)
@@ -208,7 +208,7 @@ def _split(messages: Iterable[Message]) -> list[Turn]:
     return turns
 
 
-def _merge(turns: list[Turn], busy_until: float) -> list[Turn]:
+def _merge(turns: list[StoredTurn], busy_until: float) -> list[StoredTurn]:
     """End each turn that OpenCode left for a later one: it merged their prompts, or it died.
 
     The prompts that are still waiting are left out.

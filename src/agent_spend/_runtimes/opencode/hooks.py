@@ -138,7 +138,7 @@ async def _meter_async(call: _Call, request: Callable[[], Awaitable[object]]) ->
             call.result = await request()
     finally:
         if not call.is_cancelled:
-            await call.channel.settled()
+            await call.channel.wait_async()
             if send.refusal is not None:
                 if (response := _response(call.result)) is not None:
                     await response.aclose()

@@ -37,14 +37,14 @@ _FAST_TIERS = {"openai": "priority", "anthropic": "fast"}
 _THEIR_LONG_INPUT, _LONG_INPUT = 200_000, 272_000
 
 
-class Request(NamedTuple):
+class StepUsage(NamedTuple):
     """One model request that ran to its end. None stands for a malformed value."""
 
     cost: int | None
     tokens: Tokens | None
 
     @classmethod
-    def of(cls, cost: object, *counts: object) -> "Request":
+    def of(cls, cost: object, *counts: object) -> "StepUsage":
         """Check a cost and OpenCode's five counts, which do not overlap."""
         if None in map(count, counts):
             return cls(usd(cost), None)
@@ -52,7 +52,7 @@ class Request(NamedTuple):
         return cls(usd(cost), Tokens(fresh + read + written, output + reasoning, read, written))
 
     @classmethod
-    def read(cls, holder: Json) -> "Request":
+    def read(cls, holder: Json) -> "StepUsage":
         tokens = obj(holder.get("tokens"))
         cached = map(obj(tokens.get("cache")).get, ("read", "write"))
         uncached = map(tokens.get, ("input", "output", "reasoning"))
@@ -77,7 +77,7 @@ class Step:
     subagent: str | None = None
     starts: int = 0
     """How many requests began."""
-    requests: list[Request] = field(default_factory=list)
+    requests: list[StepUsage] = field(default_factory=list)
     detaches: bool = False
     """It started a subagent in the background, which may run for longer than the turn."""
     stored: bool = True
@@ -121,7 +121,7 @@ class Step:
         if part.get("type") == "step-start":
             self.starts += 1
         elif part.get("type") == "step-finish":
-            self.requests.append(Request.read(part))
+            self.requests.append(StepUsage.read(part))
         elif state.get("error") in _DECLINED:
             self.is_last = True
         elif part.get("tool") == "task":
@@ -246,7 +246,7 @@ def read_message_1(session_id: str, message: Json) -> Message | None:
     step.is_summary = info.get("summary") is True
     for part in parts:
         step.add_part(part)
-    if not step.requests and (summed := Request.read(info)) != (0, Tokens()):
+    if not step.requests and (summed := StepUsage.read(info)) != (0, Tokens()):
         step.requests.append(summed)
     return step
 
@@ -276,7 +276,7 @@ def read_message_2(session_id: str, row: Sequence[Any], start: int) -> Message |
     step.model, step.provider = text(model.get("id")), text(model.get("providerID"))
     step.tier = text(obj(data.get("native")).get("serviceTier"))
     step.starts = int(error is None or "streamed" in obj(data.get("time")))  # else refused
-    step.requests = [Request.read(data)] if has_usage else []
+    step.requests = [StepUsage.read(data)] if has_usage else []
     calls = (it for it in map(obj, items(data.get("content"))) if it.get("name") == "subagent")
     results = (obj(obj(call.get("state")).get("metadata")) for call in calls)
     step.detaches = any(result.get("status") == "running" for result in results)

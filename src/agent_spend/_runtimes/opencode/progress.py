@@ -13,7 +13,7 @@ from agent_spend._runtimes.opencode.messages import Step
 from agent_spend.plugin import Ended, Host, Location, OpenSend, SendInfo, SessionTotal
 
 
-class Progress(NamedTuple):
+class RecordedSteps(NamedTuple):
     """Says how far a session's steps are recorded. The ledger keeps it between sends."""
 
     recorded: int = 0
@@ -39,9 +39,9 @@ class Progress(NamedTuple):
         options = {"since": since, "prompted": prompted, "progress": list(self)}
         return SendInfo(location=Location(where, session_id, 0, runtime=NAME, options=options))
 
-    def checked(self, now: int) -> "Progress":
+    def checked(self, now: int) -> "RecordedSteps":
         """Drop a time in the future: the clock was set back, and it would hide new steps."""
-        return self if self.recorded <= now + CLOCK_SLACK else Progress()
+        return self if self.recorded <= now + CLOCK_SLACK else RecordedSteps()
 
     def due(self, steps: Iterable[Step]) -> list[Step]:
         return [s for s in steps if s.completed is None or s.completed > self.recorded]

@@ -22,7 +22,7 @@ from agent_spend._runtimes.opencode.messages import (
     is_answer,
     millis,
 )
-from agent_spend._runtimes.opencode.progress import Progress, report_steps, report_total
+from agent_spend._runtimes.opencode.progress import RecordedSteps, report_steps, report_total
 from agent_spend.plugin import (
     Ended,
     Exit,
@@ -71,7 +71,7 @@ class RunDecoder(LineDecoder):
         self._session_id: str | None = None
         self._hides_steps = launch.has("--standalone", "--server")
         """It is OpenCode 2, which does not print a compaction."""
-        self._progress, self._polled = Progress(), History("")
+        self._progress, self._polled = RecordedSteps(), History("")
         self._printed: dict[str, Step] = {}
         self._fresh: dict[str, Step] = {}
         """The steps that were printed since the last poll."""
@@ -156,7 +156,7 @@ class RunDecoder(LineDecoder):
         self._polled = History(session_id, self._started)
         send.report(SendInfo(session_id))
         now = max(self._started, self._last_line)
-        progress = self._progress = Progress.load(self._host, send).checked(now)
+        progress = self._progress = RecordedSteps.load(self._host, send).checked(now)
         if self._launch.has("--attach"):
             progress = progress.owing(self._started)
         send.report(progress.location(self._launch.env, session_id, self._started, prompted))
@@ -238,7 +238,7 @@ class RunDecoder(LineDecoder):
         served = self._launch.has("--attach") or history.is_served
         if goes_on := served and (stopped or any(step.detaches for step in steps)):
             send.report(Unmetered("no_result"))
-        send.report(Progress(recorded, since if goes_on else 0).info)
+        send.report(RecordedSteps(recorded, since if goes_on else 0).info)
 
     def _why_incomplete(self, history: History, *, stopped: bool) -> Reason | None:
         if stopped and not (self._answered and history.is_whole):

@@ -157,7 +157,7 @@ def has_unread(store: Store, env: Mapping[str, str]) -> bool:
     read_ns = max((it.row.ended_ns for it in sends if is_watched(it.send_id)), default=0)
     under_way = [it.row for it in sends if not is_watched(it.send_id)]
     for _, source in registry.session_files(env):
-        kept = store.places(ledger_name(store, source))
+        kept = store.checkpoints(ledger_name(store, source))
         files = FileIndex(source, checkpoints_in(kept))
         files.scan()
         for name in files.changed:

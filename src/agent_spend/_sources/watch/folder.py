@@ -12,7 +12,14 @@ from agent_spend._contract.files import SessionFiles, Turn
 from agent_spend._ledger.store import Store
 from agent_spend._sources.watch.files import Checkpoint, FileIndex, checkpoints_in, ledger_name
 from agent_spend._sources.watch.others import TurnChain
-from agent_spend._sources.watch.reader import Batch, GroupEnd, Job, Reader, Request, given_up
+from agent_spend._sources.watch.reader import (
+    Batch,
+    GroupEnd,
+    GroupJob,
+    ParserProcess,
+    ReadRequest,
+    given_up,
+)
 from agent_spend._sources.watch.writer import FoundTurn, TurnWriter, requests
 
 _FIRST_WATCH = ""  # the checkpoint with this name holds the time of the folder's first watch
@@ -78,7 +85,7 @@ class WatchedFolder:
             self.files.notice(path)
         self.files.poll(self._groups)
 
-    def catch_up(self, reader: Reader) -> Iterator[int]:
+    def catch_up(self, reader: ParserProcess) -> Iterator[int]:
         """Record what is new, the oldest files first. Yield the bytes that each step has read."""
         files, recent_ns = self.files, time.time_ns() - _RECENT_NS
         # An original must come before its copy, which is newer, or else at least longer.
@@ -88,7 +95,7 @@ class WatchedFolder:
         waiting = {name for name, group in self._groups.items() if group.waiting}
         kept = waiting | {it for it in names[-_MAX_RECENT:] if files.modified_ns(it) > recent_ns}
         jobs = [self._job(name) for name in names if name in files.changed or name in waiting]
-        for batch in reader.read(Request(self.source, jobs, kept)):
+        for batch in reader.read(ReadRequest(self.source, jobs, kept)):
             read = self._record(batch)
             for name in read - kept:
                 if not self._groups[name].waiting:
@@ -99,12 +106,12 @@ class WatchedFolder:
     def _open(self, store: Store) -> tuple[str, dict[str, str]]:
         """Return the folder's name in the ledger, and its checkpoints."""
         name = ledger_name(store, self.source)
-        if _FIRST_WATCH not in (kept := store.places(name)):
-            store.keep_places(name, {_FIRST_WATCH: str(time.time_ns())}, only_new=True)
-            kept = store.places(name)
+        if _FIRST_WATCH not in (kept := store.checkpoints(name)):
+            store.save_checkpoints(name, {_FIRST_WATCH: str(time.time_ns())}, only_new=True)
+            kept = store.checkpoints(name)
         return name, kept
 
-    def _job(self, name: str) -> Job:
+    def _job(self, name: str) -> GroupJob:
         files = self.files
         group = self._groups.setdefault(name, _Group(self._checkpoints.get(name, Checkpoint())))
         if name in files.rewritten:
@@ -112,7 +119,7 @@ class WatchedFolder:
             group.is_read, group.state = False, None
         paths = list(files.groups[name]) if files.modified_ns(name) >= self._since_ns else []
         since_ns = max(self._since_ns, group.done_ns - _LATE_LINES_NS)
-        return Job(name, paths, group.is_read, since_ns, group.state)
+        return GroupJob(name, paths, group.is_read, since_ns, group.state)
 
     def _record(self, batch: Batch) -> set[str]:
         """Write a batch's turns and checkpoints. Return the groups that were read to their end."""
@@ -168,5 +175,5 @@ class WatchedFolder:
         """Store the checkpoints that have moved, and delete those whose files have gone."""
         if moved := {k: it for k, it in checkpoints.items() if it != self._checkpoints.get(k)}:
             texts = {k: json.dumps(it) if self.files.groups[k] else None for k, it in moved.items()}
-            self._writer.with_store(lambda store: store.keep_places(self._name, texts))
+            self._writer.with_store(lambda store: store.save_checkpoints(self._name, texts))
             self._checkpoints |= {name: it for name, it in moved.items() if texts[name]}

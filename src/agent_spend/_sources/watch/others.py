@@ -19,7 +19,7 @@ from agent_spend._contract.files import Turn
 from agent_spend._engine.writer import LedgerWriter
 from agent_spend._ledger import retention
 from agent_spend._ledger.entries import Open, is_watched
-from agent_spend._ledger.posting import Wanted, hooked_key
+from agent_spend._ledger.posting import Selection, hooked_key
 from agent_spend._ledger.store import END_OF_TIME_NS, OLD_WATCHED, OPEN, Store
 from agent_spend._model.encoding import storable
 
@@ -108,7 +108,7 @@ class OtherProcesses:
         if chain.is_hooked or chain.typed:
             return chain.is_hooked
         if chain.opened_ns <= self._pruned_ns:  # its send may be left only in the totals
-            wanted = Wanted(keys=(hooked_key(session_id),))
+            wanted = Selection(keys=(hooked_key(session_id),))
             if self._writer.ledger.directly(lambda store: store.read(wanted)).holders:
                 return True
         if chain.opened_ns < self._ends_since_ns:

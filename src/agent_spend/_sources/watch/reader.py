@@ -1,7 +1,7 @@
 """Parses session files in a child process, while the watcher records the turns found so far.
 
 Parsing takes about as long as recording, so a long history keeps two cores busy. The two
-processes exchange pickles over pipes: one `Request`, and then batches until each job has its
+processes exchange pickles over pipes: one `ReadRequest`, and then batches until each job has its
 `GroupEnd`. The child only reads, and it exits as soon as its input closes.
 """
 
@@ -31,7 +31,7 @@ _SILENCE_NS = {False: -_HOUR_NS, None: _HOUR_NS, True: 12 * _HOUR_NS}
 """How long an unfinished turn may be silent, by whether a process has its session open."""
 
 
-class Job(NamedTuple):
+class GroupJob(NamedTuple):
     """Asks for the turns that are new, or have grown, in one group of files."""
 
     group: str
@@ -42,9 +42,9 @@ class Job(NamedTuple):
     state: str | None
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     source: SessionFiles
-    jobs: list[Job]
+    jobs: list[GroupJob]
     kept: set[str]
     """The groups whose parsers are kept for later requests."""
 
@@ -66,7 +66,7 @@ class GroupEnd(NamedTuple):
 Batch = list[SessionTurns | GroupEnd]
 
 
-class Reader:
+class ParserProcess:
     """Starts the child when it is first needed, and sends it requests."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Reader:
             )
         return self._child
 
-    def read(self, request: Request) -> Iterator[Batch]:
+    def read(self, request: ReadRequest) -> Iterator[Batch]:
         """Yield the answers in the order of the jobs, or raise `ChildProcessError`."""
         if not request.jobs:
             return
@@ -145,7 +145,7 @@ def serve() -> None:
 class _OpenGroup:
     """Keeps a group's parser, and its turns that have not ended."""
 
-    def __init__(self, source: SessionFiles, job: Job) -> None:
+    def __init__(self, source: SessionFiles, job: GroupJob) -> None:
         self._source, self._log = source, SessionLog(source, job.group, job.since_ns)
         self._unfinished: set[Turn] = set()
         if job.state is not None:
@@ -173,7 +173,7 @@ class _OpenGroup:
         return time.time_ns() - turn.last_ns > _SILENCE_NS[self._source.is_running(turn)]
 
 
-def _answer(request: Request, groups: dict[str, _OpenGroup], answers: BinaryIO) -> None:
+def _answer(request: ReadRequest, groups: dict[str, _OpenGroup], answers: BinaryIO) -> None:
     """Send the batches. The next one is parsed while the watcher records the last."""
     try:
         for batch in _batches(request, groups):
@@ -185,7 +185,7 @@ def _answer(request: Request, groups: dict[str, _OpenGroup], answers: BinaryIO) 
         os._exit(1)
 
 
-def _batches(request: Request, groups: dict[str, _OpenGroup]) -> Iterator[Batch]:
+def _batches(request: ReadRequest, groups: dict[str, _OpenGroup]) -> Iterator[Batch]:
     for name in groups.keys() - request.kept:
         del groups[name]
     batch: Batch = []
@@ -201,7 +201,7 @@ def _batches(request: Request, groups: dict[str, _OpenGroup]) -> Iterator[Batch]
 
 
 def _run(
-    request: Request, job: Job, groups: dict[str, _OpenGroup]
+    request: ReadRequest, job: GroupJob, groups: dict[str, _OpenGroup]
 ) -> Iterator[SessionTurns | GroupEnd]:
     """Yield a session at a time, so that a long history is not held whole."""
     group = groups.pop(job.group, None)  # one whose read is cut short is not used again

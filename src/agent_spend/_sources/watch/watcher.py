@@ -11,7 +11,7 @@ from agent_spend._contract.files import SessionFiles
 from agent_spend._ledger.store import StoreError
 from agent_spend._sources.watch.folder import WatchedFolder
 from agent_spend._sources.watch.others import GRACE_NS
-from agent_spend._sources.watch.reader import Reader
+from agent_spend._sources.watch.reader import ParserProcess
 from agent_spend._sources.watch.writer import TurnWriter
 
 _TICK_MS = 500
@@ -25,7 +25,7 @@ class Watcher:
     def __init__(
         self,
         sources: Sequence[tuple[str, SessionFiles]],
-        reader: Reader,
+        reader: ParserProcess,
         writer: TurnWriter,
         since_ns: int,
         stop: threading.Event,

@@ -17,10 +17,10 @@ from opentelemetry.context import Context
 from agent_spend._contract.files import Turn
 from agent_spend._engine.engine import Engine
 from agent_spend._engine.scope import Scope, with_scope
-from agent_spend._engine.send import Send
-from agent_spend._engine.worker import Lane
+from agent_spend._engine.send import TrackedSend
+from agent_spend._engine.worker import JobQueue
 from agent_spend._ledger.entries import WATCHED, is_watched
-from agent_spend._ledger.posting import Page, Wanted
+from agent_spend._ledger.posting import Selection, Snapshot
 from agent_spend._ledger.store import Store
 from agent_spend._model.events import Ended, SendInfo, Started
 from agent_spend._model.record import Origin
@@ -47,7 +47,7 @@ class FoundTurn:
     """It began after all the turns that earlier watchers finished in its files."""
     is_done: bool = False
     """It has ended and is in the ledger, through this watcher or another process."""
-    send: Send | None = None
+    send: TrackedSend | None = None
     recorded: int | None = None
     """How many of its events are in the ledger."""
 
@@ -71,7 +71,7 @@ class TurnWriter:
         self.sends = Counter[Origin]()
         self.cost = Counter[Origin]()
         """Both count the sends that it has begun, as they stood when they were first written."""
-        self._begun: list[Send] = []
+        self._begun: list[TrackedSend] = []
         self._unflushed = 0
 
     def new_pass(self) -> None:
@@ -101,7 +101,7 @@ class TurnWriter:
             except Exception as error:
                 done.set_exception(error)
 
-        self._engine.worker.post(Lane(), run)
+        self._engine.worker.post(JobQueue(), run)
         self._engine.worker.wake()
         return done.result()
 
@@ -112,12 +112,12 @@ class TurnWriter:
             self.others.refresh(found.turn for found in without_send)
         if free := [it for it in without_send if not self.others.may_meter(it.runtime, it.turn)]:
             keys = (key for found in free for key in _keys(found.turn.events))
-            wanted = Wanted(keys=(*keys, *(found.id for found in free)))
+            wanted = Selection(keys=(*keys, *(found.id for found in free)))
             # With a read-only ledger, every watcher would export the same turns again.
             recorder.writer.ledger.directly(lambda store: store.touch())
-            page = recorder.writer.ledger.directly(lambda store: store.read(wanted))
+            snapshot = recorder.writer.ledger.directly(lambda store: store.read(wanted))
             for found in free:
-                self._take(found, page)
+                self._take(found, snapshot)
         for found in turns:
             if found.send is not None:
                 _report(found, found.send, found.turn.events[found.recorded :])
@@ -127,18 +127,18 @@ class TurnWriter:
                 # If it is neither open nor closed here, another watcher has it.
                 found.send, found.is_done, found.recorded = None, send.closed, None
 
-    def _take(self, found: FoundTurn, page: Page) -> None:
+    def _take(self, found: FoundTurn, snapshot: Snapshot) -> None:
         """Go on with the turn's send, or begin one for what nobody has recorded."""
         turn, others = found.turn, self.others
         if (open_id := others.open_watched(found.id)) is not None:
             self._resume(found, open_id)
             return
         keys = set(_keys(turn.events))
-        holders = {page.holders[key] for key in keys if key in page.holders}
+        holders = {snapshot.holders[key] for key in keys if key in snapshot.holders}
         found.chain.is_hooked |= not all(map(is_watched, holders))
         counted_ns = others.counted_until(turn)
-        rest = [it for it in turn.events if not _is_recorded(it, page, counted_ns)]
-        is_begun = found.id in page.holders or bool(holders)
+        rest = [it for it in turn.events if not _is_recorded(it, snapshot, counted_ns)]
+        is_begun = found.id in snapshot.holders or bool(holders)
         is_missing = any(_keys(rest)) if keys else found.is_new and not is_begun
         found.recorded, past_ns = len(turn.events), found.history_until_ns
         if not is_missing or others.has_recorded(turn.session_id, found.chain, paid=bool(keys)):
@@ -157,14 +157,14 @@ class TurnWriter:
 
     def _begin(
         self, found: FoundTurn, origin: Origin, events: Sequence[Report], *, is_rest: bool
-    ) -> Send:
+    ) -> TrackedSend:
         """Begin a send. With `is_rest`, it holds part of a turn that another send counts."""
         engine, turn = self._engine, found.turn
         send_id = f"{found.id}-{_digest(origin, *_keys(events))}" if is_rest else found.id
         started = Started(send_id, found.runtime, turn.started_ns, turn.agent_name)
         started = started._replace(unprompted=turn.unprompted or is_rest)
         parent = with_scope(Context(), self._scope_for(turn)._replace(origin=origin))
-        send = Send(started, parent, engine.output(), engine.recorder.changed, Lane())
+        send = TrackedSend(started, parent, engine.output(), engine.recorder.changed, JobQueue())
         send.start_span()
         engine.recorder.enter(send)
         send.report(SendInfo(turn.session_id, project=turn.cwd, branch=turn.branch))
@@ -189,16 +189,16 @@ def _keys(events: Iterable[Report]) -> Iterable[str]:
     return (str(request.request_id) for request in requests(events))
 
 
-def _report(found: FoundTurn, send: Send, events: Iterable[Report]) -> None:
+def _report(found: FoundTurn, send: TrackedSend, events: Iterable[Report]) -> None:
     found.send, found.recorded = send, len(found.turn.events)
     send.report(*events)
 
 
-def _is_recorded(event: Report, page: Page, counted_ns: int) -> bool:
+def _is_recorded(event: Report, snapshot: Snapshot, counted_ns: int) -> bool:
     """Return whether the ledger has a request, by its key or by its time."""
     if not isinstance(event, Usage) or event.request_id is None:
         return False
-    return event.request_id in page.holders or 0 < event.at_ns <= counted_ns
+    return event.request_id in snapshot.holders or 0 < event.at_ns <= counted_ns
 
 
 def _digest(*parts: str) -> str:

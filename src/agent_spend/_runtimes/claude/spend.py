@@ -13,8 +13,8 @@ from agent_spend import plugin
 from agent_spend._runtimes.claude import messages, sessions
 from agent_spend._runtimes.claude.messages import VERTEX, ApiUsage, Known, Line, Replies, convert
 from agent_spend._runtimes.claude.pricing import Pricer, add_up
-from agent_spend._runtimes.claude.start import CONFIG, Start
-from agent_spend._runtimes.claude.totals import Result, Spend, Totals
+from agent_spend._runtimes.claude.start import CONFIG, StartOptions
+from agent_spend._runtimes.claude.totals import Result, RunningTotal, Spend
 from agent_spend._runtimes.claude.transcript import Transcript
 from agent_spend.plugin import Host, OpenSend, SendInfo, SessionTotal, Tokens, Unmetered, Usage
 from agent_spend.plugin.tools import Json, obj, size, text, time_ns, usd
@@ -22,12 +22,12 @@ from agent_spend.plugin.tools import Json, obj, size, text, time_ns, usd
 _KEYS = ("ANTHROPIC_API_KEY", "apiKeyHelper", "/login managed key")
 
 
-class Account:
+class ProcessSpend:
     """Collects a process's requests and totals, and reports each to the send that pays."""
 
-    def __init__(self, host: Host, start: Start) -> None:
+    def __init__(self, host: Host, start: StartOptions) -> None:
         self._host, self.start = host, start
-        self.session, self.totals = sessions.SessionFinder(host, start), Totals(host, start)
+        self.session, self.totals = sessions.SessionFinder(host, start), RunningTotal(host, start)
         self.transcript: Transcript | None = None
         """Set while it is within reach."""
         self.printed: list[Json] = []
