@@ -15,7 +15,6 @@ from agent_spend._contract.decoder import Decoder
 from agent_spend._engine import lifecycle
 from agent_spend._engine.channel import DecoderChannel
 from agent_spend._engine.limits import BudgetCheck
-from agent_spend._engine.output import Output
 from agent_spend._engine.scope import attached, scope_of
 from agent_spend._engine.send import TrackedSend
 from agent_spend._engine.shared_budgets import BudgetUse
@@ -36,14 +35,9 @@ class RequestSend(DecoderChannel[Decoder]):
     """
 
     def __init__(
-        self,
-        output: Callable[[], Output],
-        context: Context,
-        runtime: str,
-        agent_name: str | None = None,
-        session_id: str | None = None,
+        self, context: Context, runtime: str, agent_name: str | None, session_id: str | None
     ) -> None:
-        super().__init__(lambda _: Decoder(), output)
+        super().__init__(lambda _: Decoder(), telemetry.current)
         self.scope = scope_of(context)
         self.names = runtime, agent_name, session_id
         self.refusal: BudgetExceeded | None = None
@@ -169,7 +163,7 @@ class Run(Block[Activity]):
             inner = _Inside(outer.send, self._agent_name or self._runtime)
             return Activity(set_value(_KEY, inner, context))
         names = self._runtime, self._agent_name, self._session_id
-        return _TopRun(RequestSend(telemetry.current, context, *names), context)
+        return _TopRun(RequestSend(context, *names), context)
 
 
 class _TopRun(Activity):
@@ -214,7 +208,7 @@ class Request:
             (self._send, self._subagent), self._is_alone = run, False
             return
         names = run.send.names if run else (runtime, None, None)
-        self._send = RequestSend(telemetry.current, context, *names)
+        self._send = RequestSend(context, *names)
         self._subagent, self._is_alone = run.subagent if run else None, True
         self._send.hold(self)
 

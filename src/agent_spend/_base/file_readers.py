@@ -49,6 +49,14 @@ def decode(line: bytes | str, shape: type[T]) -> T | None:
     return found
 
 
+def convert(value: object, shape: type[T]) -> T | None:
+    """Check parsed JSON against a msgspec type, and return None if it does not fit."""
+    try:
+        return msgspec.convert(value, shape)
+    except (ValueError, RecursionError):
+        return None
+
+
 def parse(line: bytes | str) -> Json | None:
     """Decode a line as a JSON object, or return None."""
     return decode(line, dict)

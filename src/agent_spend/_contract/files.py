@@ -16,6 +16,7 @@ from agent_spend._model.events import Ended, Location, SendInfo, Unmetered
 from agent_spend._model.usage import Report, Usage
 
 _REMEMBERED = 2000
+_ABOUT_A_TURN = "unprompted", "typed", "agent_name", "cwd", "branch", "text_hash"
 
 
 class Prompt(NamedTuple):
@@ -238,7 +239,8 @@ class SessionLog:
             return None
         self._prompts.put(prompt.id, prompt)
         self._latest, session_id = prompt, prompt.session_id or self.group
-        turn = Turn(prompt.id, session_id, prompt.at_ns, [], *prompt[3:9], last_ns=prompt.at_ns)
+        about = {name: getattr(prompt, name) for name in _ABOUT_A_TURN}
+        turn = Turn(prompt.id, session_id, prompt.at_ns, last_ns=prompt.at_ns, **about)
         started = self._open[turn.id] = _OpenTurn(turn)
         self._changed[turn] = None
         if not prompt.overlaps:

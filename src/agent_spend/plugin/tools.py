@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from agent_spend._base.file_readers import (
     Tail,
+    convert,
     decode,
     offset_before,
     parse,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from agent_spend._pricing.prices import Quote
 
 __all__ = [
-    "ROUNDING", "Json", "Recent", "Tail", "ancestors", "command_line", "count", "decode",
+    "ROUNDING", "Json", "Recent", "Tail", "ancestors", "command_line", "convert", "count", "decode",
     "descendants", "guarded", "has_changed", "has_own_price", "installed_version", "is_alive",
     "is_cancellation", "is_listed", "items", "log_fault", "modified_ns", "obj", "offset_before",
     "open_files", "parse", "pid_namespace", "processes_named", "quote", "read_backwards",

@@ -7,7 +7,7 @@ affect a cost, has the type `Any`.
 import re
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct, field, structs
@@ -15,7 +15,6 @@ from msgspec import Struct, field, structs
 from agent_spend.plugin import Tokens, Usage
 from agent_spend.plugin.tools import text, time_ns
 
-T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**10)]
 Known = dict[object, Usage]
 """The replies that have been read, by the ids that their lines give."""
@@ -176,14 +175,6 @@ class Line(Struct, rename="camel", gc=False):
     def is_interrupt(self) -> bool:
         said = self.text or ""
         return self.prompt_source is None and said.startswith("[Request interrupted by user")
-
-
-def convert(value: object, shape: type[T]) -> T | None:
-    """Check parsed JSON against a type, and return None if it does not fit."""
-    try:
-        return msgspec.convert(value, shape)
-    except (ValueError, RecursionError):
-        return None
 
 
 class Replies:

@@ -13,10 +13,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from agent_spend._runtimes.claude.messages import Line, convert
+from agent_spend._runtimes.claude.messages import Line
 from agent_spend._runtimes.claude.start import SESSION_ID, StartOptions, newest_first
 from agent_spend.plugin import Host, tools
-from agent_spend.plugin.tools import Tail, text, time_ns
+from agent_spend.plugin.tools import Tail, convert, text, time_ns
 
 TIME, QUEUED = b'"timestamp"', b'"enqueue"'
 _START_SLACK_SECONDS = 5

@@ -11,13 +11,13 @@ from typing import Any
 
 from agent_spend import plugin
 from agent_spend._runtimes.claude import messages, sessions
-from agent_spend._runtimes.claude.messages import VERTEX, ApiUsage, Known, Line, Replies, convert
+from agent_spend._runtimes.claude.messages import VERTEX, ApiUsage, Known, Line, Replies
 from agent_spend._runtimes.claude.pricing import Pricer, add_up
 from agent_spend._runtimes.claude.start import CONFIG, StartOptions
 from agent_spend._runtimes.claude.totals import Result, RunningTotal, Spend
 from agent_spend._runtimes.claude.transcript import Transcript
 from agent_spend.plugin import Host, OpenSend, SendInfo, SessionTotal, Tokens, Unmetered, Usage
-from agent_spend.plugin.tools import Json, obj, size, text, time_ns, usd
+from agent_spend.plugin.tools import Json, convert, obj, size, text, time_ns, usd
 
 _KEYS = ("ANTHROPIC_API_KEY", "apiKeyHelper", "/login managed key")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent_spend._runtimes.claude import messages, sessions
-from agent_spend._runtimes.claude.messages import ApiUsage, Line, ModelUsage, among, convert
+from agent_spend._runtimes.claude.messages import ApiUsage, Line, ModelUsage, among
 from agent_spend._runtimes.claude.sessions import QUEUED, TIME, backwards
 from agent_spend._runtimes.claude.start import SESSION_ID, StartOptions, newest_first
 from agent_spend.plugin import Host, Tokens
@@ -20,6 +20,7 @@ from agent_spend.plugin.tools import (
     ROUNDING,
     Json,
     Tail,
+    convert,
     obj,
     parse,
     read_backwards,

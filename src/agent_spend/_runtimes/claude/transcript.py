@@ -9,11 +9,11 @@ from pathlib import Path
 
 from agent_spend import plugin
 from agent_spend._runtimes.claude import messages
-from agent_spend._runtimes.claude.messages import ApiUsage, Known, Line, Replies, among, convert
+from agent_spend._runtimes.claude.messages import ApiUsage, Known, Line, Replies, among
 from agent_spend._runtimes.claude.reader import MAIN, SessionReader
 from agent_spend._runtimes.claude.totals import saved_total
 from agent_spend.plugin import Billing, Ended, InTurn, Prompt, SendInfo, Subagent, Tokens, Usage
-from agent_spend.plugin.tools import count, modified_ns, obj, request_key, text
+from agent_spend.plugin.tools import convert, count, modified_ns, obj, request_key, text
 
 _TASK = re.compile(r"<task-notification>\s*<task-id>(\w+)<")
 _BILLING: dict[str | None, Billing] = {"key": "api", "cloud": "api", "login": "subscription"}

@@ -6,7 +6,6 @@ known by the growth of the thread's `token_count`, which follows once its tools 
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -135,9 +134,8 @@ def agent_name(meta: Json) -> str | None:
 def last_lines(path: Path, *kinds: str, end: int | None = None) -> Iterator[_Line]:
     """Yield a rollout's lines of these kinds, the last one first."""
     for message in tools.read_backwards(path, *(_MARKERS[kind] for kind in kinds), end=end):
-        with suppress(msgspec.ValidationError):
-            if (line := msgspec.convert(message, _Line)).kind in kinds:
-                yield line
+        if (line := tools.convert(message, _Line)) and line.kind in kinds:
+            yield line
 
 
 class Rollout:

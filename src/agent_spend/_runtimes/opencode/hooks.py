@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import httpx
-from opentelemetry.context import _SUPPRESS_INSTRUMENTATION_KEY, attach, detach, set_value
+from opentelemetry.instrumentation.utils import suppress_instrumentation
 
 from agent_spend._runtimes.opencode import NAME
 from agent_spend._runtimes.opencode.calls import CallMeter, Ending
@@ -173,7 +173,7 @@ def _connect(
     theirs, deadline = client._client, time.monotonic() + seconds
     with ExitStack() as stack:
         # These requests are not the program's, and would each begin a trace.
-        stack.callback(detach, attach(set_value(_SUPPRESS_INSTRUMENTATION_KEY, True)))
+        stack.enter_context(suppress_instrumentation())
         transport = theirs._transport_for_url(client.base_url)
         if type(transport) in (httpx.HTTPTransport, httpx.AsyncHTTPTransport):
             transport = stack.enter_context(_copy(transport._pool))
