@@ -12,7 +12,12 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import wrapt
 from opentelemetry.context import Context, attach, create_key, get_current, set_value
 
-from agent_spend._base.finalisers import blank_out, in_collection, is_cancellation, restore
+from agent_spend._base.finalisers import (
+    in_collection,
+    is_cancellation,
+    reset_leaked_context,
+    restore,
+)
 from agent_spend._engine.worker import JobQueue, Worker
 from agent_spend._model.events import Ended
 from agent_spend._sources.hooks import Wrapper
@@ -128,7 +133,7 @@ class Block(Generic[A]):
         entry.left = True
         inside = self._entered.pop(entry)
         if here and in_collection():
-            blank_out(inside.context, inside.outside)
+            reset_leaked_context(inside.context, inside.outside)
         elif here and inside.token is not None:
             restore(inside.token)
         inside.activity.finish(error)
@@ -250,7 +255,9 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self.__wrapped__ = None  # closes the generator, unless someone else holds it
         if get_current() is activity.context:
             # It held a span across a `yield`, and ending that span has made our context current.
-            blank_out(activity.context, call.outside if before is activity.context else before)
+            reset_leaked_context(
+                activity.context, call.outside if before is activity.context else before
+            )
         call.finish(GeneratorExit())
         activity.wait()
 

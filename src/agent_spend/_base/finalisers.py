@@ -32,7 +32,7 @@ def restore(token: Token[Any]) -> None:
             token.var.reset(token)
 
 
-def blank_out(leaked: dict[str, object], outside: dict[str, object]) -> None:
+def reset_leaked_context(leaked: dict[str, object], outside: dict[str, object]) -> None:
     """Make an OpenTelemetry context that was left current read as the one around it."""
     dict.update(leaked, outside)
     for key in leaked.keys() - outside.keys():

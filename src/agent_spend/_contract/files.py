@@ -217,7 +217,7 @@ class SessionLog:
             elif isinstance(event, Exited):
                 for it in list(self._open.values()):
                     if event.session_id in (None, it.turn.session_id):
-                        self._die(it)
+                        self._end_as_died(it)
             else:
                 self._add(event, self._current)
         yield from self._take_changed()
@@ -245,7 +245,7 @@ class SessionLog:
         self._changed[turn] = None
         if not prompt.overlaps:
             if self._current is not None and self._current.turn.session_id == session_id:
-                self._die(self._current)
+                self._end_as_died(self._current)
             self._current = started
         return started
 
@@ -296,7 +296,7 @@ class SessionLog:
         it.turn.events.append(event)
         self._changed[it.turn] = None
 
-    def _die(self, it: _OpenTurn) -> None:
+    def _end_as_died(self, it: _OpenTurn) -> None:
         self._append(it, Unmetered("no_result"))
         it.subagents.clear()
         self._add(Ended("died"), it)

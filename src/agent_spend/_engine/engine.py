@@ -12,7 +12,7 @@ from agent_spend._engine.output import Output
 from agent_spend._engine.recorder import Recorder
 from agent_spend._engine.scope import PhaseSums
 from agent_spend._engine.send import TrackedSend
-from agent_spend._engine.worker import PATIENCE_SECONDS, JobQueue, Worker
+from agent_spend._engine.worker import MAX_WAIT_SECONDS, JobQueue, Worker
 from agent_spend._model.budgets import BudgetExceeded
 
 T = TypeVar("T")
@@ -72,13 +72,13 @@ class Engine:
 
     # For any thread
 
-    def call(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
+    def call(self, job: Callable[[], T], seconds: float = MAX_WAIT_SECONDS) -> T | None:
         """Run a job on the worker, and return its result. Return None if the time runs out."""
         results: list[T] = []
         self.worker.run(lambda: results.append(job()), seconds)
         return results[0] if results else None
 
-    def record_delivery(self, job: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T | None:
+    def record_delivery(self, job: Callable[[], T], seconds: float = MAX_WAIT_SECONDS) -> T | None:
         """Call a job that records what has arrived. During exit, wait until the ledger's deadline.
 
         If the process ended before that was written, another would deliver those dollars again.

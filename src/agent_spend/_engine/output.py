@@ -74,7 +74,7 @@ class Output(Protocol):
 
     def start_span(self, started: Started, parent: Context) -> Span: ...
 
-    def revive_span(self, started: Started) -> Span:
+    def restart_span(self, started: Started) -> Span:
         """Start a dead process's span again, with the ids that it had there."""
 
     def request_spans(self, span: Span, started: Started) -> RequestSpans | None:
@@ -114,7 +114,7 @@ class NoOutput(Output, Counters):
     def start_span(self, started: Started, parent: Context) -> Span:
         return INVALID_SPAN
 
-    def revive_span(self, started: Started) -> Span:
+    def restart_span(self, started: Started) -> Span:
         return INVALID_SPAN
 
     def end_span(self, *_: object, **__: object) -> bool:

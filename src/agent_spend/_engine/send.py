@@ -103,9 +103,9 @@ class TrackedSend:
         self.started = started
         self.request_spans = attempt(self.output.request_spans, self.span, started)
 
-    def revive_span(self) -> None:
+    def restart_span(self) -> None:
         """Start the span of a dead process's send again. Call it after `take_over`."""
-        self.span = attempt(self.output.revive_span, self.started) or self.span
+        self.span = attempt(self.output.restart_span, self.started) or self.span
         self.request_spans = attempt(self.output.request_spans, self.span, self.started)
         if self.request_spans is not None:
             attempt(self.request_spans.resume, list(self.own_charges()), ended=self.ended)
@@ -186,7 +186,7 @@ class TrackedSend:
             self._take(event, provider)
 
     def _take(self, event: Event, provider: str | None = None) -> None:
-        ready = self._priced(event, provider) if isinstance(event, Charge) else self._ready(event)
+        ready = self._priced(event, provider) if isinstance(event, Charge) else self._checked(event)
         if ready is not None and self.add(ready):
             self._on_change(self)
 
@@ -219,7 +219,7 @@ class TrackedSend:
             self.ended, self._ended_ns = True, event.at_ns
         return True
 
-    def _ready(self, event: Event) -> Event:
+    def _checked(self, event: Event) -> Event:
         """Check a report, and give it its price and its time."""
         check(event)
         if isinstance(event, SendInfo) and event.project:

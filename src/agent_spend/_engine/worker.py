@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 from agent_spend._base.finalisers import in_collection
 from agent_spend._base.guard import attempt, in_background, log_fault
 
-PATIENCE_SECONDS = 10.0
+MAX_WAIT_SECONDS = 10.0
 """The longest that anyone waits. The work is still done, only later."""
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -63,7 +63,7 @@ class Waiter:
         elif _in_trio():
             await self._on_trio(sys.modules["trio"])
         else:
-            self.block(PATIENCE_SECONDS)
+            self.block(MAX_WAIT_SECONDS)
 
     async def _on_asyncio(self, loop: Any) -> None:
         future = loop.create_future()
@@ -73,7 +73,7 @@ class Waiter:
                 future.set_result(None)
 
         self._wake = lambda: loop.call_soon_threadsafe(finish)
-        timer = loop.call_later(PATIENCE_SECONDS, finish)
+        timer = loop.call_later(MAX_WAIT_SECONDS, finish)
         try:
             if not self.done:
                 await future
@@ -83,7 +83,7 @@ class Waiter:
     async def _on_trio(self, trio: Any) -> None:
         event, token = trio.Event(), trio.lowlevel.current_trio_token()
         self._wake = lambda: token.run_sync_soon(event.set)
-        with trio.move_on_after(PATIENCE_SECONDS) as scope:
+        with trio.move_on_after(MAX_WAIT_SECONDS) as scope:
             scope.shield = True  # a cancellation here would lose the caller's result
             if not self.done:
                 await event.wait()
@@ -227,14 +227,14 @@ class Worker:
         on_loop, waiter = on_event_loop(), self._waiter(queue)
         if on_loop and self._is_behind():
             return
-        if not self._block(waiter, _LOOP_SECONDS if on_loop else PATIENCE_SECONDS):
+        if not self._block(waiter, _LOOP_SECONDS if on_loop else MAX_WAIT_SECONDS):
             self._overdue = waiter
 
-    def wait_fully(self, queue: JobQueue, seconds: float = PATIENCE_SECONDS) -> bool:
+    def wait_fully(self, queue: JobQueue, seconds: float = MAX_WAIT_SECONDS) -> bool:
         """Wait for the queue, even on an event loop. Return False if the time ran out."""
         return self._block(self._waiter(queue), seconds)
 
-    def run(self, job: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
+    def run(self, job: Callable[[], object], seconds: float = MAX_WAIT_SECONDS) -> None:
         """Post a job, and wait for it."""
         self.post(queue := JobQueue(), job)
         self.wait_fully(queue, seconds)

@@ -31,7 +31,7 @@ def start(tracer: Tracer, started: Started, parent: Context) -> Span:
     return tracer.start_span(name, parent, SpanKind.CLIENT, attributes, None, started.started_ns)
 
 
-def revive(tracer: Tracer, started: Started) -> Span:
+def restart(tracer: Tracer, started: Started) -> Span:
     """Start a dead process's span with the ids that it had, so that a copy can be recognised."""
     parent = Context()
     if (ids := started.trace) is None:

@@ -152,8 +152,8 @@ class Telemetry:
     def start_span(self, started: Started, parent: Context) -> Span:
         return spans.start(self.tracer, started, parent)
 
-    def revive_span(self, started: Started) -> Span:
-        return spans.revive(self._real_tracer(), started)
+    def restart_span(self, started: Started) -> Span:
+        return spans.restart(self._real_tracer(), started)
 
     def request_spans(self, span: Span, started: Started) -> RequestSpanWriter | None:
         if not (settings.wants_requests() and span.is_recording()):

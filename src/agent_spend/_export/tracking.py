@@ -72,8 +72,8 @@ class Tracker:
             time.sleep(0.01)
 
     def _attempt(self, send: Callable[[], Any], on_success: Callable[[], object]) -> Any:
-        patience = _LATER_ANSWER_SECONDS if self._has_worked else _FIRST_ANSWER_SECONDS
-        self._answer_due[send] = time.monotonic() + patience
+        seconds = _LATER_ANSWER_SECONDS if self._has_worked else _FIRST_ANSWER_SECONDS
+        self._answer_due[send] = time.monotonic() + seconds
         try:
             with otlp.failures(quiet=self.is_quiet) as failure:
                 result = send()

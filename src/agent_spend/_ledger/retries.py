@@ -26,9 +26,9 @@ class Timeout(NamedTuple):
 
 
 NONE = Timeout(0, 0)
-BRIEF = Timeout(0.005, 0.005)
-FIRST = Timeout(0.5, 0.5)
-THOROUGH = Timeout(2, 5)
+BRIEF = Timeout(0.005, 0.005)  # for a write that nobody waits for
+FIRST = Timeout(0.5, 0.5)  # for a read, or the first try at writing a send's cost
+THOROUGH = Timeout(2, 5)  # where memory cannot answer in the store's place
 AT_EXIT = Timeout(3, math.inf)
 
 

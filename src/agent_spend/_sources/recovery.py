@@ -78,7 +78,7 @@ class Recovery:
             output = attempt(own.for_orphans, orphans) or own
             for pending in orphans:
                 # It is written only once it is complete, so its changes are not passed on.
-                if send := revive(self._engine, pending, lambda _: None, Scope(), output):
+                if send := rebuild_send(self._engine, pending, lambda _: None, Scope(), output):
                     send.inherited = pending.accounts
                     if not send.ended:
                         await self._complete(send, pending.row.ended_ns)
@@ -98,7 +98,7 @@ class Recovery:
         send.report(Unmetered("no_result"), Ended("died", "process_killed", ended_ns))
 
 
-def revive(
+def rebuild_send(
     engine: Engine,
     pending: Orphan,
     on_change: Callable[[TrackedSend], None],
@@ -121,7 +121,7 @@ def revive(
     engine.outbox.adopt(send, progress)
     send.take_over([*events, *pending.charges])
     if not progress.span:
-        send.revive_span()
+        send.restart_span()
     return send
 
 

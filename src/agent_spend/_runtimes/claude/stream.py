@@ -282,8 +282,8 @@ class StreamDecoder(plugin.LineDecoder):
             send = self._running or self._open_unprompted()
             process.describe(send, location=process.location)
             process.report_requests(send)
-            patience = _POLLS_TO_WRITE if process.seen else _POLLS_TO_START
-            self._waited = 0 if process.transcript else self._waited + 1 / patience
+            allowed_polls = _POLLS_TO_WRITE if process.seen else _POLLS_TO_START
+            self._waited = 0 if process.transcript else self._waited + 1 / allowed_polls
             if self._waited >= 1:
                 send.warn_cannot_stop(_NOT_FOUND)
 

@@ -169,7 +169,7 @@ class ExecDecoder(_PlainDecoder):
             await super().poll()
         elif (log := self._log) and self._output.turns and not self.send.ended:
             await self.host.in_thread(log.update)
-            self._claim(log, has_exited=False)
+            self._report_own_turns(log, has_exited=False)
             self._polls += 1
             if self._polls == _POLLS_FOR_A_ROLLOUT and not log.live.roots:
                 self.send.warn_cannot_stop(_NO_ROLLOUT)
@@ -202,7 +202,7 @@ class ExecDecoder(_PlainDecoder):
             # Codex's clock may be behind ours. The total will show which turn is this run's.
             live.since_ms = created_ms(live.thread) or live.since_ms
             await self.host.in_thread((log := LiveLog(self.home, live)).update)
-        self._claim(log, has_exited=True)
+        self._report_own_turns(log, has_exited=True)
         turns = log.own_turns() if live.roots else []
         last = next((turn for turn in reversed(turns) if turn.thread == live.thread), None)
         # Turns that passed with no request at all may have records of another form.
@@ -217,7 +217,7 @@ class ExecDecoder(_PlainDecoder):
             send.report(Unmetered("no_usage"))
         return last.outcome
 
-    def _claim(self, log: LiveLog, *, has_exited: bool) -> None:
+    def _report_own_turns(self, log: LiveLog, *, has_exited: bool) -> None:
         """Tell this run's turns from those of other processes, and report what is new in them."""
         turns, roots, begun = _recent_turns(log), log.live.roots, max(1, self._output.turns)
         own: list[RecordedTurn] = []

@@ -25,7 +25,7 @@ from agent_spend._ledger.store import Store
 from agent_spend._model.events import Ended, SendInfo, Started
 from agent_spend._model.record import Origin
 from agent_spend._model.usage import Report, Usage
-from agent_spend._sources.recovery import revive
+from agent_spend._sources.recovery import rebuild_send
 from agent_spend._sources.watch.others import OtherProcesses, TurnChain
 from agent_spend._sources.watch.reader import TURNS_AT_ONCE
 
@@ -175,7 +175,7 @@ class TurnWriter:
         """Adopt a dead watcher's send. This does nothing while that watcher is alive."""
         engine, scope = self._engine, self._scope_for(found.turn)
         for pending in engine.writer.ledger.adopt(_ALL_ORPHANS, send_id):
-            if send := revive(engine, pending, engine.recorder.changed, scope):
+            if send := rebuild_send(engine, pending, engine.recorder.changed, scope):
                 engine.recorder.enter(send)
                 found.send, found.recorded = send, None
 
