@@ -242,7 +242,9 @@ def test_an_unknown_host(doctor, monkeypatch):
 )
 def test_nothing_on_a_usual_port(monkeypatch, settings, remedy):
     """These ports are not the test's own, so nothing is sent."""
-    monkeypatch.setattr(endpoints, "probe", lambda asked: [endpoints.Fault("refused")] * len(asked))
+    monkeypatch.setattr(
+        endpoints, "probe", lambda to: [endpoints.ProbeFailure("refused")] * len(to)
+    )
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     (finding,) = endpoints.check([Endpoint.of("traces", settings)])

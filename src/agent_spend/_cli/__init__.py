@@ -2,4 +2,4 @@
 
 
 class CommandError(Exception):
-    """Ends a command with status 1. The message is for the person who ran it."""
+    """Ends a command with status 1. The message is shown to the user."""

@@ -14,47 +14,48 @@ from agent_spend._base.otlp_settings import Endpoint, Signal
 from agent_spend._engine import lifecycle
 from agent_spend._export import names, otlp, telemetry
 
-_AFTER_CHILD_SECONDS = 1.5
-_LEAST_SECONDS = 1.0  # the collector's share, however long a busy machine took to meter
+_AFTER_WORK_SECONDS = 1.5
+_MIN_WAIT_SECONDS = 1.0  # the collector gets this long even if metering was slow
 
 
-class Export:
-    """Exports by the `OTEL_*` variables, and nowhere if they name no endpoint."""
+def set_up(span_attributes: Mapping[str, str]) -> None:
+    """Export as the `OTEL_*` variables say, or nowhere if they name no endpoint.
 
-    def __init__(self, span_attributes: Mapping[str, str] | None = None) -> None:
-        """`span_attributes` go on this process's spans, and on no metric."""
-        spans, metrics = _exporters("traces"), _exporters("metrics")
-        if not (spans or metrics):
-            return
-        from opentelemetry.sdk.resources import Resource
+    `span_attributes` go on this process's spans, and on no metric.
+    """
+    spans, metrics = _exporters("traces"), _exporters("metrics")
+    if not (spans or metrics):
+        return
+    from opentelemetry.sdk.resources import Resource
 
-        from agent_spend._export import providers
+    from agent_spend._export import providers
 
-        resource = Resource.create()
-        # An instance id from the caller's variables would make all its runs one counter.
-        own = {names.INSTANCE: str(uuid.uuid4())}
-        if str(resource.attributes["service.name"]).startswith("unknown_service"):
-            own["service.name"] = "agent-spend-run"
-        resource = Resource(providers.without_command_line(resource) | own, resource.schema_url)
-        chosen = telemetry.use(
-            providers.for_spans(resource, spans, span_attributes or {}, shut_down=False),
-            providers.for_metrics(resource, metrics, shut_down=False),
-        )
-        chosen.set_command(span_attributes or {})
+    resource = Resource.create()
+    # With an instance id from the environment, all runs would overwrite the same counter.
+    own = {names.INSTANCE: str(uuid.uuid4())}
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        own["service.name"] = "agent-spend-run"
+    resource = Resource(providers.without_command_line(resource) | own, resource.schema_url)
+    chosen = telemetry.use(
+        providers.for_spans(resource, spans, span_attributes, shut_down=False),
+        providers.for_metrics(resource, metrics, shut_down=False),
+    )
+    chosen.set_command(span_attributes)
 
-    def finish(self, child_exited_at: float) -> None:
-        """Try once more, briefly, and leave the rest in the ledger."""
-        deadline = max(child_exited_at + _AFTER_CHILD_SECONDS, time.monotonic() + _LEAST_SECONDS)
-        if lifecycle.deliver(deadline):
-            is_kept = locate().kind != "memory"
-            fate = "it is kept for a later run to deliver" if is_kept else "it is lost"
-            warn_once("export", "%s; %s", self.problem(), fate)
 
-    def problem(self) -> str:
-        """Say why something has not arrived."""
-        output = telemetry.current()
-        reason = output.failure or "no answer in time"
-        return f"cannot export to {output.destination.name} ({reason})"
+def finish(work_ended_at: float) -> None:
+    """Make a last, brief attempt to export, and warn if something stays undelivered."""
+    deadline = max(work_ended_at + _AFTER_WORK_SECONDS, time.monotonic() + _MIN_WAIT_SECONDS)
+    if lifecycle.deliver(deadline):
+        is_kept = locate().kind != "memory"
+        result = "it is kept for a later run to deliver" if is_kept else "it is lost"
+        warn_once("export", "%s; %s", describe_failure(), result)
+
+
+def describe_failure() -> str:
+    output = telemetry.current()
+    reason = output.failure or "no answer in time"
+    return f"cannot export to {output.destination.name} ({reason})"
 
 
 def _exporters(signal: Signal) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`agent-spend flush` finishes the sends of dead processes, and delivers what they had not."""
+"""`agent-spend flush`: closes the sends of dead processes, and exports what is undelivered."""
 
 import argparse
 import logging
@@ -7,11 +7,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-from agent_spend._cli import ledger_reading
-from agent_spend._cli.export import Export
-from agent_spend._cli.ledger_reading import patiently
-from agent_spend._cli.tables import sends_of
-from agent_spend._cli.terminal import printable, write
+from agent_spend._cli import export, ledger_reading
+from agent_spend._cli.ledger_reading import retry_while_locked
+from agent_spend._cli.printing import printable, sends_of, write
 from agent_spend._engine import lifecycle
 from agent_spend._engine.output import NoOutput
 from agent_spend._export import telemetry
@@ -25,7 +23,7 @@ _EXPORT_SECONDS = 20.0
 _TRIES = 3
 _RUNNING_SECONDS = 10.0
 """An export by a running process gets this long to arrive."""
-_SAMPLE = 1000
+_MAX_SENDS_CHECKED = 1000
 
 
 def main(argv: list[str]) -> int:
@@ -55,16 +53,16 @@ def main(argv: list[str]) -> int:
 
 def _deliver(store: Store) -> Iterator[str]:
     """Export what dead processes left, and yield the problems."""
-    export = Export()
+    export.set_up({})
     sends, cost, failure = recover_now(_EXPORT_SECONDS, _TRIES)
     lifecycle.end_open()
     if has_failed := lifecycle.deliver(time.monotonic() + 1):
-        yield f"{export.problem()}; run this again"
+        yield f"{export.describe_failure()}; run this again"
     elif sends:
         write(f"Finished what dead processes left: {sends_of(sends, cost)}.\n")
     if isinstance(failure, StoreError):
         raise failure
-    left = [it for it in patiently(store.outbox) if it.orphaned_sends]
+    left = [it for it in retry_while_locked(store.outbox) if it.orphaned_sends]
     for it in left:
         is_ours = it.endpoint == telemetry.current().destination.endpoint
         advice = "" if is_ours else "; run this with that endpoint's OTEL_* variables, or --discard"
@@ -74,7 +72,7 @@ def _deliver(store: Store) -> Iterator[str]:
     if not sends:
         write("No dead process has left a send in the ledger.\n")
     is_stuck = _exports_are_stuck(store)
-    for it in (it for it in patiently(store.outbox) if it.sends):
+    for it in (it for it in retry_while_locked(store.outbox) if it.sends):
         text = f"processes have yet to deliver {sends_of(it.sends, it.cost)} to {it.name}"
         if is_stuck:
             yield f"running {text}"
@@ -83,14 +81,15 @@ def _deliver(store: Store) -> Iterator[str]:
 
 
 def _exports_are_stuck(store: Store) -> bool:
-    """Say whether running processes have exported sends that do not arrive."""
+    """Return whether running processes have exported sends that do not arrive."""
 
     def unconfirmed(ids: Iterable[str]) -> list[str]:
-        sends = patiently(lambda: store.read(Selection(tuple(ids)))).sends
+        sends = retry_while_locked(lambda: store.read(Selection(tuple(ids)))).sends
         return [it for it, send in sends.items() if send.pending and send.progress is not None]
 
     deadline = time.monotonic() + _RUNNING_SECONDS
-    waiting = unconfirmed([*patiently(lambda: store.tables([UNDELIVERED]))[0]][:_SAMPLE])
+    (undelivered,) = retry_while_locked(lambda: store.tables([UNDELIVERED]))
+    waiting = unconfirmed(list(undelivered)[:_MAX_SENDS_CHECKED])
     while waiting and time.monotonic() < deadline:
         time.sleep(0.5)
         waiting = unconfirmed(waiting)
@@ -101,7 +100,9 @@ def _discard(store: Store, name: str) -> Iterator[str]:
     """Finish the sends that dead processes left for an endpoint, and export nothing."""
     nowhere = NoOutput()
     lifecycle.engine(lambda: nowhere)
-    chosen = [it for it in patiently(store.outbox) if it.name == name and it.orphaned_sends]
+    chosen = [
+        it for it in retry_while_locked(store.outbox) if it.name == name and it.orphaned_sends
+    ]
     if not chosen:
         yield f"no dead process has left a send for {name}"
     for it in chosen:

@@ -1,4 +1,4 @@
-"""Reads the ledger for a person, who can wait for a lock and wants to know what to do."""
+"""Reads the ledger for a command: waits if it is locked, and suggests a fix if it fails."""
 
 import time
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from contextlib import closing
 from typing import TypeVar
 
 from agent_spend._cli import CommandError
-from agent_spend._cli.terminal import printable
+from agent_spend._cli.printing import printable
 from agent_spend._ledger import open_store
 from agent_spend._ledger.store import Store, StoreBusyError, StoreError
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 3
+_LOCK_WAIT_SECONDS = 3
 
 
 def read(reading: Callable[[Store], T]) -> T:
@@ -25,9 +25,9 @@ def read(reading: Callable[[Store], T]) -> T:
             raise CommandError(f"{problem}\n{remedy(store, error)}") from error
 
 
-def patiently(action: Callable[[], T]) -> T:
-    """Try again for a while if the ledger is locked."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def retry_while_locked(action: Callable[[], T]) -> T:
+    """Call `action`, and try again for a few seconds while the ledger is locked."""
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     while True:
         try:
             return action()
@@ -38,15 +38,15 @@ def patiently(action: Callable[[], T]) -> T:
 
 
 def checked(store: Store, reading: Callable[[], T]) -> T:
-    """Read, and wait for a lock. A value of the wrong kind raises `StoreError` too."""
+    """Call `reading` with retries, and turn an error from a damaged row into `StoreError`."""
     try:
-        return patiently(reading)
+        return retry_while_locked(reading)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise StoreError(f"{store.path or 'the ledger'}: a row is damaged") from error
 
 
 def remedy(store: Store, error: StoreError) -> str:
-    """Say what to do about a ledger that cannot be used."""
+    """Suggest a fix for a ledger that cannot be used."""
     if store.path is None:
         return (
             "Check that the server is up, is no replica and has memory left, and the address and"

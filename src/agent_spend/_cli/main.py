@@ -1,4 +1,4 @@
-"""Hands the command line to a subcommand, and imports only that one."""
+"""Runs the subcommand that the command line names, and imports only that one."""
 
 import sys
 from importlib import import_module
@@ -17,12 +17,12 @@ _COMMANDS = {
     "flush": "export the spend that has not reached the collector yet",
     "doctor": "check the setup, and suggest fixes",
 }
-_FOR_HOOKS = ("hook", "recorder")
+_HIDDEN = ("hook", "background_watch")
 
 
 def main(argv: list[str] | None = None) -> int:
     args = sys.argv[1:] if argv is None else argv
-    command = args[0] if args and args[0] in (*_COMMANDS, *_FOR_HOOKS) else _choose(args)
+    command = args[0] if args and args[0] in (*_COMMANDS, *_HIDDEN) else _choose(args)
     for mistake in settings_file.load():
         if command != "doctor" and sys.stderr is not None:  # `doctor` lists them itself
             print(f"agent-spend: {mistake}", file=sys.stderr)
@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _choose(args: list[str]) -> str:
-    """Handle a line that begins with no subcommand: it may print the help or an error."""
+    """Choose the command if the first argument is not one. This may print the help or an error."""
     if not args:
         return "overview"
     import argparse

@@ -1,10 +1,13 @@
-"""An option that takes one value. By itself argparse keeps the last, and drops the others."""
+"""Defines the argparse action for options that may be given only once."""
 
 import argparse
 
 
-class Once(argparse.Action):
-    """Refuses a second, different value. It remembers the first, so a parser serves one line."""
+class StoreOnce(argparse.Action):
+    """Rejects a second, different value. By default, argparse would silently keep the last.
+
+    It remembers the first value, so its parser can be used only once.
+    """
 
     _first: object = None
 

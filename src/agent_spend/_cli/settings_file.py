@@ -1,4 +1,6 @@
-"""Reads the settings file, which has a `NAME=value` line for each variable. Variables win.
+"""Reads the settings file, which has a `NAME=value` line for each variable.
+
+A variable that is set in the environment overrides the file.
 
 Every command loads this first, so it imports almost nothing unless the file exists.
 """
@@ -60,7 +62,7 @@ def read() -> tuple[dict[str, str], list[str]]:
 
 
 def lines() -> list[str]:
-    """Return the file's lines. It raises `OSError` or `ValueError`."""
+    """Return the file's lines, or raise `OSError` or `ValueError`."""
     if not os.path.exists(path()) and not os.environ.get(SETTING):
         return []
     from json import detect_encoding  # Windows PowerShell writes UTF-16

@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 
 from agent_spend._base.values import Json, dollars
 from agent_spend._cli import ledger_reading, settings_file, tables
-from agent_spend._cli.setup.hooks import enforcement
+from agent_spend._cli.agent_hooks import enforcement
+from agent_spend._cli.printing import printable, write
 from agent_spend._cli.tables import Table, from_rows
-from agent_spend._cli.terminal import printable, write
 from agent_spend._engine.shared_budgets import use_in, wanted_for
 from agent_spend._ledger.entries import Open, is_watched
 from agent_spend._ledger.store import OPEN, Store
@@ -61,12 +61,12 @@ def budget_tables(store: Store, most: int) -> list[Table]:
     """Return the table of the budgets that are nearest to their limits, if there are budgets."""
     uses = list(_budgets(store, read_budgets(os.environ.get(BUDGETS_SETTING, ""))[0]))
     uses.sort(key=lambda it: -(it["used_usd"] or 0) / it["limit_usd"] if it["limit_usd"] else -1)
-    notes = [f"`agent-spend status` shows {len(uses) - most:,} more."] * (len(uses) > most)
+    notes = [f"`agent-spend status` shows {len(uses) - most:,} more."] if len(uses) > most else []
     return [_budget_table(uses[:most])._replace(notes=notes)] if uses else []
 
 
 def _sends(store: Store) -> Iterator[Json]:
-    # A watched turn outlives the watcher that recorded it, and the next one goes on with it.
+    # A turn from `watch` is not dead when its watcher is: the next watcher continues it.
     dead = {send_id for send_id in store.orphans([OPEN]) if not is_watched(send_id)}
     for send in store.open_sends():
         row, started = send.row, send.started_ns / 1e9
@@ -75,7 +75,7 @@ def _sends(store: Store) -> Iterator[Json]:
             "session": row.session_id,
             "phase": row.phase,
             "labels": dict(row.labels),
-            "started": _moment(started),
+            "started": _iso_time(started),
             "age_seconds": round(max(0, time.time() - started), 1),
             "cost_usd": None if row.cost is None else dollars(row.cost),
             "process_alive": send.send_id not in dead,
@@ -104,10 +104,10 @@ def _budgets(store: Store, rules: Sequence[Rule]) -> Iterator[Json]:
     sends = store.open_sends()
     for rule in rules:
         uses: Sequence[tuple[Budget, int | None]] = [(Budget(rule), None)]
-        if rule.kind == "send":  # the most expensive is the nearest to it
+        if rule.kind == "send":  # show the open send that is nearest to the limit
             rows = (it.row for it in sends if not is_exempt(it.row.billing, rule.charged_only))
             uses = [(Budget(rule), max((row.cost or 0 for row in rows), default=None))]
-        elif found := _shares(store, rule, rules, sends):
+        elif found := _budgets_in_use(store, rule, rules, sends):
             snapshot = store.read(wanted_for(found))
             uses = [(budget, use_in(snapshot, budget, certain=True).spent) for budget in found]
         for budget, spent in sorted(uses, key=lambda use: -(use[1] or 0)):
@@ -117,13 +117,15 @@ def _budgets(store: Store, rules: Sequence[Rule]) -> Iterator[Json]:
                 "limit_usd": dollars(rule.limit),
                 "used_usd": None if spent is None else dollars(spent),
                 "left_usd": None if spent is None else dollars(max(0, rule.limit - spent)),
-                "resets": _moment(budget.period()[1]) if rule.per else None,
+                "resets": _iso_time(budget.period()[1]) if rule.per else None,
                 "action": "warn" if rule.warn_only else "stop" if rule.stop else "refuse",
             }
 
 
-def _shares(store: Store, rule: Rule, rules: Sequence[Rule], sends: list[Open]) -> list[Budget]:
-    """Narrow a rule to the sessions under way, or to the label values that spent in its period."""
+def _budgets_in_use(
+    store: Store, rule: Rule, rules: Sequence[Rule], sends: list[Open]
+) -> list[Budget]:
+    """Return a rule's budget for each open session, or each label value used in its period."""
     if rule.kind == "session":
         sessions = {(send.row.runtime, send.row.session_id): None for send in sends}
         return [budget for session in sessions for budget in budgets_for([rule], *session, ())]
@@ -169,7 +171,7 @@ def _undelivered_table(endpoints: Sequence[Json]) -> Table:
     return from_rows(1, *rows)
 
 
-def _moment(seconds: float) -> str:
+def _iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 

@@ -7,10 +7,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from agent_spend._base.values import Json, text, usd
+from agent_spend._cli.background_watch import BackgroundWatch
 from agent_spend._cli.hook import budget_uses, read_event
-from agent_spend._cli.recorder import BackgroundWatch
-from agent_spend._cli.tables import money
-from agent_spend._cli.terminal import printable, write
+from agent_spend._cli.printing import money, printable, write
 from agent_spend._ledger import open_store
 from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.store import StoreError
@@ -45,23 +44,21 @@ def main(argv: list[str]) -> int:
 
 
 def _session(event: Json) -> tuple[str, str | None, int | None]:
-    """Return the runtime, session and cost. It starts a recorder if the session has gone on."""
+    """Return the runtime, session and cost. Start a background watch if its file has changed."""
     for runtime in registry.runtimes() if event else ():
         settings = runtime.settings and runtime.settings(os.environ)
         if settings and (line := settings.status_line(event)):
-            recorder, session_id = (
-                BackgroundWatch(settings.folder),
-                text(settings.session_id(event)),
-            )
+            watch = BackgroundWatch(settings.folder)
+            session_id = text(settings.session_id(event))
             with suppress(OSError, ValueError):
-                if Path(str(line.transcript)).stat().st_mtime > recorder.last_started():
-                    recorder.start(session_id)
+                if Path(str(line.transcript)).stat().st_mtime > watch.last_started():
+                    watch.start(session_id)
             return runtime.name, session_id, usd(line.cost_usd)
     return "", None, None
 
 
 def _today() -> int:
-    """Return the spend since local midnight, with that of open sends."""
+    """Return the spend since local midnight, including that of open sends."""
     midnight = int(time.mktime((*time.localtime()[:3], 0, 0, 0, 0, 0, -1)))
     hours = range(midnight, int(time.time()) + 1, 3600)
     cells = [

@@ -1,12 +1,10 @@
-"""Lays out tables for a terminal or in Markdown. Names from outside stay text in both."""
+"""Lays out tables for a terminal, for a pipe or in Markdown, and escapes the names in them."""
 
 import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from agent_spend._base.values import NANOS_PER_USD, dollars
-from agent_spend._cli.terminal import encodable, printable, screen_width
-from agent_spend._model import budgets
+from agent_spend._cli.printing import encodable, escape_markdown, printable, screen_width
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -15,15 +13,13 @@ if TYPE_CHECKING:
 Column = list[str]
 """Its heading, and then its cells."""
 
-NONE = "(none)"
 _GAP = 2
-_MOST_DRAWN_ROWS = 400
-_WIDEST_PADDING = 60
+_MAX_RICH_ROWS = 400
+_MAX_PADDING = 60
 _SHORTEST_BAR, _LONGEST_BAR = 5, 30
 _EIGHTHS = "▏▎▍▌▋▊▉█"
-_RULES = "    \n    \n----\n" * 2 + "    \n" * 2
-"""A box of rich's with only two lines: below the headings, and above the total."""
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
+_BOX = "    \n    \n----\n" * 2 + "    \n" * 2
+"""The borders in rich's format: only a line below the headings, and one above the total."""
 
 
 class Table(NamedTuple):
@@ -48,35 +44,16 @@ class Table(NamedTuple):
 
 
 def from_rows(names: int, *rows: Sequence[str], notes: Sequence[str] = ()) -> Table:
-    """Make a table from its headings and rows. The first columns are names, the rest figures."""
+    """Make a table from its headings and rows. `names` says how many columns hold names."""
     columns = [list(cells) for cells in zip(*rows, strict=True)]
     return Table("", columns[:names], columns[names:], notes)
 
 
-def money(nanos: int, decimals: int = 2) -> str:
-    while 0 < abs(nanos) * 10**decimals < NANOS_PER_USD:  # never round spend down to nothing
-        decimals += 1
-    return f"{'-' * (nanos < 0)}${dollars(abs(nanos)):,.{decimals}f}"
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def sends_of(count: int, nanos: int) -> str:
-    return f"{counted(count, 'send')} of {budgets.money(nanos)}"
-
-
-def shown(value: str | None) -> str:
-    """Spell a name that may be missing or empty."""
-    return NONE if value is None else value or '""'
-
-
 def as_text(*tables: Table) -> str:
-    """Lay out tables for standard output. A pipe or a file gets no colour and no cut name."""
+    """Lay out tables for standard output. A pipe or a file gets full names and no colour."""
     width = screen_width()
-    if width is None or any(it.names and len(it.names[0]) > _MOST_DRAWN_ROWS for it in tables):
-        parts = (part for it in tables for part in ([it.title], _padded(it), it.notes))
+    if width is None or any(it.names and len(it.names[0]) > _MAX_RICH_ROWS for it in tables):
+        parts = (part for it in tables for part in ([it.title], _plain_lines(it), it.notes))
         return "\n\n".join(filter(None, ("\n".join(map(_safe, it)) for it in parts))) + "\n"
     from rich.console import Console
 
@@ -84,12 +61,12 @@ def as_text(*tables: Table) -> str:
     if console.legacy_windows:  # it would print the codes for colour as text
         console = Console(width=width, height=25, color_system=None)
     with console.capture() as captured:
-        console.print(drawn(tables, console.width))
+        console.print(as_renderable(tables, console.width))
     text = captured.get() if encodable("…") == "…" else captured.get().replace("…", ">")
     return "".join(f"{line.rstrip()}\n" for line in text.splitlines())
 
 
-def drawn(tables: Iterable[Table], width: int) -> "RenderableType":
+def as_renderable(tables: Iterable[Table], width: int) -> "RenderableType":
     """Return the tables for rich to print, with a blank line between their parts."""
     from rich.console import Group
 
@@ -103,11 +80,11 @@ def drawn(tables: Iterable[Table], width: int) -> "RenderableType":
 
 def as_markdown(table: Table) -> str:
     figures = table.all_figures
-    cells = [list(map(escaped, column)) for column in table.names] + figures
+    cells = [list(map(escape_markdown, column)) for column in table.names] + figures
     head, *rows = (f"| {' | '.join(map(str.strip, row))} |" for row in zip(*cells, strict=True))
     rule = "|" + "---|" * len(table.names) + "---:|" * len(figures)
-    notes = ["- " + re.sub(r"^\+", r"\\+", escaped(note)) for note in table.notes]
-    lines = [f"**{escaped(table.title)}**", "", head, rule, *rows, "", *notes]
+    notes = ["- " + re.sub(r"^\+", r"\\+", escape_markdown(note)) for note in table.notes]
+    lines = [f"**{escape_markdown(table.title)}**", "", head, rule, *rows, "", *notes]
     return "\n".join(lines) + "\n" * bool(notes)
 
 
@@ -123,10 +100,10 @@ def _grid(table: Table, width: int) -> "RenderableType":
         if room_after([*table.names, *figures, *group]) < -_GAP:
             break
         figures += group
-    # They are aligned here, because rich would drop the space that stands in for a `+`.
-    heading, *rows = zip(*table.names, *map(_to_the_right, figures), strict=True)
+    # They are aligned here, because rich would drop the trailing space of a cost with no `+`.
+    heading, *rows = zip(*table.names, *map(_right_aligned, figures), strict=True)
     total = rows.pop() if table.has_total else [""] * len(heading)
-    lines = box.Box(_RULES.replace("-", "─") if encodable("─") == "─" else _RULES, ascii=True)
+    lines = box.Box(_BOX.replace("-", "─") if encodable("─") == "─" else _BOX, ascii=True)
     grid = Grid(box=lines, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     grid.show_footer, grid.border_style = table.has_total, "dim"
     for index, (top, bottom) in enumerate(zip(heading, total, strict=True)):
@@ -141,13 +118,13 @@ def _grid(table: Table, width: int) -> "RenderableType":
     return both
 
 
-def _padded(table: Table) -> list[str]:
-    """Lay out any number of rows. rich is too slow for that, at milliseconds for each."""
+def _plain_lines(table: Table) -> list[str]:
+    """Lay out a table without rich, which takes milliseconds for each row."""
     columns = []
     for cells in ([*map(_safe, column)] for column in table.names):
-        room = min(_WIDEST_PADDING, max(map(_width, cells)))
+        room = min(_MAX_PADDING, max(map(_width, cells)))
         columns.append([cell + " " * (room - _width(cell)) for cell in cells])
-    rows = zip(*columns, *map(_to_the_right, table.all_figures), strict=True)
+    rows = zip(*columns, *map(_right_aligned, table.all_figures), strict=True)
     lines = list(map((" " * _GAP).join, rows))
     for index, bar in enumerate(_bars(table.bars, _LONGEST_BAR), start=1):
         lines[index] += " " * _GAP + bar
@@ -156,7 +133,7 @@ def _padded(table: Table) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _to_the_right(column: Column) -> Column:
+def _right_aligned(column: Column) -> Column:
     room = max(map(len, column))
     return [cell.rjust(room) for cell in column]
 
@@ -187,8 +164,3 @@ def _text(lines: Iterable[str], style: str = "", *, wrap: bool = False) -> "Text
 
 def _safe(text: str) -> str:
     return text if text.isascii() and text.isprintable() else encodable(printable(text))
-
-
-def escaped(text: str) -> str:
-    """Escape Markdown, and also dollar signs, which GitHub takes for a formula."""
-    return _MARKUP.sub(r"\\\g<0>", printable(text))

@@ -12,15 +12,14 @@ from importlib import import_module
 from logging.handlers import BufferingHandler
 from typing import Literal, NamedTuple
 
-from agent_spend._cli.tables import counted
-from agent_spend._cli.terminal import printable, screen_width, write
+from agent_spend._cli.printing import counted, printable, screen_width, write
 
 _MARGIN = 19
 
 
 class Finding(NamedTuple):
     level: Literal["ok", "absent", "warning", "problem"]
-    """A problem loses spend or keeps it from the chart. A warning may be as the user wants it."""
+    """A problem loses spend or keeps it off the charts. A warning may be intended."""
     subject: str
     text: str
     remedy: str | None = None
@@ -70,7 +69,7 @@ def _run(name: str) -> Iterator[Finding]:
     try:
         yield from getattr(import_module(f"{__name__}.{module}"), function)()
     except Exception as error:
-        # Only an import's message is sure to hold no secret.
+        # Only an `ImportError`'s message is sure to hold no secret.
         cause = error if isinstance(error, ImportError) else type(error).__name__
         remedy = "Run `pip check`, and install agent-spend again."
         yield problem(module, f"this check could not run: {cause}", remedy)
@@ -83,9 +82,14 @@ def _run(name: str) -> Iterator[Finding]:
 
 def _lines(finding: Finding) -> str:
     """Wrap a finding at a terminal. In a pipe each part stays on one line, for grep."""
-    heads = f"{finding.level:9}{printable(finding.subject):9} ", "-> ".rjust(_MARGIN)
-    wrapper = textwrap.TextWrapper(screen_width() or sys.maxsize, break_long_words=False)
-    wrapper.subsequent_indent, wrapper.break_on_hyphens, lines = " " * _MARGIN, False, []
-    for wrapper.initial_indent, text in zip(heads, finding[2:], strict=True):
-        lines += wrapper.wrap(printable(text or ""))
+    wrap = partial(
+        textwrap.wrap,
+        width=screen_width() or sys.maxsize,
+        subsequent_indent=" " * _MARGIN,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    head = f"{finding.level:9}{printable(finding.subject):9} "
+    lines = wrap(printable(finding.text), initial_indent=head)
+    lines += wrap(printable(finding.remedy or ""), initial_indent="-> ".rjust(_MARGIN))
     return "\n".join([*lines, ""])

@@ -10,14 +10,14 @@ from typing import get_args
 from agent_spend._base import otlp_settings as otlp
 from agent_spend._base.otlp_settings import INTERVAL, PREFIX, Endpoint, Signal, is_wanted
 from agent_spend._cli.doctor import Finding, endpoints, ok, problem, warning
-from agent_spend._cli.tables import sends_of
+from agent_spend._cli.printing import sends_of
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Undelivered
 from agent_spend._ledger.store import StoreError
 
-_DELTAS = {"delta": "the cost and the histograms", "lowmemory": "the histograms"}
+_SENT_AS_DELTAS = {"delta": "the cost and the histograms", "lowmemory": "the histograms"}
 _SDK_INTERVAL_SECONDS = 60
-# As collector-config/ has them for this alert. Metrics are pushed, so no scrape adds to these.
+# The delays that collector-config/ sets for a session's alert. Metrics are pushed, not scraped.
 _RULES_SECONDS = 5
 _GROUP_WAIT_SECONDS = 2
 
@@ -37,7 +37,7 @@ def check() -> Iterator[Finding]:
         for it in dict.fromkeys(it for each in signals for it in otlp.ignored(each, os.environ)):
             yield (problem if it.is_header else warning)("export", it.text, it.remedy)
         yield from _misleading_settings()
-        if any(to.signal == "metrics" for to in usable):
+        if any(endpoint.signal == "metrics" for endpoint in usable):
             yield _alert_delay()
     with closing(open_store()) as store, suppress(StoreError):  # the ledger's check reports it
         for waiting in store.outbox():
@@ -76,19 +76,19 @@ def _endpoint(signal: Signal) -> Endpoint | Finding:
     if not is_wanted(signal, os.environ):
         return missing(signal, f"no endpoint is set for {signal}", f"Set {PREFIX}ENDPOINT.")
     try:
-        to = Endpoint.of(signal, os.environ)
+        endpoint = Endpoint.of(signal, os.environ)
         for name in get_args(otlp.PemFile):
-            to.read(name)
+            endpoint.read(name)
     except ValueError as error:
         return problem(signal, str(error), "Correct that variable.")
-    return to
+    return endpoint
 
 
 def _misleading_settings() -> Iterator[Finding]:
     """Find the settings with which data arrives, but the chart is empty or wrong."""
     variable = f"{PREFIX}METRICS_TEMPORALITY_PREFERENCE"
     preference = os.environ.get(variable, "").strip().lower()
-    if lost := _DELTAS.get(preference):
+    if lost := _SENT_AS_DELTAS.get(preference):
         yield warning(
             "metrics",
             f"{lost} are sent with delta temporality, which Prometheus drops by default",

@@ -14,7 +14,7 @@ import psutil
 
 from agent_spend._cli import ledger_reading
 from agent_spend._cli.doctor import Finding, ok, problem, warning
-from agent_spend._cli.tables import counted
+from agent_spend._cli.printing import counted
 from agent_spend._ledger import open_store
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.redis import RedisStore
@@ -24,7 +24,7 @@ from agent_spend._ledger.store import Store, StoreError
 _RECENT_DAYS = 7
 _NO_AOF = "no append-only file, and does not show whether it takes snapshots"
 _UNMETERED_SHARE = 0.1
-_OVER_A_NETWORK = re.compile(
+_NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs\d?|cifs|smb\w*|afs|afpfs|webdav|ceph|lustre|gpfs|beegfs"
     r"|fuse\.(sshfs|glusterfs|ceph-fuse|juicefs|gcsfuse|s3fs|rclone|blobfuse2?)"
 )
@@ -33,7 +33,7 @@ _REMEDIES = {
     "no_baseline": "Give every machine that resumes a session the same AGENT_SPEND_LEDGER.",
     "ledger_unavailable": "Check why the ledger's server was slow or down.",
 }
-_OTHERWISE = "`agent-spend report --by session` shows where. Their cost is a lower bound."
+_DEFAULT_REMEDY = "`agent-spend report --by session` shows where. Their cost is a lower bound."
 
 
 def check() -> Iterator[Finding]:
@@ -72,12 +72,12 @@ def _network_file_system(path: Path) -> str | None:
     except OSError:
         return None
     kind = next((kinds[folder] for folder in path.parents if folder in kinds), "")
-    return kind if _OVER_A_NETWORK.fullmatch(kind) else None
+    return kind if _NETWORK_FILE_SYSTEMS.fullmatch(kind) else None
 
 
 def _writable(store: Store) -> Finding:
     if not isinstance(store, SqliteStore) or store.path is None:
-        ledger_reading.patiently(store.touch)
+        ledger_reading.retry_while_locked(store.touch)
         return ok("ledger", "the server that AGENT_SPEND_LEDGER names answers, and takes writes")
     path = store.path
     if _exists(path) and not os.access(path, os.W_OK):
@@ -86,7 +86,7 @@ def _writable(store: Store) -> Finding:
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise StoreError(f"{path}: {folder} is not a folder that you may write to")
     ledger_reading.checked(store, store.quarters)
-    if not ledger_reading.patiently(store.try_writing):
+    if not ledger_reading.retry_while_locked(store.try_writing):
         try:
             with tempfile.TemporaryFile(dir=folder) as trial:
                 trial.write(bytes(TRIAL_BYTES))
@@ -114,7 +114,7 @@ def _keeps_data(settings: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _exists(path: Path) -> bool:
-    return os.access(path, os.F_OK)  # `Path.exists` raises in a folder that is closed to us
+    return os.access(path, os.F_OK)  # `Path.exists` raises in a folder that we may not read
 
 
 def _recent(rows: Iterable[Row]) -> Iterator[Finding]:
@@ -141,7 +141,7 @@ def _recent(rows: Iterable[Row]) -> Iterator[Finding]:
     if reasons.total() > sends * _UNMETERED_SHARE:
         ((reason, _),) = reasons.most_common(1)
         text = f"{reasons.total():,} of them unmetered, most often for {reason}"
-        yield warning("sends", text, _REMEDIES.get(reason, _OTHERWISE))
+        yield warning("sends", text, _REMEDIES.get(reason, _DEFAULT_REMEDY))
     if unpriced:
         names = ", ".join(sorted(unpriced)[:5])
         text = f"{counted(len(unpriced), 'model')} had no price: {names}"

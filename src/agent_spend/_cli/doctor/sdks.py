@@ -68,12 +68,12 @@ def _library(runtime: Runtime, library: Library, release: str) -> Finding:
             name = release
             if sdk.distribution != library.distribution:
                 name += f", which uses {sdk.distribution} {version},"
-            if found := _fault(runtime.name, sdk, name):
+            if found := _why_not_metered(runtime.name, sdk, name):
                 return found
     return ok(runtime.name, f"{release} is metered")
 
 
-def _fault(runtime: str, sdk: Sdk, release: str) -> Finding | None:
+def _why_not_metered(runtime: str, sdk: Sdk, release: str) -> Finding | None:
     """Return why an installed SDK is not metered, if it is not."""
     if is_disabled(runtime, sdk.distribution):
         remedy = "Take it out of that setting, unless something else meters it."

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from agent_spend._base.labels import read_labels, unquoted
 from agent_spend._cli import settings_file
+from agent_spend._cli.agent_hooks import enforcement
 from agent_spend._cli.doctor import Finding, ok, problem, warning
-from agent_spend._cli.setup.hooks import enforcement
-from agent_spend._cli.tables import counted
+from agent_spend._cli.printing import counted
 from agent_spend._engine import webhook
 from agent_spend._export import settings
 from agent_spend._ledger import retention
 from agent_spend._model.budgets import mismatches
-from agent_spend._model.settings import BILLING_SETTING, read_billing, read_budgets
+from agent_spend._model.settings import BILLING_SETTING, BUDGETS_SETTING, read_billing, read_budgets
 from agent_spend._pricing import price_file
 
 _STALE_DAYS = 60
@@ -36,12 +36,12 @@ def check() -> Iterator[Finding]:
     yield price_list(date.today())
     yield from _price_file()
     yield from _labels_and_budgets()
-    yield from _others()
-    yield from _misspelt()
+    yield from _other_settings()
+    yield from _misspelt_variables()
 
 
 def hooks() -> Iterator[Finding]:
-    for it in enforcement(read_budgets(os.environ.get("AGENT_SPEND_BUDGETS", ""))[0]):
+    for it in enforcement(read_budgets(os.environ.get(BUDGETS_SETTING, ""))[0]):
         yield Finding("absent" if it.why_not else "ok", "hooks", f"{it.runtime}: {it.effect}")
 
 
@@ -50,7 +50,7 @@ def webhook_url() -> Iterator[Finding]:
         yield problem("webhook", f"{webhook.SETTING}: {mistake}", "Set it to the webhook's URL.")
     elif url:
         yield ok("webhook", "it is set; `agent-spend doctor --test-webhook` posts to it")
-        if not os.environ.get("AGENT_SPEND_BUDGETS"):
+        if not os.environ.get(BUDGETS_SETTING):
             yield warning("webhook", "no budget is set, so no alert is due", _SET_A_BUDGET)
 
 
@@ -113,7 +113,7 @@ def _labels_and_budgets() -> Iterator[Finding]:
         yield problem("labels", f"AGENT_SPEND_LABELS: {mistake}", remedy)
     if labels:
         yield ok("labels", ", ".join(map("=".join, labels.items())))
-    rules, mistakes = read_budgets(os.environ.get("AGENT_SPEND_BUDGETS", ""))
+    rules, mistakes = read_budgets(os.environ.get(BUDGETS_SETTING, ""))
     for mistake in mistakes:
         remedy = (
             "Write it like 'session=5, team=100/day'. Until then, a program goes without this"
@@ -121,7 +121,7 @@ def _labels_and_budgets() -> Iterator[Finding]:
         )
         yield problem("budgets", f"AGENT_SPEND_BUDGETS: {mistake}", remedy)
     if rules:
-        # As they were read, so that an amount that was meant otherwise shows.
+        # Show them as they were parsed, so that the user can notice a misread amount.
         spelled = ", ".join(rule.as_setting() for rule in rules)
         yield ok("budgets", f"{counted(len(rules), 'budget')}: {spelled}")
     for miss in mismatches(rules, labels):
@@ -132,7 +132,7 @@ def _labels_and_budgets() -> Iterator[Finding]:
         yield (problem if miss.cause else warning)("budgets", str(miss), remedy)
 
 
-def _others() -> Iterator[Finding]:
+def _other_settings() -> Iterator[Finding]:
     for setting, read in (BILLING_SETTING, read_billing), (retention.SETTING, retention.read):
         try:
             if read(typed := os.environ.get(setting, "")):
@@ -144,14 +144,14 @@ def _others() -> Iterator[Finding]:
     for variable in settings.CHOICES:
         known, mistake = settings.read(variable, os.environ.get(variable, ""))
         if mistake:
-            # Without its row, a backend's cost views stay empty or wrong.
+            # With a misspelt backend, that backend's cost views stay empty or wrong.
             level = problem if variable == settings.BACKEND else warning
             yield level("spans", mistake, "Correct it. Until then, that word is left out.")
         elif known:
             yield ok("spans", f"{variable}={','.join(known)}")
 
 
-def _misspelt() -> Iterator[Finding]:
+def _misspelt_variables() -> Iterator[Finding]:
     for variable in sorted(os.environ):
         prefix, _, name = variable.partition("AGENT_SPEND_")
         meant = get_close_matches(name, _NAMES, n=1, cutoff=0.7)

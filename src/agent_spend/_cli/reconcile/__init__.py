@@ -1,4 +1,4 @@
-"""Runs `agent-spend reconcile`, which compares the ledger with providers' saved bills."""
+"""`agent-spend reconcile`: compares the ledger with providers' saved bills."""
 
 import argparse
 import json
@@ -10,40 +10,40 @@ from fractions import Fraction
 
 from agent_spend._base.values import Json, dollars
 from agent_spend._cli import CommandError, ledger_reading, tables
-from agent_spend._cli.options import Once
+from agent_spend._cli.options import StoreOnce
+from agent_spend._cli.printing import counted, display_name, money, printable, write
 from agent_spend._cli.reconcile import bills
-from agent_spend._cli.reconcile.comparison import Comparison, Pair, compare
-from agent_spend._cli.report import data, table
+from agent_spend._cli.reconcile.comparison import ComparedRow, Comparison, compare
+from agent_spend._cli.report import formats, layout
 from agent_spend._cli.report.dimensions import filters
-from agent_spend._cli.tables import Table, counted, money, shown
-from agent_spend._cli.terminal import printable, write
+from agent_spend._cli.tables import Table
 
 
 def main(argv: list[str]) -> int:
-    """Run the command. Status 1 always means a difference, and 2 a failure to compare."""
+    """Run the command. Exit with 1 only for a difference, and with 2 for any failure."""
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
     try:
         tolerance, where = _tolerance(args.tolerance), filters(args.where)
         days = bills.read(args.files)
         found = ledger_reading.read(lambda store: compare(store, days, where, tolerance))
-    except (ValueError, bills.BadFile) as error:
+    except (ValueError, bills.BillError) as error:
         parser.exit(2, f"{parser.prog}: {printable(str(error))}\n")
     except CommandError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    rows, notes = [_row(found, it) for it in found.pairs], list(_notes(found, args.tolerance))
+    rows, notes = [_row(found, it) for it in found.rows], list(_notes(found, args.tolerance))
     if args.json:
         left_out = {why: dollars(cost) for why, cost in found.left_out.items()}
         document = {"rows": rows, "total": _figures(found.total), "left_out_usd": left_out}
         write(json.dumps(document) + "\n", "utf-8")
     elif args.csv:
-        write(data.csv_of(_row(found, found.total), rows), "utf-8")
+        write(formats.to_csv(_row(found, found.total), rows), "utf-8")
         sys.stderr.writelines(f"{note}\n" for note in notes)
     elif args.markdown:
         write(tables.as_markdown(_table(found, notes)), "utf-8")
     else:
         write(tables.as_text(_table(found, notes)))
-    return 1 if found.beyond else 0
+    return 1 if found.over_tolerance else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--tolerance",
-        action=Once,
+        action=StoreOnce,
         metavar="PERCENT",
         help="exit with 1 if a row differs by more than this, such as 1%%",
     )
@@ -74,9 +74,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WHAT=VALUE",
         help="compare only this part of the ledger, as in `report`; may be repeated",
     )
-    formats = parser.add_mutually_exclusive_group()
+    group = parser.add_mutually_exclusive_group()
     for name in "JSON", "CSV", "Markdown":
-        formats.add_argument(f"--{name.lower()}", action="store_true", help=f"print {name}")
+        group.add_argument(f"--{name.lower()}", action="store_true", help=f"print {name}")
     return parser
 
 
@@ -89,60 +89,61 @@ def _tolerance(typed: str | None) -> Fraction | None:
     return Fraction(found[1]) / 100
 
 
-def _row(found: Comparison, it: Pair) -> Json:
+def _row(found: Comparison, it: ComparedRow) -> Json:
     key = {"day": it.day, "provider": it.provider, "model": it.model}
-    return key | _figures(it) | {"beyond_tolerance": it in found.beyond}
+    return key | _figures(it) | {"beyond_tolerance": it in found.over_tolerance}
 
 
-def _figures(pair: Pair) -> Json:
+def _figures(row: ComparedRow) -> Json:
     return {
-        "billed_usd": dollars(pair.billed),
-        "ledger_usd": dollars(pair.ours.cost),
-        "difference_usd": dollars(pair.difference),
-        "unmetered_sends": pair.ours.unmetered,
-        "lower_bound": pair.ours.lower_bound,
+        "billed_usd": dollars(row.billed),
+        "ledger_usd": dollars(row.ledger.cost),
+        "difference_usd": dollars(row.difference),
+        "unmetered_sends": row.ledger.unmetered,
+        "lower_bound": row.ledger.lower_bound,
     }
 
 
 def _table(found: Comparison, notes: list[str]) -> Table:
     rows = [["day", "bill", "model", "billed", "ledger ", "difference", "% ", "unmetered"]]
-    for it in *found.pairs, found.total:
-        names = it.day, " " if it.day == "total" else it.provider or "CSV", shown(it.model)
+    for it in *found.rows, found.total:
+        names = it.day, " " if it.day == "total" else it.provider or "CSV", display_name(it.model)
         cents = round(it.difference, -7)  # since a bill is rounded
         costs = (
             money(it.billed),
-            money(it.ours.cost) + it.ours.sign,
-            "+" * (cents > 0) + money(cents),
+            money(it.ledger.cost) + it.ledger.sign,
+            f"+{money(cents)}" if cents > 0 else money(cents),
         )
         percent = f"{it.difference / abs(it.billed):+z.1%}" if it.billed else "-"
-        flag = "!" if it in found.beyond else " "
-        rows.append([*names, *costs, percent + flag, f"{it.ours.unmetered:,}"])
-    whose = sorted({it.provider or "CSV" for it in found.pairs}) or ["provider's"]
-    query = found.ours.query
-    period = table.describe(query._replace(where=query.where[:-1]))  # the last is not the user's
-    title = f"The ledger compared with the {' and '.join(whose)} bill, {period} (UTC)"
-    whole = tables.from_rows(3, *rows, notes=notes)
-    columns = [it for it in whole.names if it[0] != "bill" or len(whose) > 1]
-    return whole._replace(title=title, names=columns, has_total=True)
+        flag = "!" if it in found.over_tolerance else " "
+        rows.append([*names, *costs, percent + flag, f"{it.ledger.unmetered:,}"])
+    providers = sorted({it.provider or "CSV" for it in found.rows}) or ["provider's"]
+    query = found.ledger.query
+    # `compare` added the last filter, so the title leaves it out.
+    period = layout.describe(query._replace(where=query.where[:-1]))
+    title = f"The ledger compared with the {' and '.join(providers)} bill, {period} (UTC)"
+    table = tables.from_rows(3, *rows, notes=notes)
+    columns = [it for it in table.names if it[0] != "bill" or len(providers) > 1]
+    return table._replace(title=title, names=columns, has_total=True)
 
 
 def _notes(found: Comparison, tolerance: str | None) -> Iterator[str]:
-    pairs, ours, left_out, beyond = found
+    rows, ledger, left_out, over_tolerance = found
     yield "The difference is the ledger's figure minus the bill's."
-    if ours.total.unmetered > ours.total.guessed:
-        sends = counted(ours.total.unmetered - ours.total.guessed, "unmetered send")
+    if ledger.total.unmetered > ledger.total.guessed:
+        sends = counted(ledger.total.unmetered - ledger.total.guessed, "unmetered send")
         yield f"+ means at least: {sends} may explain where the ledger has less."
-    yield from table.caveats(ours)
-    yield from (it.replace("he total", "he ledger's total") for it in table.price_note(ours.total))
+    yield from layout.caveats(ledger)
+    yield from layout.price_note(ledger.total, name="ledger's total")
     if left_out:
         parts = ", ".join(f"{money(cost)} {printable(why)}" for why, cost in left_out.items())
         yield f"Left out of the ledger's figures: {parts}."
-    if pairs and pairs[-1].day >= datetime.now(UTC).date().isoformat():
+    if rows and rows[-1].day >= datetime.now(UTC).date().isoformat():
         yield "Today is not over in UTC, and a provider's figures can be late."
-    if any(pair.provider is None and pair.ours.cost and not pair.billed for pair in pairs):
+    if any(row.provider is None and row.ledger.cost and not row.billed for row in rows):
         yield "A CSV names no provider, so all charged spend is compared. See --where."
-    if beyond:
-        rows = counted(len(beyond), "row")
-        yield f"! means a difference over the tolerance of {tolerance}: {rows}."
+    if over_tolerance:
+        count = counted(len(over_tolerance), "row")
+        yield f"! means a difference over the tolerance of {tolerance}: {count}."
     elif tolerance:
         yield f"No difference is over the tolerance of {tolerance}."

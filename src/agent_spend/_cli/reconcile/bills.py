@@ -22,7 +22,7 @@ ANTHROPIC, OPENAI, GITHUB = "anthropic", "openai", "github.copilot"
 
 _MAX_MEGABYTES = 50
 _MAX_USD = 10**12
-_VALUE = re.compile(r"\S")
+_NON_SPACE = re.compile(r"\S")
 _HEADINGS = {
     "date": ("date", "day", "date utc", "usage date", "usage date utc", "start time iso"),
     "cost": ("cost", "cost usd", "amount", "amount usd", "amount value", "total cost", "usd"),
@@ -42,8 +42,8 @@ _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20
 _MAX_DAYS = 3660
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
-_MONEY = re.compile(r"(?:US)?\$|USD|[\s'\u2019]", re.IGNORECASE)
-_WITH_POINT = re.compile(
+_CURRENCY_AND_SPACES = re.compile(r"(?:US)?\$|USD|[\s'\u2019]", re.IGNORECASE)
+_NUMBER = re.compile(
     r"[+-]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d*)?(?:[eE][+-]?\d{1,4})?"
 )
 _YEAR_LAST = re.compile(r"^(\d\d?)[./-](\d\d?)[./-](\d{4})")
@@ -53,11 +53,11 @@ _Cells = Iterator[tuple[int, list[str]]]
 """The rows of a CSV file that are not blank, each with its line number."""
 
 
-class BadFile(Exception):
-    """A file cannot be used. The message names the cause, for the person who saved it."""
+class BillError(Exception):
+    """A file cannot be used. The message tells the user why."""
 
 
-class Line(NamedTuple):
+class BillLine(NamedTuple):
     model: str | None
     cost: int
     """In nanodollars. A refund is negative."""
@@ -65,30 +65,30 @@ class Line(NamedTuple):
     """The provider rounded it to a cent."""
 
 
-class Day(NamedTuple):
+class BillDay(NamedTuple):
     """One day of a bill, in UTC. With no lines, nothing was spent."""
 
     provider: str | None
     """None if the file does not say."""
     day: date
-    lines: tuple[Line, ...]
-    ends_page: bool = False
+    lines: tuple[BillLine, ...]
+    has_next_page: bool = False
     """It is the last day in a reply which says that more follow."""
 
 
-def read(files: Iterable[str]) -> list[Day]:
-    """Return the days of all bills, or raise `BadFile`."""
+def read(files: Iterable[str]) -> list[BillDay]:
+    """Return the days of all bills, or raise `BillError`."""
     bills = {}  # by content, so that a file that is given twice counts once
     for file in files:
         try:
             content = _content(Path(file))
             reader = _read_json if content.lstrip().startswith(("{", "[")) else _read_csv
             bills[content] = [(file, day) for day in reader(content)]
-        except BadFile as error:
-            raise BadFile(f"{file}: {error}") from None
+        except BillError as error:
+            raise BillError(f"{file}: {error}") from None
     if not any(bills.values()):
-        raise BadFile("the files cover no day")
-    return _join([it for days in bills.values() for it in days])
+        raise BillError("the files cover no day")
+    return _merge_days([it for days in bills.values() for it in days])
 
 
 def _content(path: Path) -> str:
@@ -96,30 +96,30 @@ def _content(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(_MAX_MEGABYTES * 10**6 + 1)
         if len(raw) > _MAX_MEGABYTES * 10**6:
-            raise BadFile(f"it is over {_MAX_MEGABYTES} MB; ask the provider for fewer groups")
+            raise BillError(f"it is over {_MAX_MEGABYTES} MB; ask the provider for fewer groups")
         return raw.decode("utf-8-sig")
     except OSError as error:
-        raise BadFile(error.strerror) from None
+        raise BillError(error.strerror) from None
     except UnicodeDecodeError:
-        raise BadFile("it is not UTF-8 text; save it as JSON or CSV in UTF-8") from None
+        raise BillError("it is not UTF-8 text; save it as JSON or CSV in UTF-8") from None
 
 
-def _join(days: Sequence[tuple[str, Day]]) -> list[Day]:
+def _merge_days(days: Sequence[tuple[str, BillDay]]) -> list[BillDay]:
     """Check that the days of all files agree, and that no page is missing.
 
     A provider's day that was saved twice counts once. Days that name no provider add up.
     """
-    found: dict[tuple[str | None, date], tuple[str, Day]] = {}
+    found: dict[tuple[str | None, date], tuple[str, BillDay]] = {}
     for file, day in (it for it in days if it[1].provider):
         other, known = found.setdefault((day.provider, day.day), (file, day))
         if Counter(known.lines) != Counter(day.lines):
-            raise BadFile(
+            raise BillError(
                 f"{other} and {file} differ on {day.day}. Give only the newer one, or if they are"
                 " parts of one bill, put their rows in one CSV file"
             )
     for file, day in days:
-        if day.ends_page and (day.provider, day.day + timedelta(1)) not in found:
-            raise BadFile(
+        if day.has_next_page and (day.provider, day.day + timedelta(1)) not in found:
+            raise BillError(
                 f"{file}: the page after {day.day} is missing. Ask again with `page` set to this"
                 " reply's `next_page`, until `has_more` is false"
             )
@@ -127,11 +127,11 @@ def _join(days: Sequence[tuple[str, Day]]) -> list[Day]:
 
 
 def _nanos(amount: Decimal, currency: str | None) -> int:
-    """Convert dollars to nanodollars, and raise `BadFile` for any other currency."""
+    """Convert dollars to nanodollars, and raise `BillError` for any other currency."""
     if (currency or "usd").strip().lower() not in ("usd", "$", "us$"):
-        raise BadFile(f"the currency is {currency!r:.20}, and the ledger is in USD")
+        raise BillError(f"the currency is {currency!r:.20}, and the ledger is in USD")
     if not amount.is_finite() or amount.copy_abs() > _MAX_USD:
-        raise BadFile(f"{amount!s:.30} is not an amount of dollars")
+        raise BillError(f"{amount!s:.30} is not an amount of dollars")
     return round(amount * NANOS_PER_USD)
 
 
@@ -141,32 +141,32 @@ def _model_in(line_item: str) -> str | None:
     return product.strip() if comma else None
 
 
-def _read_json(content: str) -> Iterator[Day]:
+def _read_json(content: str) -> Iterator[BillDay]:
     """Read one reply of a cost API, a list of replies, or one reply after another."""
     decoder, end = json.JSONDecoder(parse_float=Decimal), 0
     try:
-        while start := _VALUE.search(content, end):
+        while start := _NON_SPACE.search(content, end):
             value, end = decoder.raw_decode(content, start.start())
             for reply in value if isinstance(value, list) else [value]:
-                yield from _page(obj(reply))
+                yield from _read_page(obj(reply))
     except json.JSONDecodeError as error:
-        raise BadFile(f"it is not JSON: {error}") from None
+        raise BillError(f"it is not JSON: {error}") from None
     except (LookupError, TypeError, ValueError, ArithmeticError, OSError, RecursionError):
-        raise BadFile(
+        raise BillError(
             "it is not a reply from Anthropic's /cost_report or OpenAI's /costs"
         ) from None
 
 
-def _page(reply: Json) -> list[Day]:
+def _read_page(reply: Json) -> list[BillDay]:
     if error := reply.get("error"):
-        raise BadFile(f"it is the provider's error: {obj(error).get('message', error)!s:.200}")
-    days = sorted(map(_bucket, reply["data"]), key=lambda it: it.day)
+        raise BillError(f"it is the provider's error: {obj(error).get('message', error)!s:.200}")
+    days = sorted(map(_read_bucket, reply["data"]), key=lambda it: it.day)
     if reply["has_more"] and days:
-        days[-1] = days[-1]._replace(ends_page=True)
+        days[-1] = days[-1]._replace(has_next_page=True)
     return days
 
 
-def _bucket(bucket: Json) -> Day:
+def _read_bucket(bucket: Json) -> BillDay:
     if "starting_at" in bucket:
         start, end = (datetime.fromisoformat(bucket[it]) for it in ("starting_at", "ending_at"))
         provider, lines = ANTHROPIC, map(_anthropic_line, bucket["results"])
@@ -175,22 +175,22 @@ def _bucket(bucket: Json) -> Day:
         provider, lines = OPENAI, map(_openai_line, bucket["results"])
     midnight = datetime.combine(start.astimezone(UTC).date(), time.min, UTC)
     if start != midnight or end - start > timedelta(1):
-        raise BadFile(f"the bucket from {start} is not a day in UTC; ask from a midnight, by 1d")
-    return Day(provider, midnight.date(), tuple(lines))
+        raise BillError(f"the bucket from {start} is not a day in UTC; ask from a midnight, by 1d")
+    return BillDay(provider, midnight.date(), tuple(lines))
 
 
-def _anthropic_line(result: Json) -> Line:
+def _anthropic_line(result: Json) -> BillLine:
     cents = Decimal(result["amount"])
-    return Line(text(result.get("model")), _nanos(cents / 100, text(result.get("currency"))))
+    return BillLine(text(result.get("model")), _nanos(cents / 100, text(result.get("currency"))))
 
 
-def _openai_line(result: Json) -> Line:
+def _openai_line(result: Json) -> BillLine:
     amount = obj(result["amount"])
     model = text(result.get("model")) or _model_in(text(result.get("line_item")) or "")
-    return Line(model, _nanos(Decimal(amount.get("value") or 0), text(amount.get("currency"))))
+    return BillLine(model, _nanos(Decimal(amount.get("value") or 0), text(amount.get("currency"))))
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     number: int
     date: str
     cost: str
@@ -200,53 +200,55 @@ class _Row(NamedTuple):
     """What the row is for: OpenAI's line item, or GitHub's unit."""
 
 
-def _read_csv(content: str) -> list[Day]:
+def _read_csv(content: str) -> list[BillDay]:
     """Read every day from the first to the last. A day that has no row cost nothing."""
     try:
         heading, cells = _heading_and_rest(content)
         provider, columns = _columns(heading)
         rows = list(_rows(heading, columns, cells))
     except csv.Error as error:
-        raise BadFile(f"it is not CSV: {error}") from None
+        raise BillError(f"it is not CSV: {error}") from None
     if not rows:
-        raise BadFile("it has a heading and no rows")
+        raise BillError("it has a heading and no rows")
     separator = _decimal_separator([_without_currency(row.cost) for row in rows])
     order = _date_order({row.date for row in rows})
-    lines: defaultdict[date, list[Line]] = defaultdict(list)
+    lines: defaultdict[date, list[BillLine]] = defaultdict(list)
     for row in rows:
         try:
             lines[_day(row.date, order)] += _lines(row, provider, separator)
-        except (ValueError, OverflowError, BadFile) as error:
-            raise BadFile(f"line {row.number}: {error}") from None
+        except (ValueError, OverflowError, BillError) as error:
+            raise BillError(f"line {row.number}: {error}") from None
     first, last = min(lines), max(lines)
     if (last - first).days > _MAX_DAYS:
-        raise BadFile(f"it runs from {first} to {last}, which is over ten years")
+        raise BillError(f"it runs from {first} to {last}, which is over ten years")
     days = (first + timedelta(number) for number in range((last - first).days + 1))
-    return [Day(provider, day, tuple(lines[day])) for day in days]
+    return [BillDay(provider, day, tuple(lines[day])) for day in days]
 
 
-def _lines(row: _Row, provider: str | None, separator: str) -> list[Line]:
+def _lines(row: _CsvRow, provider: str | None, separator: str) -> list[BillLine]:
     """Return a row's cost, or nothing for an idle day and for GitHub's seats and minutes."""
     if provider and not row.cost:
         return []
     if provider == GITHUB and row.item not in _GITHUB_MODEL_UNITS:
         return []
     if (amount := _number(_without_currency(row.cost), separator)) is None:
-        raise BadFile(f"{row.cost!r:.40} is not a cost in dollars; write it like 1234{separator}50")
+        raise BillError(
+            f"{row.cost!r:.40} is not a cost in dollars; write it like 1234{separator}50"
+        )
     model = _model_in(row.item) if row.model in _NO_MODEL else row.model
-    return [Line(model, _nanos(amount, row.currency), rounded=provider == ANTHROPIC)]
+    return [BillLine(model, _nanos(amount, row.currency), rounded=provider == ANTHROPIC)]
 
 
-def _rows(heading: list[str], columns: dict[str, int], lines: _Cells) -> Iterator[_Row]:
+def _rows(heading: list[str], columns: dict[str, int], lines: _Cells) -> Iterator[_CsvRow]:
     for number, cells in lines:
         padded = cells + [""] * len(heading)
-        row = _Row(number, **{name: padded[at] for name, at in columns.items()})
+        row = _CsvRow(number, **{name: padded[at] for name, at in columns.items()})
         # A workspace or a user may be called "total" too, but then the row has a date.
         is_total = any(map(_TOTAL.fullmatch, cells)) and not re.search(r"\d", row.date)
         if cells == heading or is_total:
             continue
         if any(cells[len(heading) :]):
-            raise BadFile(f"line {number} has too many cells; quote a cost that has a comma")
+            raise BillError(f"line {number} has too many cells; quote a cost that has a comma")
         yield row
 
 
@@ -269,7 +271,7 @@ def _heading_and_rest(content: str) -> tuple[list[str], _Cells]:
         for _, cells in islice(_cells(content, delimiter), 1):
             if len(cells) in (2, 3) and re.fullmatch(r"\d{4}-\d\d-\d\d", cells[0]):
                 return ["date", "cost", "model"], _cells(content, delimiter)
-    raise BadFile(
+    raise BillError(
         "no heading names the columns `date` and `cost`. In a provider's console, export the"
         " cost and not the token usage"
     )
@@ -278,7 +280,7 @@ def _heading_and_rest(content: str) -> tuple[list[str], _Cells]:
 def _columns(heading: Sequence[str]) -> tuple[str | None, dict[str, int]]:
     """Return whose export has this heading, and the position of each column that we read."""
     words = [" ".join(re.findall("[a-z]+", cell.lower())) for cell in heading]
-    provider = next((it for it, (signs, _) in _EXPORTS.items() if signs <= set(words)), None)
+    provider = next((it for it, (headings, _) in _EXPORTS.items() if headings <= set(words)), None)
     columns = {
         name: [at for at, word in enumerate(words) if word in spellings]
         for name, spellings in (_HEADINGS | (_EXPORTS[provider][1] if provider else {})).items()
@@ -286,7 +288,7 @@ def _columns(heading: Sequence[str]) -> tuple[str | None, dict[str, int]]:
     for name, found in columns.items():
         if len(found) > 1 and columns["date"] and columns["cost"]:
             both = " and ".join(repr(heading[at]) for at in found[:2])
-            raise BadFile(f"the {name} could be in the columns {both}; rename one")
+            raise BillError(f"the {name} could be in the columns {both}; rename one")
     return provider, {name: found[0] for name, found in columns.items() if found}
 
 
@@ -311,12 +313,12 @@ def _day(cell: str, order: str | None) -> date:
 
 def _without_currency(cost: str) -> str:
     """Remove the currency sign, and read brackets as a minus, as accountants do."""
-    return re.sub(r"^\((.*)\)$", r"-\1", _MONEY.sub("", cost).replace("\u2212", "-"))
+    return re.sub(r"^\((.*)\)$", r"-\1", _CURRENCY_AND_SPACES.sub("", cost).replace("\u2212", "-"))
 
 
 def _number(cost: str, separator: str) -> Decimal | None:
     spelled = cost.translate(_POINT_FOR_COMMA) if separator == "," else cost
-    return Decimal(spelled.replace(",", "")) if _WITH_POINT.fullmatch(spelled) else None
+    return Decimal(spelled.replace(",", "")) if _NUMBER.fullmatch(spelled) else None
 
 
 def _decimal_separator(costs: Sequence[str]) -> str:
@@ -326,7 +328,7 @@ def _decimal_separator(costs: Sequence[str]) -> str:
         if len(possible) == 1:
             return possible[0]
     if doubtful := next((it for it in costs if "," in it and _number(it, ".")), None):
-        raise BadFile(
+        raise BillError(
             f"the comma in {doubtful!r} may be for thousands or cents; write like 1234.50"
         )
     return "."

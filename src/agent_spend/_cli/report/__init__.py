@@ -1,4 +1,4 @@
-"""Runs `agent-spend report`, which shows the ledger's spend as a table, a chart or data."""
+"""`agent-spend report`: shows the ledger's spend as a table, a chart or data."""
 
 import argparse
 import gc
@@ -8,11 +8,11 @@ from datetime import datetime
 from pathlib import Path
 
 from agent_spend._cli import ledger_reading, tables
-from agent_spend._cli.options import Once
-from agent_spend._cli.report import data, dates, table
+from agent_spend._cli.options import StoreOnce
+from agent_spend._cli.printing import printable, write
+from agent_spend._cli.report import dates, formats, layout, session
 from agent_spend._cli.report.dimensions import CHOICES, filters, grouping
 from agent_spend._cli.report.totals import Query, add_up
-from agent_spend._cli.terminal import printable, write
 from agent_spend._ledger.store import Store
 from agent_spend._sources.watch.files import has_unread
 
@@ -26,35 +26,31 @@ def main(argv: list[str]) -> int:
         query = _query(args)
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    gc.disable()  # a report makes many objects and no cycles, so collecting only takes time
+    gc.disable()  # a report makes many objects and no cycles, so garbage collection only takes time
     try:
-        text = ledger_reading.read(lambda store: _text(store, query, args, parser))
+        text = ledger_reading.read(lambda store: _text(store, query, args))
+    except session.SessionIdError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
     finally:
         gc.enable()
     if args.html:
         _save(text, args.html)
     else:
         write(text, "utf-8" if args.json or args.csv or args.markdown or args.focus else None)
-    if not args.json and ledger_reading.read(_is_behind):
+    if not args.json and ledger_reading.read(_has_unread_files):
         print(_UNREAD, file=sys.stderr)
     return 0
 
 
-def _text(
-    store: Store, query: Query, args: argparse.Namespace, parser: argparse.ArgumentParser
-) -> str:
+def _text(store: Store, query: Query, args: argparse.Namespace) -> str:
+    """Return the report in the format that the options ask for."""
     lay_out = tables.as_markdown if args.markdown else tables.as_text
     if args.html:
-        from agent_spend._cli.report import html
+        from agent_spend._cli.report import html  # the chart library is slow to load
 
         return html.page(store, query, args.top)
     if args.session:
-        from agent_spend._cli.report import session  # it loads the prices
-
-        try:
-            tree = session.read(store, args.session.strip())
-        except session.NotOneSession as error:
-            parser.exit(2, f"{parser.prog}: {error}\n")
+        tree = session.read(store, args.session.strip())
         if args.json or args.csv:
             return (session.as_json if args.json else session.as_csv)(tree)
         return lay_out(session.as_table(tree, tokens=args.tokens, markdown=args.markdown))
@@ -62,18 +58,18 @@ def _text(
     report = report.top(args.top) if args.top else report
     if args.json or args.csv or args.focus:
         if not report.groups:
-            print(table.why_empty(store, report), file=sys.stderr)
+            print(layout.why_empty(store, report), file=sys.stderr)
         elif not args.json:
-            sys.stderr.writelines(f"{note}\n" for note in table.caveats(report))
-        as_data = data.as_json if args.json else data.as_csv
-        return data.as_focus(report) if args.focus else as_data(report, tokens=args.tokens)
+            sys.stderr.writelines(f"{note}\n" for note in layout.caveats(report))
+        as_data = formats.as_json if args.json else formats.as_csv
+        return formats.as_focus(report) if args.focus else as_data(report, tokens=args.tokens)
     if not report.groups:
-        return f"{table.why_empty(store, report)}\n"
+        return f"{layout.why_empty(store, report)}\n"
     on_screen = sys.stdout.isatty() and not args.markdown
-    return lay_out(table.of(report, tokens=args.tokens, on_screen=on_screen))
+    return lay_out(layout.to_table(report, tokens=args.tokens, on_screen=on_screen))
 
 
-def _is_behind(store: Store) -> bool:
+def _has_unread_files(store: Store) -> bool:
     return not store.in_memory and has_unread(store, os.environ)
 
 
@@ -99,13 +95,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--by", action="append", metavar="WHAT", help="group by this (default: day); repeatable")
     add("--where", action="append", metavar="WHAT=VALUE", help="count only this; repeatable")
     # Several words, so that `--since 3 days ago` needs no quotes.
-    add("--since", action=Once, nargs="+", metavar="WHEN", help="the first day, or a time")
-    add("--until", action=Once, nargs="+", metavar="WHEN", help="the last day (included) or a time")
-    add("--top", action=Once, type=int, metavar="N", help="show only the N most expensive rows")
-    add("--session", action=Once, metavar="ID", help="show a session as a tree; a prefix is enough")
+    add("--since", action=StoreOnce, nargs="+", metavar="WHEN", help="the first day, or a time")
+    add(
+        "--until",
+        action=StoreOnce,
+        nargs="+",
+        metavar="WHEN",
+        help="the last day (included) or a time",
+    )
+    add(
+        "--top", action=StoreOnce, type=int, metavar="N", help="show only the N most expensive rows"
+    )
+    add(
+        "--session",
+        action=StoreOnce,
+        metavar="ID",
+        help="show a session as a tree; a prefix is enough",
+    )
     add("--tokens", action="store_true", help="always show the counts of tokens")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--html", action=Once, metavar="FILE", help="write a web page with a chart")
+    add("--html", action=StoreOnce, metavar="FILE", help="write a web page with a chart")
     for name in "JSON", "CSV", "Markdown":
         add(f"--{name.lower()}", action="store_true", help=f"print {name}")
     add("--focus", action="store_true", help="print CSV in the FinOps FOCUS format, for cost tools")
@@ -130,5 +139,5 @@ def _query(args: argparse.Namespace) -> Query:
     by = grouping(args.by or ["model" if args.html else "day"])
     query = Query(by, filters(args.where or []), since, until)
     if since and until and since >= until:
-        raise ValueError(f"--since must come before --until, but this is {table.describe(query)}")
-    return data.focus_query(query) if args.focus else query
+        raise ValueError(f"--since must come before --until, but this is {layout.describe(query)}")
+    return formats.focus_query(query) if args.focus else query

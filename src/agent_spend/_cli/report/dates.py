@@ -20,24 +20,24 @@ _CLOCK = re.compile(
 )
 
 
-class Period(NamedTuple):
+class TimeRange(NamedTuple):
     """From `start` up to, but not at, `end`. For a time of day the two are the same."""
 
     start: datetime
     end: datetime
 
 
-class _Ambiguous(Exception):
+class _AmbiguousDateError(Exception):
     """The text names two different days."""
 
 
-def parse(typed: str, now: datetime) -> Period:
+def parse(typed: str, now: datetime) -> TimeRange:
     """Read a typed date or time, or raise a `ValueError` with a message for the user."""
     text = re.sub(r"(?<=\d)M$", "mo", typed.strip())  # 3M is months, 3m is minutes
     text = " ".join(text.lower().replace(",", " ").split())
     try:
-        return _period(text, now.astimezone())
-    except _Ambiguous as days:
+        return _time_range(text, now.astimezone())
+    except _AmbiguousDateError as days:
         raise ValueError(f"{typed!r} is ambiguous; write {days}") from None
     except (ValueError, OverflowError, OSError):
         raise ValueError(f"{typed!r:.60} is not a date; write it like {EXAMPLES}") from None
@@ -52,28 +52,28 @@ def day_of(typed: str) -> date:
     raise ValueError(f"{typed!r:.60} is not a day with its year; write it like 2026-12-01")
 
 
-def _period(text: str, now: datetime) -> Period:
+def _time_range(text: str, now: datetime) -> TimeRange:
     if text == "now":
-        return Period(now, now)
+        return TimeRange(now, now)
     if (ago := _AGO.fullmatch(text)) and (period := _ago(ago[1], ago[2], now)):
         return period
     if clock := _CLOCK.fullmatch(text):
-        moment = _moment(clock, now.date())
-        return Period(moment, moment)
+        moment = _time_of_day(clock, now.date())
+        return TimeRange(moment, moment)
     return _whole_days(*_days(text, now.date()))
 
 
-def _whole_days(first: date, last: date) -> Period:
+def _whole_days(first: date, last: date) -> TimeRange:
     midnights = (datetime.combine(day, time.min) for day in (first, last + timedelta(1)))
-    return Period(*(midnight.astimezone() for midnight in midnights))
+    return TimeRange(*(midnight.astimezone() for midnight in midnights))
 
 
-def _ago(number: str, unit: str, now: datetime) -> Period | None:
+def _ago(number: str, unit: str, now: datetime) -> TimeRange | None:
     """Units of a day or more name a whole day, so that no day's total is cut short."""
     count = int(number) if number.isdigit() else 1
     if unit in _MINUTES:
         moment = (now - timedelta(minutes=count * _MINUTES[unit])).astimezone()
-        return Period(moment, moment)
+        return TimeRange(moment, moment)
     if unit in _DAYS:
         day = now.date() - timedelta(count * _DAYS[unit])
     elif unit in _MONTHS:
@@ -88,7 +88,7 @@ def _months_before(day: date, count: int) -> date:
     return date(year, month + 1, min(day.day, monthrange(year, month + 1)[1]))
 
 
-def _moment(clock: re.Match[str], today: date) -> datetime:
+def _time_of_day(clock: re.Match[str], today: date) -> datetime:
     day, last = _days(clock["day"] or "today", today)
     hour = int(clock["hour"])
     if day != last or (clock["half"] and not 1 <= hour <= 12):
@@ -112,38 +112,39 @@ def _days(text: str, today: date) -> tuple[date, date]:
         case ["this" | "last" as which, "month"]:
             return _month_of(_months_before(today, which == "last"))
         case ["this" | "last" as which, "year"]:
-            return _written(str(today.year - (which == "last")), today)
+            return _calendar_days(str(today.year - (which == "last")), today)
     for weekday, name in enumerate(_WEEKDAYS):
         if text.removeprefix("last ") in (name, name[:3]):
             back = (today.weekday() - weekday) % 7 or 7 * text.startswith("last ")
             return today - timedelta(back), today - timedelta(back)
-    return _written(text, today)
+    return _calendar_days(text, today)
 
 
 def _month_of(day: date) -> tuple[date, date]:
     return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
 
 
-def _written(text: str, today: date) -> tuple[date, date]:
+def _calendar_days(text: str, today: date) -> tuple[date, date]:
     """Read a day, a month or a year, in figures or with a month's name."""
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b|\bof\b|(?<=\bsep)t\b", "", text)
     text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", text)
     text = " ".join(re.findall(r"\d+|[^\d\s./-]+", text))
-    if days := _read(text, "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"):
+    day_formats = "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d"
+    if days := _possible_dates(text, *day_formats):
         if len(days) > 1:
-            raise _Ambiguous(" or ".join(f"{day} ({day.day} {day:%B})" for day in days))
+            raise _AmbiguousDateError(" or ".join(f"{day} ({day.day} {day:%B})" for day in days))
         return days[0], days[0]
-    if months := _read(text, "%Y %m", "%m %Y", "%b %Y", "%Y %b"):
+    if months := _possible_dates(text, "%Y %m", "%m %Y", "%b %Y", "%Y %b"):
         return _month_of(months[0])
-    if years := _read(text, "%Y"):
+    if years := _possible_dates(text, "%Y"):
         return years[0], years[0].replace(month=12, day=31)
     # With no year, a month is the last one of that name to have begun.
-    if dated := _read(f"{text} 2000", "%b %Y", "%b %d %Y", "%d %b %Y"):
-        return _written(f"{text} {today.year - (dated[0].month > today.month)}", today)
+    if dated := _possible_dates(f"{text} 2000", "%b %Y", "%b %d %Y", "%d %b %Y"):
+        return _calendar_days(f"{text} {today.year - (dated[0].month > today.month)}", today)
     raise ValueError
 
 
-def _read(text: str, *formats: str) -> list[date]:
+def _possible_dates(text: str, *formats: str) -> list[date]:
     """Find each date that the text can be, with the month's name short or in full."""
     found = set()
     for spelling in {*formats, *(short.replace("%b", "%B") for short in formats)}:

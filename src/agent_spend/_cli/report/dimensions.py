@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from agent_spend._base.labels import unquoted
+from agent_spend._cli.printing import NONE
 from agent_spend._cli.report import dates
-from agent_spend._cli.tables import NONE
 from agent_spend._model.record import UNKNOWN_BILLING
 
 
 class Field(NamedTuple):
-    """One cell of a row's key."""
+    """Describes one column by which rows are grouped or filtered."""
 
     name: str
     sources: tuple[str, ...]
@@ -31,7 +31,7 @@ class Field(NamedTuple):
 class Filter(NamedTuple):
     field: Field
     values: tuple[str | None, ...]
-    """Any of them passes."""
+    """Spend passes the filter if it has any of these values."""
 
     def __str__(self) -> str:
         values = (NONE if value is None else value for value in self.values)
@@ -45,7 +45,7 @@ class Grouping(NamedTuple):
 
     @property
     def periods(self) -> list[int]:
-        """The positions of hours, days, weeks and months in a key."""
+        """Return the positions of hours, days, weeks and months in a key."""
         return [index for index, field in enumerate(self.fields) if field.is_period]
 
 
@@ -61,7 +61,7 @@ DAY = Field("day", ("time",), lambda at: at.date().isoformat())
 _SESSION, _RUNTIME = Field("session", ("session_id",)), Field("runtime", ("runtime",))
 _PROJECT = Field("project", ("project",))
 SESSION_DETAILS = Field("last_day", ()), _PROJECT, Field("main_model", ())
-"""These describe each row of `--by session`, and do not divide it."""
+"""Extra columns for `--by session`. They describe each row, and are not grouped by."""
 # The first field is the dimension's own. The others tell its values apart, or say more about them.
 _DIMENSIONS = {
     fields[0].name: fields
@@ -87,7 +87,7 @@ CHOICES = f"{', '.join(_DIMENSIONS)}, or one label as in label:team"
 
 
 def grouping(typed: Iterable[str]) -> Grouping:
-    """Parse `--by`. Raise `ValueError`, with a message for the person who typed it."""
+    """Parse `--by`. Raise `ValueError` with a message for the user."""
     dimensions = [_dimension(name, "group") for name in typed]
     names = {fields[0].name: None for fields in dimensions}
     by_name = {field.name: field for fields in dimensions for field in fields}

@@ -12,18 +12,18 @@ from pygal.style import Style
 
 from agent_spend._base.values import dollars
 from agent_spend._cli import status
-from agent_spend._cli.report import table
+from agent_spend._cli.printing import display_name, money, printable
+from agent_spend._cli.report import layout
 from agent_spend._cli.report.dimensions import grouping
-from agent_spend._cli.report.totals import Query, Report, add_up
-from agent_spend._cli.tables import Table, money, shown
-from agent_spend._cli.terminal import printable
+from agent_spend._cli.report.totals import Query, SpendReport, add_up
+from agent_spend._cli.tables import Table
 from agent_spend._ledger.store import Store
 
 _ROWS = 15
 _COLORS = "#3567c4", "#e58a2b", "#2f9e77", "#cf4f5b", "#8763c9", "#4fb6d6", "#d6b52f", "#d97fb8"
-_OTHERS = "#aab1bb"
+_OTHERS_COLOR = "#aab1bb"
 _HOURS_IN = {"hour": 1, "day": 24, "week": 168, "month": 730}
-_MOST_BARS, _MOST_BARS_IF_ASKED = 100, 400
+_MAX_BARS, _MAX_BARS_IF_ASKED = 100, 400
 _AXIS_LABELS = 7
 
 _PAGE = Template("""\
@@ -57,7 +57,7 @@ def page(store: Store, query: Query, top: int | None) -> str:
     names = [name for name in query.by.names if name not in _HOURS_IN]
     report = add_up(store, query._replace(by=grouping(names or ["model"])))
     if report.groups:
-        total, rows = report.total, table.of(report.top(top or _ROWS))
+        total, rows = report.total, layout.to_table(report.top(top or _ROWS))
         cards = {
             "Total": rows.figures[0][-1],
             "Sends": f"{total.sends:,}",
@@ -67,24 +67,24 @@ def page(store: Store, query: Query, top: int | None) -> str:
         parts = [f"<dl>{''.join(items)}</dl>", _chart(store, report, _period(report, query))]
         parts.append(_table(rows._replace(title="Most expensive")))
     else:
-        parts = ["<pre>", *map(_text, table.why_empty(store, report).splitlines()), "</pre>"]
+        parts = ["<pre>", *map(_text, layout.why_empty(store, report).splitlines()), "</pre>"]
     parts += [_table(it._replace(title="Budgets")) for it in status.budget_tables(store, _ROWS)]
     parts.append(f"<p>Made by agent-spend on {datetime.now():%Y-%m-%d at %H:%M}.</p>")
-    return _PAGE.substitute(title=_text(table.title(report.query)), body="\n".join(parts))
+    return _PAGE.substitute(title=_text(layout.title(report.query)), body="\n".join(parts))
 
 
-def _chart(store: Store, report: Report, period: str) -> str:
+def _chart(store: Store, report: SpendReport, period: str) -> str:
     """Draw spend over time. The most expensive rows get a colour each, and the rest share one."""
     query = report.query
     over_time = add_up(store, query._replace(by=grouping([period, *query.by.names])))
     times = over_time.periods(over_time.query.by.fields[0])
     size = len(over_time.query.by.fields) - 1
     stacks = {key[:size]: Counter[str]() for key in list(report.groups)[: len(_COLORS)]}
-    names, others = [", ".join(map(shown, key)) for key in stacks], Counter[str]()
+    names, others = [", ".join(map(display_name, key)) for key in stacks], Counter[str]()
     for key, total in over_time.groups.items():
         stacks.get(key[1:], others)[key[0]] += total.cost
     names += [f"({len(report.groups) - len(stacks):,} more)"] if others else []
-    colors = [*_COLORS[: len(stacks)], _OTHERS]
+    colors = [*_COLORS[: len(stacks)], _OTHERS_COLOR]
     chart = pygal.StackedBar(
         width=960,
         height=330,
@@ -131,12 +131,12 @@ def _chart(store: Store, report: Report, period: str) -> str:
     return f"<h2>Each {period}</h2>\n{drawn}\n<ul>{''.join(legend)}</ul>"
 
 
-def _period(report: Report, query: Query) -> str:
+def _period(report: SpendReport, query: Query) -> str:
     """Choose the shortest period that gives bars which are wide enough to see."""
     hours = (report.span[1] - report.span[0]) / timedelta(hours=1)
     asked = [it for it in _HOURS_IN if it in query.by.names]
-    fitting = [it for it in asked if hours / _HOURS_IN[it] <= _MOST_BARS_IF_ASKED]
-    fitting += [it for it, length in _HOURS_IN.items() if hours / length <= _MOST_BARS]
+    fitting = [it for it in asked if hours / _HOURS_IN[it] <= _MAX_BARS_IF_ASKED]
+    fitting += [it for it, length in _HOURS_IN.items() if hours / length <= _MAX_BARS]
     return fitting[0] if fitting else "month"
 
 

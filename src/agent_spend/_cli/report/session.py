@@ -7,20 +7,19 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from agent_spend._base.values import ROUNDING, Json, dollars
-from agent_spend._cli.report import data, table
-from agent_spend._cli.report.totals import Total, combine, open_rows
-from agent_spend._cli.tables import Table, counted, money
-from agent_spend._cli.terminal import encodable, printable
+from agent_spend._cli.printing import counted, encodable, money, printable
+from agent_spend._cli.report import formats, layout
+from agent_spend._cli.report.totals import SpendTotal, combine, open_rows
+from agent_spend._cli.tables import Table
 from agent_spend._ledger.entries import Row
 from agent_spend._ledger.store import Store
 from agent_spend._model.events import Charge, Numbered
 from agent_spend._model.record import Tokens
 from agent_spend._model.tally import MAIN_AGENT, Part, whole
-from agent_spend._pricing import prices
 
-_CANDIDATES = 10
-_USES = "input", "cache read", "cache write", "output"
-_NO_COSTS = (0,) * len(_USES)
+_MAX_IDS_SHOWN = 10
+_TOKEN_KINDS = "input", "cache read", "cache write", "output"
+_NO_COSTS = (0,) * len(_TOKEN_KINDS)
 
 
 class Node(NamedTuple):
@@ -29,8 +28,8 @@ class Node(NamedTuple):
     kind: Literal["session", "send", "agent", "request", "unexplained"]
     name: str | None
     """An id, an agent's name, or a request's model."""
-    total: Total
-    by_use: Sequence[int] = _NO_COSTS
+    total: SpendTotal
+    token_costs: Sequence[int] = _NO_COSTS
     """The cost of each kind of token."""
     at: datetime | None = None
     remark: str | None = None
@@ -38,17 +37,18 @@ class Node(NamedTuple):
 
     @property
     def costs(self) -> dict[str, int]:
-        """Name `by_use`, and add the rest of the cost, such as that of web searches."""
-        rest = self.total.cost - sum(self.by_use)
-        return dict(zip(_USES, self.by_use, strict=True), other=rest if abs(rest) > ROUNDING else 0)
+        """Return the cost of each kind of token, and as `other` the rest, such as web searches."""
+        rest = self.total.cost - sum(self.token_costs)
+        other = rest if abs(rest) > ROUNDING else 0
+        return dict(zip(_TOKEN_KINDS, self.token_costs, strict=True), other=other)
 
 
-class NotOneSession(Exception):
-    """The id fits no session, or several. The message is for the person who typed it."""
+class SessionIdError(Exception):
+    """The id matches no session, or several. The message is shown to the user."""
 
 
 def read(store: Store, prefix: str) -> Node:
-    """Return the session whose id begins so. Raise `NotOneSession` and `StoreError`."""
+    """Return the session whose id begins with `prefix`, or raise `SessionIdError`."""
     closed = [it for it in store.history() if (it.session_id or "").startswith(prefix)]
     still_open = [it for it in open_rows(store) if (it.session_id or "").startswith(prefix)]
     session_id = _only_match(prefix, {row.session_id or "" for row in closed + still_open})
@@ -61,7 +61,8 @@ def read(store: Store, prefix: str) -> Node:
     finally:
         logging.disable(logging.NOTSET)
     about = dict.fromkeys(it for row in rows for it in (row.runtime, row.project, row.branch) if it)
-    return Node("session", session_id, _total(sends), _by_use(sends), None, ", ".join(about), sends)
+    remark = ", ".join(about)
+    return Node("session", session_id, _total(sends), _token_costs(sends), None, remark, sends)
 
 
 def as_table(session: Node, *, tokens: bool, markdown: bool) -> Table:
@@ -73,18 +74,19 @@ def as_table(session: Node, *, tokens: bool, markdown: bool) -> Table:
     lines = [line for send in session.children for line in _lines(send, "", "", branches)]
     names, nodes = zip(*lines, ("total", session), strict=True)
     totals, total = [node.total for node in nodes], session.total
-    checkpoints, by_use, notes = table.decimals(totals), [], []
-    if any(session.by_use):
-        for use in (*_USES, "other") if session.costs["other"] else _USES:
-            cells = (money(it.costs[use], checkpoints) if it.costs[use] else "-" for it in nodes)
-            by_use.append([f"{use.removeprefix('cache ')} $", *cells])
-        parts = (f"{use} {money(cost, checkpoints)}" for use, cost in session.costs.items() if cost)
+    places, columns, notes = layout.decimal_places(totals), [], []
+    if any(session.token_costs):
+        for kind in (*_TOKEN_KINDS, "other") if session.costs["other"] else _TOKEN_KINDS:
+            cells = (money(it.costs[kind], places) if it.costs[kind] else "-" for it in nodes)
+            columns.append([f"{kind.removeprefix('cache ')} $", *cells])
+        parts = (f"{kind} {money(cost, places)}" for kind, cost in session.costs.items() if cost)
         notes.append(f"The total is made of: {', '.join(parts)}.")
     notes += ["+ means at least."] if total.lower_bound and total.cost else []
-    notes += [*table.guess_note(total), *table.price_note(total), table.describe_zone()]
+    notes += [*layout.guess_note(total), *layout.price_note(total), layout.describe_zone()]
     title = f"Session {session.name} ({session.remark}), {counted(total.sends, 'send')}"
-    figures = [table.cost_column(totals), *(table.token_columns(totals, asked=True) * tokens)]
-    return Table(title, [["send, agent, request", *names]], figures, notes, True, [by_use])
+    token_columns = layout.token_columns(totals, asked=True) if tokens else []
+    figures = [layout.cost_column(totals), *token_columns]
+    return Table(title, [["send, agent, request", *names]], figures, notes, True, [columns])
 
 
 def as_json(session: Node) -> str:
@@ -95,7 +97,7 @@ def as_json(session: Node) -> str:
 
 
 def as_csv(session: Node) -> str:
-    """Write only the nodes with nothing below them, so that a column can be summed."""
+    """Return CSV with only the leaves of the tree, so that a column can be summed."""
 
     def leaves(node: Node, above: Json) -> Iterator[Json]:
         above = above | {node.kind: node.name} if node.kind in above else above
@@ -105,7 +107,7 @@ def as_csv(session: Node) -> str:
             yield from leaves(child, above)
 
     above = dict.fromkeys(["send", "agent"])
-    return data.csv_of(above | _fields(session), leaves(session, above))
+    return formats.to_csv(above | _fields(session), leaves(session, above))
 
 
 def _fields(node: Node) -> Json:
@@ -118,8 +120,8 @@ def _fields(node: Node) -> Json:
         "time": node.at and node.at.isoformat(),
         "cost_usd": usd(node.total.cost),
         "lower_bound": node.total.lower_bound,
-        **data.token_figures(node.total),
-        **{f"{use.replace(' ', '_')}_usd": usd(cost) for use, cost in node.costs.items()},
+        **formats.token_figures(node.total),
+        **{f"{kind.replace(' ', '_')}_usd": usd(cost) for kind, cost in node.costs.items()},
     }
 
 
@@ -140,9 +142,11 @@ def _only_match(prefix: str, ids: set[str]) -> str:
     if prefix in ids or len(ids) == 1:
         return min(ids)
     if not ids:
-        raise NotOneSession(f"no session begins with {prefix!r:.60}; --by session lists them")
-    some = "".join(f"\n  {printable(it)}" for it in sorted(ids)[:_CANDIDATES])
-    raise NotOneSession(f"{len(ids):,} sessions begin with {prefix!r:.60}; give more of one:{some}")
+        raise SessionIdError(f"no session begins with {prefix!r:.60}; --by session lists them")
+    some = "".join(f"\n  {printable(it)}" for it in sorted(ids)[:_MAX_IDS_SHOWN])
+    raise SessionIdError(
+        f"{len(ids):,} sessions begin with {prefix!r:.60}; give more of one:{some}"
+    )
 
 
 def _send(row: Row, charges: Iterable[Numbered], is_open: bool) -> Node:
@@ -165,7 +169,8 @@ def _send(row: Row, charges: Iterable[Numbered], is_open: bool) -> Node:
         row.phase and f"phase {row.phase}",
     )
     remark = ", ".join(it for it in remarks if isinstance(it, str))
-    return Node("send", row.send_id, total, _by_use(agents), _time(row.ended_ns), remark, children)
+    ended = _time(row.ended_ns)
+    return Node("send", row.send_id, total, _token_costs(agents), ended, remark, children)
 
 
 def _agent(row: Row, name: str | None, parts: Iterable[Part], requests: list[Charge]) -> Node:
@@ -173,11 +178,11 @@ def _agent(row: Row, name: str | None, parts: Iterable[Part], requests: list[Cha
     sums = [_request(row, _as_charge(row, part)) for part in parts if part.agent == name]
     own = [it for it in requests if (it.agent or MAIN_AGENT) == name]
     children = [_request(row, it) for it in sorted(own, key=lambda it: it.at_ns)]
-    total, by_use = _total(sums), _by_use(children or sums)
+    total, token_costs = _total(sums), _token_costs(children or sums)
     rest = total.cost - _total(children).cost
-    if children and abs(rest) > ROUNDING:  # the total is lower than they are
-        children.append(Node("unexplained", None, Total(rest)))
-    return Node("agent" if name else "unexplained", name, total, by_use, children=children)
+    if children and abs(rest) > ROUNDING:  # the requests do not add up to the agent's total
+        children.append(Node("unexplained", None, SpendTotal(rest)))
+    return Node("agent" if name else "unexplained", name, total, token_costs, children=children)
 
 
 def _as_charge(row: Row, part: Part) -> Charge:
@@ -187,24 +192,26 @@ def _as_charge(row: Row, part: Part) -> Charge:
 
 
 def _request(row: Row, charge: Charge) -> Node:
+    from agent_spend._pricing import prices  # it is slow to load, and other reports do not need it
+
     tokens = charge.tokens or Tokens()
-    total = Total(
+    total = SpendTotal(
         charge.cost or 0,
         incomplete_parts=charge.cost is None or charge.unpriced,
         guessed_parts=charge.basis == "guessed",
         **{it: getattr(tokens, it) for it in ("uncached", "cache_read", "cache_write", "output")},
     )
     priced = charge._replace(model=charge.model or max(row.weights, key=row.weights.__getitem__))
-    by_use = (total.cost and any(tokens) and prices.split(priced, row.provider)) or _NO_COSTS
-    return Node("request", charge.model, total, by_use[: len(_USES)], _time(charge.at_ns))
+    costs = (total.cost and any(tokens) and prices.split(priced, row.provider)) or _NO_COSTS
+    return Node("request", charge.model, total, costs[: len(_TOKEN_KINDS)], _time(charge.at_ns))
 
 
-def _total(nodes: Iterable[Node]) -> Total:
+def _total(nodes: Iterable[Node]) -> SpendTotal:
     return combine(node.total for node in nodes)
 
 
-def _by_use(nodes: Iterable[Node]) -> list[int]:
-    return list(map(sum, zip(_NO_COSTS, *(node.by_use for node in nodes), strict=True)))
+def _token_costs(nodes: Iterable[Node]) -> list[int]:
+    return list(map(sum, zip(_NO_COSTS, *(node.token_costs for node in nodes), strict=True)))
 
 
 def _time(at_ns: int) -> datetime:

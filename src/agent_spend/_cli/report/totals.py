@@ -19,32 +19,32 @@ from agent_spend._ledger.store import END_OF_TIME_NS, Store
 from agent_spend._ledger.totals import QUARTER, Figures, Series
 
 Key = tuple[Any, ...]
-"""Has a row's value for each field of the query."""
-Spend = tuple[int, Mapping[str, Any], Series, Figures]
-"""The start of a quarter of an hour, what is known of the send, and one series' figures."""
+"""A row's value for each field of the query."""
+_Entry = tuple[int, Mapping[str, Any], Series, Figures]
+"""Spend to add up: the start of its quarter hour, any `_SEND_FIELDS`, a series and its figures."""
 
 _QUARTER_NS = QUARTER * 10**9
-_OF_A_SEND = frozenset({"session_id", "send_id", "ended_ns"})
+_SEND_FIELDS = frozenset({"session_id", "send_id", "ended_ns"})
 
 
-class Total(Figures):
+class SpendTotal(Figures):
     """Holds one row's figures, and says how exact its cost is."""
 
     __slots__ = ()
 
     @property
     def is_unknown(self) -> bool:
-        """Nothing is known of spend that there may have been."""
+        """Return whether there may have been spend, and none of it was metered."""
         return self.incomplete_parts > 0 and not self.cost
 
     @property
     def lower_bound(self) -> bool:
-        """Some spend may be missing, and no guessed price can make up for it."""
+        """Return whether spend may be missing. With a guessed price, the cost may be too high."""
         return self.incomplete_parts > 0 and not self.guessed_parts
 
     @property
     def sign(self) -> str:
-        """The character that follows its cost in a table."""
+        """Return the character that follows its cost in a table."""
         return "~" if self.guessed_parts else "+" if self.incomplete_parts else " "
 
     @property
@@ -56,8 +56,8 @@ class Total(Figures):
         return self.cache_read / self.input if self.input else None
 
 
-def combine(parts: Iterable[Sequence[int]]) -> Total:
-    return Total._make(map(sum, zip(Total(), *parts, strict=True)))
+def combine(parts: Iterable[Sequence[int]]) -> SpendTotal:
+    return SpendTotal._make(map(sum, zip(SpendTotal(), *parts, strict=True)))
 
 
 class Query(NamedTuple):
@@ -66,7 +66,7 @@ class Query(NamedTuple):
     since: datetime | None = None
     until: datetime | None = None
     zone: tzinfo | None = None
-    """Whose days count. None is the machine's."""
+    """The time zone in which days begin. None means local time."""
 
     @property
     def period_ns(self) -> tuple[int, int]:
@@ -82,12 +82,12 @@ class Query(NamedTuple):
         return {source for field in self.fields for source in field.sources}
 
 
-class Report(NamedTuple):
+class SpendReport(NamedTuple):
     query: Query
-    groups: dict[Key, Total]
+    groups: dict[Key, SpendTotal]
     """Periods in order, and within each the most expensive first."""
-    total: Total
-    still_open: Total
+    total: SpendTotal
+    still_open: SpendTotal
     """The part of `total` that open sends have spent so far."""
     incomplete: bool
     """Some closed send's spend is unmetered."""
@@ -95,10 +95,11 @@ class Report(NamedTuple):
     """Set if sends that may be from the period have been pruned, and are missing."""
     span: tuple[datetime, datetime]
     """The first and last moment of the query's period for which the ledger can have spend."""
-    left_out: Collection[Total] = ()
-    """Groups that are in the total alone."""
+    left_out: Collection[SpendTotal] = ()
+    """The groups that `top` removed. They still count in `total`."""
 
-    def top(self, count: int) -> "Report":
+    def top(self, count: int) -> "SpendReport":
+        """Return the report with only its most expensive groups."""
         groups = dict(self.groups)
         rest = [groups.pop(key) for key in sorted(groups, key=lambda it: -groups[it].cost)[count:]]
         return self._replace(groups=groups, left_out=rest)
@@ -111,19 +112,19 @@ class Report(NamedTuple):
         return sorted(names | {key[0] for key in self.groups})
 
 
-def add_up(store: Store, query: Query) -> Report:
-    """Return the report for a query. Raise `StoreError`."""
-    sums, quarters, since_ns = _Sums(query), store.quarters(), query.period_ns[0]
+def add_up(store: Store, query: Query) -> SpendReport:
+    """Return the report for a query, or raise `StoreError`."""
+    sums, quarters, since_ns = _GroupTotals(query), store.quarters(), query.period_ns[0]
     pruned_ns = store.number(retention.PRUNED_UNTIL)
-    is_cut = any(it and _nanos(it) % _QUARTER_NS for it in (query.since, query.until))
-    has_detail = pruned_ns is None or pruned_ns < since_ns
-    if _OF_A_SEND & query.sources or (is_cut and has_detail):
-        # With no end, because a send that ended after the period may have paid within it.
+    splits_quarter = any(it and _nanos(it) % _QUARTER_NS for it in (query.since, query.until))
+    has_all_sends = pruned_ns is None or pruned_ns < since_ns
+    if _SEND_FIELDS & query.sources or (splits_quarter and has_all_sends):
+        # Read past the period's end: a send that ended later may have made requests within it.
         closed = sums.add(_from_sends(query, store.history(since_ns)))
     else:
         closed = sums.add(_from_totals(query, store, quarters))
         pruned_ns = store.number(retention.LOST_UNTIL)
-    # After the closed ones, so that a send that ends meanwhile is not counted twice.
+    # Read the open sends last, so that a send that ends meanwhile is not counted twice.
     still_open = sums.add(_from_sends(query, open_rows(store), are_open=True))
     groups, total, pruned_until = sums.groups, combine([closed, still_open]), None
     if pruned_ns is not None and since_ns <= pruned_ns:
@@ -141,11 +142,12 @@ def add_up(store: Store, query: Query) -> Report:
     first = datetime.fromtimestamp(quarters[0]).astimezone() if quarters else now
     last = min(now, query.until - timedelta(seconds=1)) if query.until else now
     span = min(last, max(first, query.since or first)), last
-    return Report(query, groups, total, still_open, closed.incomplete_parts > 0, pruned_until, span)
+    incomplete = closed.incomplete_parts > 0
+    return SpendReport(query, groups, total, still_open, incomplete, pruned_until, span)
 
 
 def open_rows(store: Store) -> list[Row]:
-    """Return the open sends. They are not unmetered yet, unless a price is a guess."""
+    """Return the open sends. Unless a price is a guess, they do not count as unmetered yet."""
     rows = (send.row._replace(cost=send.row.cost or 0) for send in store.open_sends())
     return [row if row.reason == "guessed_price" else row._replace(reason=None) for row in rows]
 
@@ -154,17 +156,17 @@ def _nanos(moment: datetime) -> int:
     return min(max(0, round(moment.timestamp() * 10**6) * 1000), END_OF_TIME_NS)
 
 
-def _from_sends(query: Query, rows: Iterable[Row], *, are_open: bool = False) -> Iterator[Spend]:
+def _from_sends(query: Query, rows: Iterable[Row], *, are_open: bool = False) -> Iterator[_Entry]:
     since_ns, until_ns = query.period_ns
     for row in rows:
-        of_send = {name: getattr(row, name) for name in _OF_A_SEND}
+        send_fields = {name: getattr(row, name) for name in _SEND_FIELDS}
         for at_ns, series, figures in totals.split(row):
             if since_ns <= at_ns < until_ns:
                 figures = figures._replace(incomplete_parts=1) if are_open else figures
-                yield at_ns // _QUARTER_NS * QUARTER, of_send, series, figures
+                yield at_ns // _QUARTER_NS * QUARTER, send_fields, series, figures
 
 
-def _from_totals(query: Query, store: Store, quarters: list[int]) -> Iterator[Spend]:
+def _from_totals(query: Query, store: Store, quarters: list[int]) -> Iterator[_Entry]:
     """Read the whole quarters of an hour that overlap the query's period."""
     since_ns, until_ns = query.period_ns
     chosen = [at for at in quarters if since_ns - _QUARTER_NS < at * 10**9 < until_ns]
@@ -188,9 +190,9 @@ def _from_totals(query: Query, store: Store, quarters: list[int]) -> Iterator[Sp
         known |= store.series(added.keys() - known.keys())
         rows = {known[name]: combine(some) for name, some in added.items() if name in known}
         if len(views) > 1:
-            _take_labelled_from_total(rows)
+            _subtract_labelled(rows)
         for series, total in rows.items():
-            if total.cost or any(total[3:]):  # or else it has only what budgets count
+            if total.cost or any(total[3:]):  # other rows hold only amounts for budgets
                 yield starts[0], {}, series, total
 
 
@@ -202,28 +204,28 @@ def _views(query: Query) -> list[str]:
     return [totals.TOTAL, *(totals.label_view(it.removeprefix("label:")) for it in names)]
 
 
-def _take_labelled_from_total(rows: dict[Series, Total]) -> None:
+def _subtract_labelled(rows: dict[Series, SpendTotal]) -> None:
     """Leave only the sends that lack the label in the rows of the `TOTAL` view."""
     for whole in [series for series in rows if not series.labels]:
         labelled = (rows[it] for it in rows if it.labels and it.billing == whole.billing)
-        rows[whole] = Total._make(map(sub, rows[whole], combine(labelled)))
+        rows[whole] = SpendTotal._make(map(sub, rows[whole], combine(labelled)))
 
 
-class _Sums:
+class _GroupTotals:
     """Adds spend to the groups of a query. A send counts once in each that has a part of it."""
 
     def __init__(self, query: Query) -> None:
-        self._query, self.groups = query, dict[Key, Total]()
-        self._of_sessions = defaultdict[Key, Counter[Key]](Counter)
+        self._query, self.groups = query, dict[Key, SpendTotal]()
+        self._session_costs = defaultdict[Key, Counter[Key]](Counter)
         """What each session spent, by the time, project and model."""
 
-    def add(self, spend: Iterable[Spend]) -> Total:
+    def add(self, spend: Iterable[_Entry]) -> SpendTotal:
         """Add the spend that passes the filters, and return its total."""
         query, size = self._query, len(self._query.by.fields)
         readers = [(cache(field.read), field.sources) for field in query.fields]
         sums: dict[tuple[Key, int], Sequence[int]] = {}  # by group and `Series.counts`
-        for at, of_send, series, figures in spend:
-            values = {"time": datetime.fromtimestamp(at, query.zone), **of_send}
+        for at, send_fields, series, figures in spend:
+            values = {"time": datetime.fromtimestamp(at, query.zone), **send_fields}
             cells = tuple(
                 read(*[values[it] if it in values else getattr(series, it) for it in sources])
                 for read, sources in readers
@@ -234,15 +236,17 @@ class _Sums:
             before = sums.get((key, series.counts))
             sums[key, series.counts] = list(map(add, before, figures)) if before else figures
             if query.by.names == ("session",):
-                self._of_sessions[key][at, series.project, series.model] += figures.cost
-        in_group, in_total = _counted(query.fields), _counted(it.field for it in query.where)
+                self._session_costs[key][at, series.project, series.model] += figures.cost
+        in_group = _count_flags(query.fields)
+        in_total = _count_flags(it.field for it in query.where)
         for (key, counts), it in sums.items():
-            self.groups[key] = combine([self.groups.get(key, Total()), _part(it, counts, in_group)])
-        return combine(_part(it, counts, in_total) for (_, counts), it in sums.items())
+            part = _with_send_counts(it, counts, in_group)
+            self.groups[key] = combine([self.groups.get(key, SpendTotal()), part])
+        return combine(_with_send_counts(it, counts, in_total) for (_, counts), it in sums.items())
 
     def session_details(self, key: Key) -> Key:
         """Return a session's last day, and the project and model on which it spent most."""
-        if not (spent := self._of_sessions.get(key)):
+        if not (spent := self._session_costs.get(key)):
             return ()
         if key[0] is None:  # these sends have nothing in common
             return None, None, None
@@ -255,7 +259,7 @@ class _Sums:
         return day, *(max(it, key=it.__getitem__, default=None) for it in (projects, models))
 
 
-def _counted(fields: Iterable[Field]) -> int:
+def _count_flags(fields: Iterable[Field]) -> int:
     """Return the bits of `Series.counts` that count a send once for each value of the fields."""
     names = {field.name for field in fields} & {"model", "agent"}
     if len(names) == 1:
@@ -263,7 +267,7 @@ def _counted(fields: Iterable[Field]) -> int:
     return 0 if names else totals.FOR_SEND
 
 
-def _part(figures: Sequence[int], counts: int, needed: int) -> Total:
-    """Return the figures, with their sends only if `counts` has the needed bits."""
-    total = Total._make(figures)
+def _with_send_counts(figures: Sequence[int], counts: int, needed: int) -> SpendTotal:
+    """Return the figures, with the counts of sends set to zero unless `counts` has those bits."""
+    total = SpendTotal._make(figures)
     return total if counts & needed == needed else total._replace(sends=0, unmetered=0, guessed=0)

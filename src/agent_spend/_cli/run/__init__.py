@@ -16,7 +16,7 @@ from agent_spend._sources.registry import is_idle, make_plan
 
 
 def main(argv: list[str]) -> int:
-    """Return only if the command did not start. Otherwise the process ends as the command did."""
+    """Run the command and exit as it does. Return a status only if it did not start."""
     # These two come before anything that may start a thread or open a file.
     with signals.blocked() as restore_signals:
         closed_streams = child.fill_closed_streams()
@@ -28,33 +28,33 @@ def main(argv: list[str]) -> int:
             if plan and plan.interactive and launch.at_terminal:  # with a pipe, a UI would fail
                 plan = plan._replace(reads_output=False)
             if refusal := options.refusal(plan) or _check_limits(options, plan):
-                return child.say(refusal, child.REFUSED)
+                return child.print_message(refusal, child.REFUSED)
         if plan and plan.stop_args and (options.limit is not None or options.stopping_budgets()):
             launch = launch._replace(args=[launch.args[0], *plan.stop_args, *launch.args[1:]])
         is_ui = plan is not None and (plan.interactive or bool(plan.hint)) and launch.at_terminal
         notice = plan and Notice(
             options.runtime.name, plan.session_id, launch.started_ns, interactive=is_ui
         )
-        terminal = child.Terminal() if is_ui else None
+        terminal = child.SavedTerminal() if is_ui else None
         try:
             process = child.start(launch, plan, closed_streams, restore_signals)
         except FileNotFoundError:
-            return child.say(f"{launch.args[0]!r}: command not found", child.NOT_FOUND)
+            return child.print_message(f"{launch.args[0]!r}: command not found", child.NOT_FOUND)
         except OSError as error:
-            return child.say(f"{launch.args[0]!r}: {error.strerror}", child.CANNOT_RUN)
+            return child.print_message(f"{launch.args[0]!r}: {error.strerror}", child.CANNOT_RUN)
 
         from agent_spend._cli.run.supervisor import Supervisor
 
         sys.setswitchinterval(0.0005)  # how long a stream may wait while the meter computes
-        job = Supervisor(options, launch, plan, process, notice)
-        return child.exit_as(job.supervise(terminal, lazy(f"{__name__}.meter", "meter")))
+        supervisor = Supervisor(options, launch, plan, process, notice)
+        return child.exit_as(supervisor.supervise(terminal, lazy(f"{__name__}.meter", "meter")))
 
 
 def _check_limits(options: Options, plan: Plan | None) -> str | None:
     """Return why the agent must not start, if a limit would be unable to stop it.
 
-    A budget of the environment also covers other commands, and still refuses new sends. So unless
-    it fails closed, it only warns.
+    A budget from the environment is shared with other commands, and can still refuse new sends. So
+    it only causes a warning here, unless it fails closed.
     """
     why = plan.cannot_stop if plan else "the command cannot be metered"
     if why and options.limit is not None:
@@ -63,7 +63,7 @@ def _check_limits(options: Options, plan: Plan | None) -> str | None:
         problem = f"the budget {rule.as_setting()} could not stop it: {why}"
         if rule.fail_closed:
             return f"the agent was not started, because {problem}"
-        child.say(f"the agent starts, but {problem}")
+        child.print_message(f"the agent starts, but {problem}")
     return None
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agent_spend._base.guard import attempt
 from agent_spend._base.labels import check_label, check_name, parse_options, read_labels
-from agent_spend._cli.options import Once
+from agent_spend._cli.options import StoreOnce
 from agent_spend._contract.runtime import Plan, Runtime
 from agent_spend._model.budgets import Rule, budgets_for
 from agent_spend._model.settings import BUDGETS_SETTING, configured_rules, read_budgets
@@ -23,12 +23,12 @@ class Options(NamedTuple):
     limit: Rule | None
     """What `--max-cost` gave."""
     ci: dict[str, str] | None
-    """With `--ci`, the job's attributes. Those that stay the same are among `labels` too."""
+    """With `--ci`, the CI job's attributes. Those that every run shares are also in `labels`."""
     summary: bool
 
     @property
     def all_labels(self) -> dict[str, str]:
-        """With those of the environment, whose mistakes the send will name."""
+        """Return the labels with the environment's. The send warns of any mistakes in those."""
         return read_labels(os.environ.get("AGENT_SPEND_LABELS", ""))[0] | self.labels
 
     def refusal(self, plan: Plan | None) -> str | None:
@@ -68,7 +68,7 @@ def parse(argv: list[str]) -> Options:
         allow_abbrev=False,
         formatter_class=partial(argparse.HelpFormatter, width=100),  # else it imports shutil
     )
-    add, once = parser.add_argument, partial(parser.add_argument, action=Once)
+    add, once = parser.add_argument, partial(parser.add_argument, action=StoreOnce)
     once("--runtime", metavar="NAME", help="the agent, if COMMAND is a wrapper such as docker")
     add(
         "--label",
@@ -87,9 +87,11 @@ def parse(argv: list[str]) -> Options:
     if not command or not command[0]:
         parser.error("give a command, such as: -- claude -p Hi --output-format json")
     found = _ci_job(os.environ) if options.ci else {}
-    job = {name: check_label(name, value) for name, value in found.items() if value}
+    supervisor = {name: check_label(name, value) for name, value in found.items() if value}
     # On a metric, each value that changes from run to run would be a new series.
-    labels = {name: it for name, it in job.items() if ".run." not in name and ".ref." not in name}
+    labels = {
+        name: it for name, it in supervisor.items() if ".run." not in name and ".ref." not in name
+    }
     try:
         return Options(
             command,
@@ -97,16 +99,14 @@ def parse(argv: list[str]) -> Options:
             labels | parse_options(options.label),
             None if options.phase is None else check_name("--phase", options.phase),
             None if options.max_cost is None else _limit(options.max_cost),
-            job if options.ci else None,
+            supervisor if options.ci else None,
             options.summary,
         )
     except ValueError as error:
         parser.error(str(error))
 
 
-def _limit(amount: str) -> "Rule":
-    from agent_spend._model.settings import read_budgets
-
+def _limit(amount: str) -> Rule:
     rules, mistakes = read_budgets(f"send={amount}")
     if mistakes or [rule.kind for rule in rules] != ["send"]:
         raise ValueError(f"--max-cost must be dollars, like 2 or 0.50, not {amount!r:.40}")

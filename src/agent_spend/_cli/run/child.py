@@ -1,4 +1,4 @@
-"""Starts the command with all that `run` was given, and ends `run` as the command ended."""
+"""Starts the command with the variables and files that `run` inherited, and exits as it did."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ _RESET_TERMINAL = (
 )
 
 
-def say(message: str, status: int = 0) -> int:
+def print_message(message: str, status: int = 0) -> int:
     """Print a message on stderr, and return the status."""
     if sys.stderr is not None:  # else `print` would choose stdout
         with suppress(OSError):
@@ -49,7 +49,10 @@ def environment() -> dict[str, str]:
 
 
 def fill_closed_streams() -> list[int]:
-    """Keep our own files off descriptors 0 to 2. In the child they are closed again."""
+    """Open the null device on any of descriptors 0 to 2 that is closed, and return those.
+
+    Otherwise one of our own files would get that number. In the child they are closed again.
+    """
     closed = []
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         closed.append(descriptor)
@@ -60,7 +63,7 @@ def fill_closed_streams() -> list[int]:
 def start(
     launch: Launch, plan: Plan | None, closed: list[int], before_exec: Callable[[], None] | None
 ) -> subprocess.Popen[bytes]:
-    """Start the command, with a pipe only for each stream that is read. Raise `OSError`."""
+    """Start the command, with pipes only for the streams that are read, or raise `OSError`."""
     reads_input = plan and plan.reads_input and 0 not in closed
     reads_output = plan and plan.reads_output and not plan.hint and 1 not in closed
     command = launch.args
@@ -82,20 +85,20 @@ def start(
 
 
 def is_output_merged() -> bool:
-    """Say whether stdout and stderr are one file or pipe. Windows gives a pipe no inode."""
+    """Return whether stdout and stderr are one file or pipe. Windows gives a pipe no inode."""
     stdout = os.fstat(1)
     return bool(stdout.st_ino) and not stat.S_ISCHR(stdout.st_mode) and os.path.sameopenfile(1, 2)
 
 
 def release(stream: int) -> None:
-    """Let go of stdin or stdout, so that the other side notices when the child closes it."""
+    """Close our copy of stdin or stdout, so that the other side sees when the child closes it."""
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, stream)
     os.close(null)
 
 
 def release_inherited() -> None:
-    """Close what the caller passed beside the three streams. Our own are not inheritable."""
+    """Close the inherited descriptors above 2. Our own are not inheritable, so they stay open."""
     with suppress(OSError):
         for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
             with suppress(OSError):
@@ -103,12 +106,12 @@ def release_inherited() -> None:
                     os.close(descriptor)
 
 
-class Terminal:
+class SavedTerminal:
     """Remembers the terminal's settings, because a UI that is killed cannot restore them."""
 
     def __init__(self) -> None:
         self._descriptor = os.dup(1)
-        if sys.platform != "win32":  # its shells do this
+        if sys.platform != "win32":  # there, the shell restores the settings
             import termios
 
             self._settings = termios.tcgetattr(self._descriptor)

@@ -1,6 +1,6 @@
 """Passes each signal on to the child once, and suspends `run` when the child is suspended.
 
-On Windows the console gives Ctrl-C and Ctrl-Break to the child itself, so `run` only outlives them.
+On Windows the console gives Ctrl-C and Ctrl-Break to the child itself, so `run` only ignores them.
 """
 
 import os
@@ -16,7 +16,7 @@ def _named(names: str) -> set[int]:
     return {getattr(signal, name) for name in names.split() if hasattr(signal, name)}
 
 
-_PASSED_ON = signal.valid_signals() - _named(
+_FORWARDED = signal.valid_signals() - _named(
     "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGTRAP SIGSYS SIGPIPE SIGXFSZ"
 )
 _SUSPENDING = _named("SIGTSTP SIGTTIN SIGTTOU")
@@ -24,7 +24,7 @@ _ENDING = _named("SIGTERM SIGINT SIGHUP SIGQUIT SIGBREAK")
 _ANSWER_SECONDS = 2.0
 
 # It inherits our blocked signals, so they stay pending until it is asked about them.
-_HELPER = """
+_DETECTOR_PROGRAM = """
 import _signal, os, sys
 while asked := os.read(0, 1):
     seen = asked[0] in _signal.sigpending() and _signal.sigwait(asked)
@@ -35,11 +35,11 @@ os.kill(int(sys.argv[1]), 9)
 
 @contextmanager
 def blocked() -> Iterator[Callable[[], None] | None]:
-    """Block signals in this thread and all later ones. Gives what undoes that in the child."""
+    """Block signals in this thread and all later ones. Yield the function that undoes it."""
     if sys.platform == "win32":
         yield None
         return
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, no status is kept
 
     def restore() -> None:
@@ -54,14 +54,16 @@ def blocked() -> Iterator[Callable[[], None] | None]:
         restore()
 
 
-class Forwarder:
+class SignalForwarder:
+    """Waits for the child, and passes it the signals that reached only this process."""
+
     def __init__(self, child: subprocess.Popen[bytes]) -> None:
         self._child = child
         self._asked_to_suspend = self._passed_a_suspend = self._asked_to_end = False
         if sys.platform == "win32":
             for signum in _ENDING:
                 signal.signal(signum, lambda *_: setattr(self, "_asked_to_end", True))
-        self._helper = _Helper(child.pid)
+        self._detector = _GroupSignalDetector(child.pid)
 
     @property
     def asked_to_end(self) -> bool:
@@ -69,12 +71,12 @@ class Forwarder:
         return self._asked_to_end or is_pending
 
     def until_exit(self) -> int:
-        """Return the child's exit code. A signal is negative."""
-        code = self._child.wait() if sys.platform == "win32" else self._forward()
-        self._helper.dismiss()
+        """Return the child's exit code, which is negative if a signal ended it."""
+        code = self._child.wait() if sys.platform == "win32" else self._forward_until_exit()
+        self._detector.close()
         return code
 
-    def _forward(self) -> int:
+    def _forward_until_exit(self) -> int:
         while True:
             pid, status = os.waitpid(self._child.pid, os.WNOHANG | os.WUNTRACED)
             if pid and os.WIFSTOPPED(status):
@@ -82,22 +84,24 @@ class Forwarder:
             elif pid:
                 self._child.returncode = os.waitstatus_to_exitcode(status)
                 return self._child.returncode
-            elif (signum := signal.sigwait(_PASSED_ON)) != signal.SIGCHLD:
+            elif (signum := signal.sigwait(_FORWARDED)) != signal.SIGCHLD:
                 with suppress(OSError):  # it has just gone, or now runs as another user
-                    self._pass_on(signum)
+                    self._forward_signal(signum)
 
-    def _pass_on(self, signum: int) -> None:
+    def _forward_signal(self, signum: int) -> None:
         self._asked_to_end |= signum in _ENDING
-        arrived = self._helper.saw(signum) and os.getpgid(self._child.pid) == os.getpgrp()
-        if arrived and signum in signal.sigpending():
-            self._helper.saw(signal.sigwait([signum]))  # a repeat, which the helper saw as one
+        sent_to_group = self._detector.received(signum)
+        child_has_it = sent_to_group and os.getpgid(self._child.pid) == os.getpgrp()
+        if child_has_it and signum in signal.sigpending():
+            self._detector.received(signal.sigwait([signum]))  # the detector merged this repeat
         if signum in _SUSPENDING:
             self._asked_to_suspend = True
-            self._passed_a_suspend |= not arrived
+            self._passed_a_suspend |= not child_has_it
         elif signum == signal.SIGCONT:
-            arrived &= not self._passed_a_suspend  # ours may have come after the group's SIGCONT
+            # The suspend that we passed on may have come after the group's SIGCONT.
+            child_has_it &= not self._passed_a_suspend
             self._asked_to_suspend = self._passed_a_suspend = False
-        if not arrived:
+        if not child_has_it:
             os.kill(self._child.pid, signum)
 
     def _suspend(self, signum: int) -> None:
@@ -106,7 +110,7 @@ class Forwarder:
         It does not if someone suspended the child alone, because they would never wake `run`.
         """
         for pending in _SUSPENDING & signal.sigpending():
-            self._helper.saw(signal.sigwait([pending]))
+            self._detector.received(signal.sigwait([pending]))
             self._asked_to_suspend = True
         is_wanted = self._asked_to_suspend or _in_foreground()
         if is_wanted and signal.SIGCONT not in signal.sigpending():
@@ -125,11 +129,12 @@ def _in_foreground() -> bool:
     return False
 
 
-class _Helper:
-    """An idle process in our process group, which kills the child if `run` is killed.
+class _GroupSignalDetector:
+    """Runs an idle process in our process group, which shows where a signal was sent.
 
-    It also shows where a signal was sent. One to the group, such as Ctrl-C, has reached the child
-    already, and one to our pid alone has not. Only the first kind also reaches the helper.
+    A signal to the group, such as Ctrl-C, has reached the child already, and one to our pid alone
+    has not. Only the first kind also reaches this process. It also kills the child if `run` is
+    killed.
     """
 
     def __init__(self, child: int) -> None:
@@ -137,7 +142,7 @@ class _Helper:
         with suppress(OSError):
             self._process = subprocess.Popen(
                 # The real path, so that `pkill -f agent-spend` misses it.
-                [os.path.realpath(sys.executable), "-ISc", _HELPER, str(child)],
+                [os.path.realpath(sys.executable), "-ISc", _DETECTOR_PROGRAM, str(child)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -145,17 +150,17 @@ class _Helper:
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # Ctrl-C misses it
             )
 
-    def saw(self, signum: int) -> bool:
-        """Say whether the whole group got this signal. In doubt it says no, to lose none."""
+    def received(self, signum: int) -> bool:
+        """Return whether the whole group got this signal. If unsure, return False to lose none."""
         if self._process and self._process.stdin and self._process.stdout:
             with suppress(OSError):
                 self._process.stdin.write(bytes([signum]))
                 if select.select([self._process.stdout], [], [], _ANSWER_SECONDS)[0]:
                     return self._process.stdout.read(1) == b"y"
-            self.dismiss()
+            self.close()
         return False
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.wait()

@@ -14,47 +14,47 @@ from itertools import repeat
 from queue import Empty, SimpleQueue
 from typing import IO, Literal, NamedTuple
 
-from agent_spend._cli.run.child import release, say
+from agent_spend._cli.run.child import print_message, release
 from agent_spend._sources.registry import MAX_LINE
 
-_CHUNK = 1 << 16
-_WHOLE_PIPE = 1 << 20
+_STDIN_READ_BYTES = 1 << 16
+_STDOUT_READ_BYTES = 1 << 20
 _MAX_QUEUED = 16 << 20
 _ENTRY_BYTES = 200
 _STALL_SECONDS = 10.0
 _LINGER_SECONDS = 0.1  # for a wrapper's `tee`, which ends just after the wrapper does
 _IDLE_SECONDS = 1.0
-_VERDICT_SECONDS = 30.0
+_BUDGET_CHECK_SECONDS = 30.0
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     stream: Literal["stdin", "stdout"]
     data: bytes | None
     """None where bytes were left out."""
     at_ns: int
-    verdict: SimpleQueue[bool] | None = None
-    """For a whole line of stdin that is held back: takes whether it may go on."""
+    may_pass: SimpleQueue[bool] | None = None
+    """Set for a line of stdin that is held back. The meter answers whether the child may get it."""
 
 
-class Inbox:
-    """The meter's queue. A slow meter slows the stream down, but one that hangs is skipped."""
+class MeterQueue:
+    """Queues chunks for the meter. A slow meter slows the stream, but one that hangs is skipped."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._pieces: deque[Piece] = deque()
+        self._chunks: deque[Chunk] = deque()
         self._size = 0
         self._closed = self._stalled = False
 
-    def put(self, piece: Piece) -> bool:
-        """Return False if the meter will not see the piece."""
+    def put(self, chunk: Chunk) -> bool:
+        """Queue a chunk. Return False if the meter will not see it."""
         with self._changed:
             if self._closed or self._stalled:
                 return False
             if not self._changed.wait_for(self._has_room, _STALL_SECONDS):
                 self._stalled = True
-                piece = Piece("stdout", None, piece.at_ns)
-            self._pieces.append(piece)
-            self._size += len(piece.data or b"") + _ENTRY_BYTES
+                chunk = Chunk("stdout", None, chunk.at_ns)
+            self._chunks.append(chunk)
+            self._size += len(chunk.data or b"") + _ENTRY_BYTES
             self._changed.notify_all()
             return not (self._closed or self._stalled)
 
@@ -63,32 +63,34 @@ class Inbox:
             self._closed = True
             self._changed.notify_all()
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[Chunk]:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._pieces or self._closed)
-                if not self._pieces:
+                self._changed.wait_for(lambda: self._chunks or self._closed)
+                if not self._chunks:
                     return
-                piece = self._pieces.popleft()
-                self._size -= len(piece.data or b"") + _ENTRY_BYTES
+                chunk = self._chunks.popleft()
+                self._size -= len(chunk.data or b"") + _ENTRY_BYTES
                 self._stalled = False
                 self._changed.notify_all()
-            yield piece
+            yield chunk
 
     def _has_room(self) -> bool:
         return self._size < _MAX_QUEUED or self._closed
 
 
 class OutputCopier(threading.Thread):
-    def __init__(self, pipe: IO[bytes], inbox: Inbox) -> None:
+    """Copies the command's output to stdout."""
+
+    def __init__(self, pipe: IO[bytes], queue: MeterQueue) -> None:
         super().__init__(name="stdout", daemon=True)
-        self._pipe, self._inbox = pipe, inbox
+        self._pipe, self._queue = pipe, queue
         # Unlike `os.write`, this shows UTF-8 correctly on a Windows console.
         self._stdout = open(1, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._exited, self._report_exit = os.pipe()
         self._reading_since: float | None = None
         self.failed = False
-        """The output could not be written, for another reason than that its reader left."""
+        """The output could not be written, and not because its reader closed the pipe."""
 
     def finish(self, give_up: Callable[[], bool]) -> None:
         """Wait for the rest of the output once the child has exited."""
@@ -106,10 +108,10 @@ class OutputCopier(threading.Thread):
                 if not self._copy():
                     break
         except OSError as error:
-            # Windows gives EINVAL for a pipe whose reader has left.
+            # Windows gives EINVAL for a pipe that its reader has closed.
             if not isinstance(error, ConnectionError) and error.errno != errno.EINVAL:
                 self.failed = True
-                say(f"cannot write the agent's output: {error.strerror}")
+                print_message(f"cannot write the agent's output: {error.strerror}")
                 if sys.platform != "win32" and _ready(self._pipe, select.POLLIN, 0):
                     self._read()  # what it has printed was still paid for
         finally:
@@ -141,9 +143,9 @@ class OutputCopier(threading.Thread):
 
     def _read(self) -> bytes:
         self._reading_since = time.monotonic() if sys.platform == "win32" else None
-        chunk = self._pipe.read(_WHOLE_PIPE)
+        chunk = self._pipe.read(_STDOUT_READ_BYTES)
         self._reading_since = None
-        self._inbox.put(Piece("stdout", chunk, time.time_ns()))
+        self._queue.put(Chunk("stdout", chunk, time.time_ns()))
         return chunk
 
     def _copy(self) -> bool:
@@ -155,15 +157,15 @@ class OutputCopier(threading.Thread):
 class InputCopier(threading.Thread):
     """Copies stdin to the command.
 
-    If `gated`, each line waits until the meter has seen it, and a refused one ends the input.
+    With `checks_lines`, each line waits for the meter, and a refused line ends the input.
     """
 
-    def __init__(self, pipe: IO[bytes], inbox: Inbox, *, gated: bool) -> None:
+    def __init__(self, pipe: IO[bytes], queue: MeterQueue, *, checks_lines: bool) -> None:
         super().__init__(name="stdin", daemon=True)
-        self._pipe, self._inbox, self._gated = pipe, inbox, gated
+        self._pipe, self._queue, self._checks_lines = pipe, queue, checks_lines
 
     def run(self) -> None:
-        passing = self._admitted if self._gated else self._seen
+        passing = self._checked if self._checks_lines else self._unchecked
         with suppress(OSError):
             for data in passing(iter(self._read, b"")):
                 _write(self._pipe, data)
@@ -173,18 +175,18 @@ class InputCopier(threading.Thread):
     def _read(self) -> bytes:
         while True:
             try:
-                return os.read(0, _CHUNK)
+                return os.read(0, _STDIN_READ_BYTES)
             except BlockingIOError:
                 _ready(0, select.POLLIN)
 
-    def _seen(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def _unchecked(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
-            self._inbox.put(Piece("stdin", chunk, time.time_ns()))
+            self._queue.put(Chunk("stdin", chunk, time.time_ns()))
             yield chunk
         # The child takes a last line even if it has no line break.
-        self._inbox.put(Piece("stdin", b"\n", time.time_ns()))
+        self._queue.put(Chunk("stdin", b"\n", time.time_ns()))
 
-    def _admitted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def _checked(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         held = bytearray()
         too_long = False
         for part in (part for chunk in chunks for part in chunk.splitlines(keepends=True)):
@@ -200,10 +202,10 @@ class InputCopier(threading.Thread):
             yield bytes(held)
 
     def _may_pass(self, line: bytes) -> bool:
-        verdict: SimpleQueue[bool] = SimpleQueue()
+        may_pass: SimpleQueue[bool] = SimpleQueue()
         with suppress(Empty):
-            if self._inbox.put(Piece("stdin", line, time.time_ns(), verdict)):
-                return verdict.get(timeout=_VERDICT_SECONDS)
+            if self._queue.put(Chunk("stdin", line, time.time_ns(), may_pass)):
+                return may_pass.get(timeout=_BUDGET_CHECK_SECONDS)
         return True
 
 

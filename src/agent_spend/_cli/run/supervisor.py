@@ -11,8 +11,8 @@ from collections.abc import Callable
 from agent_spend._base.notices import Notice
 from agent_spend._cli.run import child
 from agent_spend._cli.run.arguments import Options
-from agent_spend._cli.run.signals import Forwarder
-from agent_spend._cli.run.streams import Inbox, InputCopier, OutputCopier
+from agent_spend._cli.run.signals import SignalForwarder
+from agent_spend._cli.run.streams import InputCopier, MeterQueue, OutputCopier
 from agent_spend._contract.runtime import Launch, Plan
 from agent_spend._model.settings import BUDGETS_SETTING
 from agent_spend._sources.interrupter import Interrupter
@@ -23,7 +23,7 @@ _BROKEN_PIPE = () if sys.platform == "win32" else (-signal.SIGPIPE, 128 + signal
 
 
 class Supervisor:
-    """A running command. The main thread and the meter's thread share it."""
+    """Holds a running command's state, which the main thread and the meter's thread share."""
 
     def __init__(
         self,
@@ -34,23 +34,23 @@ class Supervisor:
         notice: Notice | None,
     ) -> None:
         self.options, self.launch, self.plan, self.notice = options, launch, plan, notice
-        self._process, self.inbox = process, Inbox()
+        self._process, self.queue = process, MeterQueue()
         self.interrupter = Interrupter(lambda: process.pid if process.returncode is None else None)
-        self.quiet = os.isatty(1) if process.stdout is None else child.is_output_merged()
+        self.holds_warnings = os.isatty(1) if process.stdout is None else child.is_output_merged()
         """Warnings wait for the child's end, since they would be mixed into its output."""
         self.exit_code = 0
         self.ended_ns = 0
         self.exited_at = 0.0
-        """These three are set before the inbox closes. The last is on the monotonic clock."""
+        """These three are set before the queue closes. The last is on the monotonic clock."""
         self.refusal: str | None = None
         """Why a budget stopped the child, or kept a prompt from it."""
 
     def supervise(
-        self, terminal: child.Terminal | None, meter: Callable[["Supervisor"], None]
+        self, terminal: child.SavedTerminal | None, meter: Callable[["Supervisor"], None]
     ) -> int:
-        """Return the code to exit with. A signal is negative."""
+        """Wait for the child and the meter, and return the exit code. A signal is negative."""
         output = self._copy_streams()
-        signals = Forwarder(self._process)
+        signals = SignalForwarder(self._process)
         # Off the main thread, the engine sets no SIGTERM handler. That signal is the child's.
         thread = threading.Thread(target=self._run, args=[meter], name="meter", daemon=True)
         thread.start()
@@ -67,25 +67,25 @@ class Supervisor:
             # The child wrote to our pipe, so it saw no error, or a SIGPIPE that only we caused.
             if output.failed and code in (0, *_BROKEN_PIPE):
                 code = child.OUTPUT_LOST
-        self.inbox.close()
+        self.queue.close()
         thread.join(_METER_SECONDS)
         if thread.is_alive():
-            child.say("metering did not finish; this run's spend may be missing")
-        return code if self.refusal is None else child.say(self.refusal, child.REFUSED)
+            child.print_message("metering did not finish; this run's spend may be missing")
+        return code if self.refusal is None else child.print_message(self.refusal, child.REFUSED)
 
     def _copy_streams(self) -> OutputCopier | None:
         child.release_inherited()
         if self._process.stdin is None:
             child.release(0)
         else:
-            # Beside a watcher, a prompt's send must leave its notice before the agent answers.
+            # If `watch` is in use, a send must leave its notice before the agent gets the prompt.
             is_watched = self.notice is not None and self.notice.is_posted
-            gated = is_watched or bool(os.environ.get(BUDGETS_SETTING))
-            InputCopier(self._process.stdin, self.inbox, gated=gated).start()
+            checks_lines = is_watched or bool(os.environ.get(BUDGETS_SETTING))
+            InputCopier(self._process.stdin, self.queue, checks_lines=checks_lines).start()
         if self._process.stdout is None:
             child.release(1)
             return None
-        output = OutputCopier(self._process.stdout, self.inbox)
+        output = OutputCopier(self._process.stdout, self.queue)
         output.start()
         return output
 
@@ -103,11 +103,11 @@ class Supervisor:
         try:
             meter(self)
         except BaseException as error:
-            child.say(f"internal error; the agent runs, but is not metered: {error!r}")
+            child.print_message(f"internal error; the agent runs, but is not metered: {error!r}")
         finally:
             if self.notice is not None:
                 self.notice.withdraw()
-            self.inbox.close()
-            for piece in self.inbox:
-                if piece.verdict is not None:
-                    piece.verdict.put(True)
+            self.queue.close()
+            for chunk in self.queue:
+                if chunk.may_pass is not None:
+                    chunk.may_pass.put(True)

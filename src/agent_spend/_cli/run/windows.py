@@ -15,7 +15,7 @@ _NPM_CALL = re.compile(r'(?:& "%_prog%"|^) *"%dp0%\\([^"%]+\.(?:[cm]?js|exe))" +
 
 
 def command_line(args: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
-    """Return the command for `subprocess`. Raise `OSError`."""
+    """Return the command for `subprocess`, or raise `OSError`."""
     program = _find(args[0], env)
     if program.suffix.lower() not in (".cmd", ".bat"):
         return [str(program), *args[1:]]
@@ -38,7 +38,7 @@ def command_line(args: Sequence[str], env: Mapping[str, str]) -> Sequence[str]:
 
 
 def _find(name: str, env: Mapping[str, str]) -> Path:
-    """Unlike `shutil.which`, this never takes a bare name from the current folder."""
+    """Find a program. Unlike `shutil.which`, never take a bare name from the current folder."""
     folders = [""] if re.search(r"[/\\:]", name) else filter(None, os.get_exec_path(env))
     for folder in folders:
         for suffix in ("", ".com", ".exe", ".bat", ".cmd"):

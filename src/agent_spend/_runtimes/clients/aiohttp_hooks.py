@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from agent_spend._runtimes.clients import calls
-from agent_spend._runtimes.clients.calls import Call
+from agent_spend._runtimes.clients.calls import ApiCall
 from agent_spend._runtimes.clients.routes import Route, find_route
 from agent_spend.plugin import Hook
 from agent_spend.plugin.tools import guarded
@@ -22,7 +22,7 @@ def _request(wrapped: Any, session: Any, args: Any, kwargs: Any) -> Any:
             return await wrapped(*args, **kwargs)
         with call.sending(_was_free):
             response = await wrapped(*args, **kwargs)
-        _follow(call, response)
+        _meter_response(call, response)
         return response
 
     route = _route(session, *args, **kwargs)
@@ -51,22 +51,22 @@ def _was_free(error: BaseException) -> bool:
 
 
 @guarded
-def _follow(call: Call, response: Any) -> None:
-    if not call.wants_body(response.status, response.headers):
+def _meter_response(call: ApiCall, response: Any) -> None:
+    if not call.read_status(response.status, response.headers):
         return
     for data in (arrived := response.content._buffer):
         call.feed(data)
-    if response.connection is None:  # the whole body came with the head
+    if response.connection is None:  # the whole body came with the headers
         call.close()
     else:
-        response.content._buffer = _Buffer(arrived, call)
+        response.content._buffer = _MeteredBuffer(arrived, call)
         response.connection.add_callback(call.close)
 
 
-class _Buffer(deque[bytes]):
+class _MeteredBuffer(deque[bytes]):
     """Replaces the queue in which a response's decoded bytes wait for the program."""
 
-    def __init__(self, arrived: deque[bytes], call: Call) -> None:
+    def __init__(self, arrived: deque[bytes], call: ApiCall) -> None:
         super().__init__(arrived)
         self._call = call
 

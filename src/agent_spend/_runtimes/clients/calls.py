@@ -1,20 +1,23 @@
 """Follows one call to a model API from its budget check to its report, for any HTTP library."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from agent_spend._runtimes.clients import refusals, stream_usage, usage
+from agent_spend._runtimes.clients import usage
 from agent_spend._runtimes.clients.replies import AwsEventStream, Reply, ServerSentEvents
-from agent_spend._runtimes.clients.routes import Route
+from agent_spend._runtimes.clients.routes import Route, warn_of_missing_usage
 from agent_spend.plugin import FREE, BudgetExceeded, Ended, Hook, Report, Request, Unmetered
 from agent_spend.plugin.tools import guarded, log_fault, restore
 
 # One library can run on another, as httpx does on aiohttp under LiteLLM. The outer one meters.
 _is_metered = ContextVar("agent_spend.is_metered", default=False)
 
+# These clients let their own errors pass, and wrap and retry any other.
+_CLIENT_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError"}
 _GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have finished, and been paid
 _BEDROCK_HEADERS = {
     "inputTokenCount": "x-amzn-bedrock-input-token-count",
@@ -24,35 +27,58 @@ _BEDROCK_HEADERS = {
 }
 
 
-def begin(route: Route | None) -> "Call | None":
+def begin(route: Route | None) -> "ApiCall | None":
     """Start a call, or raise `BudgetExceeded`. Return None if it is not ours to meter."""
-    if route is None or _is_metered.get():
-        return None
+    if route is not None and not _is_metered.get():
+        with _raising_only_refusals():
+            if request := Request.begin(route.runtime):
+                return ApiCall(route, request)
+    return None
+
+
+async def begin_async(route: Route | None) -> "ApiCall | None":
+    if route is not None and not _is_metered.get():
+        with _raising_only_refusals():
+            if request := await Request.begin_async(route.runtime):
+                return ApiCall(route, request)
+    return None
+
+
+@contextmanager
+def _raising_only_refusals() -> Iterator[None]:
+    """Log an internal error. Raise a budget's refusal in a form that no client retries."""
     try:
-        request = Request.begin(route.runtime)
+        yield
     except BudgetExceeded as refusal:
-        raise refusals.for_clients(refusal) from None
+        raise _as_client_error(refusal) from None
     except Exception as fault:
         log_fault(begin, fault)
-        return None
-    return Call(route, request) if request else None
 
 
-async def begin_async(route: Route | None) -> "Call | None":
-    if route is None or _is_metered.get():
-        return None
-    try:
-        request = await Request.begin_async(route.runtime)
-    except BudgetExceeded as refusal:
-        raise refusals.for_clients(refusal) from None
-    except Exception as fault:
-        log_fault(begin_async, fault)
-        return None
-    return Call(route, request) if request else None
+def _as_client_error(refusal: BudgetExceeded) -> BudgetExceeded:
+    """Return a copy that is also the base error of each client that the program has imported."""
+    found = (getattr(sys.modules.get(name), error, None) for name, error in _CLIENT_ERRORS.items())
+    copy = _refusal_class(*(it for it in found if isinstance(it, type)))(*refusal.args)
+    vars(copy).update(vars(refusal))
+    return copy
+
+
+@cache
+def _refusal_class(*client_errors: type) -> type[BudgetExceeded]:
+    members = {
+        "__module__": "agent_spend",
+        "__reduce__": lambda self: (BudgetExceeded, self.args, vars(self)),
+        # With most other codes, LiteLLM's router takes the model away from all its callers.
+        "status_code": 400,
+    }
+    return type("BudgetExceeded", (BudgetExceeded, *client_errors), members)
 
 
 def copilot(module: str) -> list[Hook]:
-    """Copilot's SDK can forward its CLI's requests, which the Copilot runtime already meters."""
+    """Return the hook that skips the requests which Copilot's SDK forwards for its CLI.
+
+    The Copilot runtime meters those already.
+    """
 
     async def forward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         with _already_metered():
@@ -70,7 +96,7 @@ def _already_metered() -> Iterator[None]:
         restore(token)
 
 
-class Call:
+class ApiCall:
     """Reports one attempt exactly once: when its usage is final, or when it fails or is dropped."""
 
     def __init__(self, route: Route, request: Request) -> None:
@@ -82,7 +108,7 @@ class Call:
 
     @contextmanager
     def sending(self, was_free: Callable[[BaseException], bool]) -> Iterator[None]:
-        """Surround the library's own call. `was_free` knows the errors that cannot cost money."""
+        """Wrap the library's own call. `was_free` says whether an error means no charge."""
         try:
             with _already_metered():
                 yield
@@ -90,8 +116,8 @@ class Call:
             self.fail(error, is_free=bool(guarded(was_free)(error)))
             raise
 
-    def wants_body(self, status: int, headers: Mapping[str, str]) -> bool:
-        """Take the head of the reply, and return whether its body must be read."""
+    def read_status(self, status: int, headers: Mapping[str, str]) -> bool:
+        """Read the reply's status and headers, and return whether its body must be read."""
         if status >= 300:
             cost = Unmetered("cut_request") if status in _GATEWAY_TIMEOUTS else FREE
             self._end_without_usage(cost, Ended("failed", str(status)))
@@ -148,7 +174,7 @@ class Call:
         if self._request is None:
             return
         if route.omits_usage and reply.is_complete and not reply.usage:
-            stream_usage.warn_of_missing_usage()
+            warn_of_missing_usage()
         ended = ended or Ended("passed" if reply.is_complete else "cancelled")
         self._end(partial(usage.read_usage, route, reply, self._header_cost), ended)
 

@@ -2,13 +2,17 @@
 
 Every way to start a run ends in the functions that are hooked here. An agent inside a tool enters
 one of them again, and `Run` makes it a subagent.
+
+Two more hooks keep LiteLLM and CrewAI from hiding or retrying `BudgetExceeded`.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from agent_spend.plugin import Hook, Run
+from agent_spend.plugin import BudgetExceeded, Hook, Run
 from agent_spend.plugin.tools import guarded
+
+_MAX_ERROR_CHAIN = 10
 
 Describe = Callable[..., tuple[object, object]]
 """Takes the arguments of a hooked call, and returns the agent's name and the session's id."""
@@ -89,10 +93,30 @@ def strands_team(module: str) -> list[Hook]:
 
 
 def crewai(module: str) -> list[Hook]:
-    """CrewAI has no sessions."""
+    """Return the hooks for CrewAI, which has no sessions."""
 
     def describe(owner: Any, /, *_: Any, **__: Any) -> tuple[Any, Any]:
         return getattr(owner, "role", None) or owner.name, None
 
     functions = "Crew.kickoff", "Crew.akickoff", "Agent.kickoff", "Agent.kickoff_async"
     return _hooks("crewai", module, describe, *functions)
+
+
+def litellm_errors(module: str) -> list[Hook]:
+    """Hook the function that turns any error into LiteLLM's own, in each module that uses it."""
+    users = (module, f"{module}.main", f"{module}.litellm_core_utils.streaming_handler")
+    return [Hook(user, "exception_type", _reraise_refusal) for user in users]
+
+
+def crewai_errors(module: str) -> list[Hook]:
+    """Hook the function that must raise an error to keep CrewAI from retrying the task."""
+    return [Hook(module, "Agent._check_execution_error", _reraise_refusal)]
+
+
+def _reraise_refusal(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    error = kwargs.get("original_exception") or next(iter(args), None)
+    for _step in range(_MAX_ERROR_CHAIN):
+        if isinstance(error, BudgetExceeded):
+            raise error from None
+        error = getattr(error, "__context__", None)
+    return wrapped(*args, **kwargs)

@@ -11,9 +11,8 @@ from typing import Any
 import wrapt
 
 from agent_spend._runtimes.clients import calls
-from agent_spend._runtimes.clients.calls import Call
-from agent_spend._runtimes.clients.routes import Route, find_route
-from agent_spend._runtimes.clients.stream_usage import ask_for_usage
+from agent_spend._runtimes.clients.calls import ApiCall
+from agent_spend._runtimes.clients.routes import Route, ask_for_usage, find_route
 from agent_spend.plugin import Hook
 from agent_spend.plugin.tools import guarded
 
@@ -33,7 +32,7 @@ def _send(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     request = _request(*args, **kwargs)
     with call.sending(_was_free):
         response = wrapped(_with_usage(call, request) or request)
-    _follow(call, request, response)
+    _meter_response(call, request, response)
     return response
 
 
@@ -44,7 +43,7 @@ def _send_async(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         request = _request(*args, **kwargs)
         with call.sending(_was_free):
             response = await wrapped(_with_usage(call, request) or request)
-        _follow(call, request, response)
+        _meter_response(call, request, response)
         return response
 
     route = _route(*args, **kwargs)
@@ -52,6 +51,7 @@ def _send_async(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _request(request: Any) -> Any:
+    """Return the hooked method's argument, whether it was passed by position or by name."""
     return request
 
 
@@ -67,7 +67,7 @@ def _was_free(error: BaseException) -> bool:
 
 
 @guarded
-def _with_usage(call: Call, request: Any) -> Any:
+def _with_usage(call: ApiCall, request: Any) -> Any:
     """Return a copy of a chat stream's request that asks for usage, if we may ask."""
     if not call.route.omits_usage:
         return None
@@ -82,9 +82,9 @@ def _with_usage(call: Call, request: Any) -> Any:
 
 
 @guarded
-def _follow(call: Call, request: Any, response: Any) -> None:
+def _meter_response(call: ApiCall, request: Any, response: Any) -> None:
     response.request = request
-    if not call.wants_body(response.status_code, response.headers):
+    if not call.read_status(response.status_code, response.headers):
         return
     if hasattr(response, "_content"):  # a transport that replays or caches has read it already
         response._content = (call.feed(response.content) or b"") + (call.close() or b"")
@@ -94,13 +94,13 @@ def _follow(call: Call, request: Any, response: Any) -> None:
         decoder = copy(response)._get_content_decoder()
         if call.hides_usage:  # the program gets the body as we decoded it
             del response.headers["content-encoding"]
-    response.stream = _Body(response.stream, call, decoder)
+    response.stream = _MeteredBody(response.stream, call, decoder)
 
 
-class _Body(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Shows a response's bytes to its call, in whichever way the program reads them."""
+class _MeteredBody(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Passes a response's bytes to its `ApiCall`, in whichever way the program reads them."""
 
-    def __init__(self, stream: Any, call: Call, decoder: Any) -> None:
+    def __init__(self, stream: Any, call: ApiCall, decoder: Any) -> None:
         super().__init__(stream)
         self._self_call, self._self_decoder = call, decoder
 

@@ -111,7 +111,7 @@ class Reply:
         return event
 
     def _add(self, outer: _Event) -> None:
-        """Lay an event over the earlier ones. Only Anthropic's first has the cache's lifetimes."""
+        """Merge an event into the earlier ones. Anthropic gives some counts only in the first."""
         event = outer.response or outer.message or outer
         usage = event.usage or event.gemini_usage or {}
         self.usage |= {name: value for name, value in usage.items() if value is not None}
@@ -152,7 +152,7 @@ class ServerSentEvents(Reply):
         return lines if self._hides_usage else received
 
     def _read_line(self, line: bytes) -> bool:
-        """Return False for the chunk that has only usage."""
+        """Read one line, and return False if it is the chunk that has only usage."""
         if not line.startswith(b"data:"):
             return True
         if line[5:].strip() == b"[DONE]":
@@ -196,5 +196,5 @@ def _is_last(event: _Event) -> bool:
 
 
 def _is_search(item: _Item) -> bool:
-    """Opening a page, or finding text in one, is free."""
+    """Return whether an item is a paid search. Opening a page or finding text in one is free."""
     return item.type == "web_search_call" and (item.action is None or item.action.type == "search")

@@ -2,8 +2,11 @@
 
 A path is often not enough, because `/sms/messages` ends like Anthropic's. So most paths also need a
 provider's host, a model client's header, or a body that names a model.
+
+It also changes a chat stream's request to ask for usage, which OpenAI's format omits by default.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +14,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from agent_spend.plugin.tools import guarded
+from agent_spend.plugin.tools import guarded, warn_once
 
 OPENAI, ANTHROPIC, GEMINI, BEDROCK = "openai-api", "anthropic-api", "gemini-api", "bedrock-api"
 
@@ -46,8 +49,16 @@ _HOST = re.compile(
 _CLIENT = re.compile(r"OpenAI\w*/|Anthropic\w*/|Agents/Python|litellm/|google-genai-sdk/")
 _MODEL_IN_URL = re.compile(r"/model/(.+)/[\w-]+$|/models/([^/]+):\w+$")
 
+_STREAM_USAGE = "AGENT_SPEND_STREAM_USAGE"
+_ACCEPTS_INCLUDE_USAGE = re.compile(
+    r"https://(?:(?:\w+\.)?api\.openai\.com/|generativelanguage\.googleapis\.com/"
+    # Azure refuses the option in versions of its API from before September 2024.
+    r"|[\w-]+\.(?:openai|cognitiveservices|services\.ai)\.azure\.com/openai/"
+    r"(?:v1/|.*api-version=(?:2024-(?:09|1)|202[5-9]|20[3-9])))"
+)
 
-class Body(msgspec.Struct):
+
+class _RequestFields(msgspec.Struct):
     """The few fields of a request that we read. The prompt is skipped."""
 
     model: str | None = None
@@ -68,7 +79,7 @@ class Route(NamedTuple):
     """It is a chat stream that does not ask for its usage."""
 
 
-_decode_body = msgspec.json.Decoder(Body).decode
+_decode_body = msgspec.json.Decoder(_RequestFields).decode
 
 
 @guarded
@@ -92,7 +103,7 @@ def find_route(url: str, headers: Mapping[str, Any], content: object) -> Route |
     )
 
 
-def _is_for_model(kind: str, url: str, headers: Mapping[str, Any], body: Body) -> bool:
+def _is_for_model(kind: str, url: str, headers: Mapping[str, Any], body: _RequestFields) -> bool:
     if kind in ("chat", "vertex", "gemini", "converse"):
         return True
     if kind == "messages":
@@ -105,11 +116,37 @@ def _is_for_model(kind: str, url: str, headers: Mapping[str, Any], body: Body) -
     )
 
 
-def _read_body(content: object) -> Body:
+def _read_body(content: object) -> _RequestFields:
     """Read a JSON body, or the dictionary that will become one. An upload reads as empty."""
     try:
         if isinstance(content, bytes | bytearray | str):
             return _decode_body(content)
-        return msgspec.convert(content, Body)
+        return msgspec.convert(content, _RequestFields)
     except (msgspec.DecodeError, UnicodeError):
-        return Body()
+        return _RequestFields()
+
+
+@guarded
+def ask_for_usage(url: str, headers: Mapping[str, str], content: bytes) -> bytes | None:
+    """Return the body with `include_usage` set, or None if it must stay as it is."""
+    choice = os.environ.get(_STREAM_USAGE, "").strip(" \t\r\n\"'").lower()
+    if choice not in ("always", "never", ""):
+        message = "%s must be always or never, not %.40r; it is ignored"
+        warn_once(_STREAM_USAGE, message, _STREAM_USAGE, choice)
+    if choice == "never" or not (choice == "always" or _ACCEPTS_INCLUDE_USAGE.match(url)):
+        return None
+    body = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+    # AWS's signature covers the body, and Azure refuses the option beside `data_sources`.
+    if headers.get("authorization", "").startswith("AWS4") or "data_sources" in body:
+        return None
+    options = msgspec.json.decode(body.get("stream_options") or b"null") or {}
+    return msgspec.json.encode({**body, "stream_options": {**options, "include_usage": True}})
+
+
+def warn_of_missing_usage() -> None:
+    warn_once(
+        "stream usage",
+        "a chat stream had no usage, so its cost is unknown; if the server accepts"
+        " stream_options.include_usage, pass that or set %s=always",
+        _STREAM_USAGE,
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import wrapt
 
 from agent_spend._runtimes.clients import calls
-from agent_spend._runtimes.clients.calls import Call
+from agent_spend._runtimes.clients.calls import ApiCall
 from agent_spend._runtimes.clients.routes import Route, find_route
 from agent_spend.plugin import Hook
 from agent_spend.plugin.tools import guarded
@@ -34,7 +34,7 @@ def _send(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
     with call.sending(_was_free):
         response = wrapped(*args, **kwargs)
-    _follow(call, response)
+    _meter_response(call, response)
     return response
 
 
@@ -46,26 +46,26 @@ def _route(request: Any, *_: Any, **__: Any) -> Route | None:
 
 
 def _was_free(error: BaseException) -> bool:
-    """requests keeps urllib3's own error two levels down."""
+    """Return whether the request was never sent. requests wraps urllib3's error twice."""
     inner = getattr(error.args[0], "reason", None) if error.args else None
     return type(inner or error).__name__ in _NEVER_SENT
 
 
 @guarded
-def _follow(call: Call, response: Any) -> None:
-    if not call.wants_body(response.status_code, response.headers):
+def _meter_response(call: ApiCall, response: Any) -> None:
+    if not call.read_status(response.status_code, response.headers):
         return
     if isinstance(response._content, bytes):  # botocore has read it already
         call.feed(response._content)
         call.close()
     else:
-        response.raw = _Body(response.raw, call)
+        response.raw = _MeteredBody(response.raw, call)
 
 
-class _Body(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Shows a response's bytes to its call, as the program reads them."""
+class _MeteredBody(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Passes a response's bytes to its `ApiCall`, as the program reads them."""
 
-    def __init__(self, raw: Any, call: Call) -> None:
+    def __init__(self, raw: Any, call: ApiCall) -> None:
         super().__init__(raw)
         self._self_call = call
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from agent_spend._runtimes.clients import calls, routes
-from agent_spend._runtimes.clients.calls import Call
+from agent_spend._runtimes.clients.calls import ApiCall
 from agent_spend._runtimes.clients.routes import Route
 from agent_spend.plugin import Hook
 from agent_spend.plugin.tools import guarded
@@ -27,7 +27,7 @@ class _Message(msgspec.Struct):
 
 _decode = msgspec.json.Decoder(_Message).decode
 
-_waiting: WeakKeyDictionary[Any, deque[Call]] = WeakKeyDictionary()
+_waiting: WeakKeyDictionary[Any, deque[ApiCall]] = WeakKeyDictionary()
 """Each model connection's calls that have no answer yet, oldest first."""
 
 
@@ -42,13 +42,13 @@ def async_hooks(module: str) -> list[Hook]:
 
 
 def _send(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
-    _expect(connection, calls.begin(_route(connection, *args, **kwargs)))
+    _wait_for_reply(connection, calls.begin(_route(connection, *args, **kwargs)))
     return wrapped(*args, **kwargs)
 
 
 def _send_async(wrapped: Any, connection: Any, args: Any, kwargs: Any) -> Any:
     async def send() -> Any:
-        _expect(connection, await calls.begin_async(route))
+        _wait_for_reply(connection, await calls.begin_async(route))
         return await wrapped(*args, **kwargs)
 
     route = _route(connection, *args, **kwargs)
@@ -87,10 +87,10 @@ def _route(connection: Any, /, message: object, *_: Any, **__: Any) -> Route | N
     return Route(routes.GEMINI if found[2] else routes.OPENAI, url, None, has_price=False)
 
 
-def _expect(connection: Any, call: Call | None) -> None:
+def _wait_for_reply(connection: Any, call: ApiCall | None) -> None:
     if call is not None:
         waiting = _waiting.setdefault(connection, deque())
-        if call.wants_body(200, {}):
+        if call.read_status(200, {}):
             waiting.append(call)
 
 
@@ -103,7 +103,7 @@ def _read(connection: Any, message: str | bytes) -> None:
     if reply.is_complete or (kind := _parse(message).type) == "response.failed":
         waiting.popleft().close()
     elif kind == "error":
-        waiting.popleft().wants_body(400, {})
+        waiting.popleft().read_status(400, {})
 
 
 def _parse(message: object) -> _Message:

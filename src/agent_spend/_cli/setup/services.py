@@ -1,24 +1,22 @@
-"""Installs `agent-spend watch` under systemd, launchd or Windows' Task Scheduler."""
+"""Describes `agent-spend watch` as a service of systemd, launchd or Windows' Task Scheduler."""
 
 import getpass
 import json
 import os
 import plistlib
 import shutil
-import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_spend._cli import settings_file
-from agent_spend._cli.setup.files import SetupError, delete, replace
+from agent_spend._cli import CommandError, settings_file
 from agent_spend._sources import registry
 
-_NAME = "agent-spend-watch"
+NAME = "agent-spend-watch"
 _ARGS = ("-P", "-m", "agent_spend", "watch")
-_OWN_FOLDERS = (settings_file.SETTING, "XDG_CONFIG_HOME", "XDG_STATE_HOME")
+_OUR_PATH_VARIABLES = (settings_file.SETTING, "XDG_CONFIG_HOME", "XDG_STATE_HOME")
 
 _UNIT = """\
 [Unit]
@@ -52,64 +50,46 @@ _TASK = """\
 """
 
 
-class _Service(NamedTuple):
+class Service(NamedTuple):
     """Holds a service's file, and the arguments of the manager's commands for it."""
 
+    manager: str
+    """The program that manages services."""
     path: Path
     data: bytes
     stop: list[str]
     """It fails if the service is not running, which is no error."""
     start: list[list[str]]
-    forget: list[list[str]]
+    unregister: list[list[str]]
 
 
-def set_up(*, remove: bool) -> Iterator[str]:
-    """Install and restart the watcher, or remove it. Yield a line for each change."""
+def find_service() -> Service:
+    """Describe the watcher for this machine's service manager, or raise `CommandError`."""
     managers = {"launchctl": _launchd, "schtasks": _task_scheduler, "systemctl": _systemd}
-    if (manager := next(filter(shutil.which, managers), None)) is None:
-        raise SetupError("there is no systemd, launchd or Task Scheduler; run `agent-spend watch`")
-    service = managers[manager]()
-    if remove and not service.path.exists():
-        yield "The watcher is not installed."
-        return
-    _run(manager, service.stop, check=False)
-    if remove:
-        for args in service.forget:
-            _run(manager, args, check=False)
-        delete(service.path, service.path.parent)
-        yield f"Stopped the watcher, and deleted {service.path}"
-        return
-    if replace(service.path, service.data):
-        yield f"Wrote {service.path}"
-    for args in service.start:
-        _run(manager, args)
-    yield f"Started {_NAME}. It starts at each login, and reads {settings_file.path()}"
-
-
-def _run(manager: str, args: list[str], *, check: bool = True) -> None:
-    done = subprocess.run(
-        [manager, *args], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-    )
-    if check and done.returncode:
-        said = " ".join((done.stderr or done.stdout).split())
-        raise SetupError(f"`{manager} {' '.join(args)}` failed: {said}")
+    for program, describe in managers.items():
+        if shutil.which(program):
+            return describe(program)
+    raise CommandError("there is no systemd, launchd or Task Scheduler; run `agent-spend watch`")
 
 
 def _folder_variables() -> dict[str, str]:
-    """Return this shell's variables that move the session files or our own. A service has none."""
+    """Return this shell's variables that say where files are. A service would not inherit them."""
     env = settings_file.given_environment()
 
     def roots(variables: Mapping[str, str]) -> list[object]:
         return [files.roots for _, files in registry.session_files(variables)]
 
     def matters(name: str) -> bool:
-        return name in _OWN_FOLDERS or roots({k: v for k, v in env.items() if k != name}) != usual
+        return (
+            name in _OUR_PATH_VARIABLES
+            or roots({k: v for k, v in env.items() if k != name}) != usual
+        )
 
     usual = roots(env)
     return {name: value for name, value in sorted(env.items()) if matters(name)}
 
 
-def _systemd() -> _Service:
+def _systemd(manager: str) -> Service:
     def quoted(word: str) -> str:
         return json.dumps(word, ensure_ascii=False).replace("%", "%%")
 
@@ -118,43 +98,45 @@ def _systemd() -> _Service:
         variables=" ".join(quoted(f"{name}={it}") for name, it in _folder_variables().items()),
     )
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return _Service(
-        config / f"systemd/user/{_NAME}.service",
+    return Service(
+        manager,
+        config / f"systemd/user/{NAME}.service",
         unit.encode(),
-        stop=["--user", "stop", _NAME],
-        start=[["--user", "daemon-reload"], ["--user", "enable", "--now", _NAME]],
-        forget=[["--user", "disable", _NAME]],
+        stop=["--user", "stop", NAME],
+        start=[["--user", "daemon-reload"], ["--user", "enable", "--now", NAME]],
+        unregister=[["--user", "disable", NAME]],
     )
 
 
-def _launchd() -> _Service:
-    path, domain = Path.home() / f"Library/LaunchAgents/{_NAME}.plist", f"gui/{os.getuid()}"
+def _launchd(manager: str) -> Service:
+    path, domain = Path.home() / f"Library/LaunchAgents/{NAME}.plist", f"gui/{os.getuid()}"
     agent = {
-        "Label": _NAME,
+        "Label": NAME,
         "ProgramArguments": [sys.executable, *_ARGS],
         "EnvironmentVariables": _folder_variables(),
-        "StandardErrorPath": str(Path.home() / f"Library/Logs/{_NAME}.log"),
+        "StandardErrorPath": str(Path.home() / f"Library/Logs/{NAME}.log"),
         "RunAtLoad": True,
         "KeepAlive": True,
         "ThrottleInterval": 30,
     }
-    start = ["bootstrap", domain, str(path)]
-    return _Service(path, plistlib.dumps(agent), ["bootout", domain, str(path)], [start], [])
+    stop, start = ["bootout", domain, str(path)], ["bootstrap", domain, str(path)]
+    return Service(manager, path, plistlib.dumps(agent), stop, [start], unregister=[])
 
 
-def _task_scheduler() -> _Service:
+def _task_scheduler(manager: str) -> Service:
     """Describe the task for Windows' Task Scheduler.
 
     A task gets the user's own variables. pythonw.exe opens no window.
     """
-    path, task = Path(settings_file.path()).with_name(f"{_NAME}.xml"), ["/TN", _NAME]
+    path, task = Path(settings_file.path()).with_name(f"{NAME}.xml"), ["/TN", NAME]
     user = "\\".join(filter(None, [os.environ.get("USERDOMAIN"), getpass.getuser()]))
     program = str(Path(sys.executable).with_name("pythonw.exe"))
     xml = _TASK.format(user=escape(user), program=escape(program), args=" ".join(_ARGS))
-    return _Service(
+    return Service(
+        manager,
         path,
         xml.encode("utf-16"),
         stop=["/End", *task],
         start=[["/Create", *task, "/XML", str(path), "/F"], ["/Run", *task]],
-        forget=[["/Delete", *task, "/F"]],
+        unregister=[["/Delete", *task, "/F"]],
     )

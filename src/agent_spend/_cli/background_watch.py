@@ -1,10 +1,11 @@
 """Runs `watch --once` in the background, for a hook or the status line.
 
 Loading the engine and the prices takes several times as long as a hook may. So a hook only reads
-the ledger, and this recorder fills the ledger while the agent waits for its model.
+the ledger, and a background process fills the ledger while the agent waits for its model.
 
-A marker file shows how far the recorder is. The hook makes it as `started`, and the recorder
-renames it to `reading` and then to `done`. It keeps the time at which the hook made it.
+A marker file shows that process's progress. The hook creates it with the suffix `.started`, and the
+process renames it to `.reading` and then to `.done`. Its modification time stays that of its
+creation. A `.done` file is empty unless the process failed.
 """
 
 import os
@@ -19,19 +20,20 @@ from agent_spend._base.labels import SETTING as LABELS
 from agent_spend._base.ledger_location import locate
 from agent_spend._cli import settings_file
 
-_PATIENCE_SECONDS = 15
-"""A recorder that takes longer is no longer waited for. Agents give a hook 30 s or more."""
-_KEEP_SECONDS = 30 * 86_400
+_MAX_WAIT_SECONDS = 15
+"""How long a hook waits for the background process. Agents give a hook 30 s or more."""
+_KEEP_LABELS_SECONDS = 30 * 86_400
 
 
 def main(argv: list[str]) -> int:
+    """Run as the background process. The argument is the marker file's name."""
     from filelock import FileLock
 
     watch = import_module("agent_spend._cli.watch")  # it imports this module
     marker = _folder() / argv[0]
     started, reading, done = map(marker.with_suffix, (".started", ".reading", ".done"))
     with FileLock(marker.with_name("lock")):  # only one process at a time can have an open turn
-        at, status = _time(started.replace(reading)), 1
+        at, status = _modified(started.replace(reading)), 1
         try:
             status = int(watch.main(["--once"], export_first=False))
         finally:
@@ -39,19 +41,19 @@ def main(argv: list[str]) -> int:
             os.utime(reading, (at, at))
             reading.replace(done)
     for old in marker.parent.glob("*.labels"):
-        if time.time() - _time(old) > _KEEP_SECONDS:
+        if time.time() - _modified(old) > _KEEP_LABELS_SECONDS:
             old.unlink(missing_ok=True)
     return status
 
 
 class BackgroundWatch:
-    """Starts and waits for the recorders of one agent's folder. It may raise `OSError`."""
+    """Starts and waits for the background process of one agent. Methods may raise `OSError`."""
 
     def __init__(self, agent_folder: Path) -> None:
-        self._marker = _folder() / _name(f"{locate().where} {agent_folder}")
+        self._marker = _folder() / _hash(f"{locate().where} {agent_folder}")
 
     def start(self, session_id: str | None) -> None:
-        """Start a recorder, unless one has been started and has yet to read the files."""
+        """Start the process, unless an earlier one has yet to begin reading the files."""
         _folder().parent.mkdir(0o700, parents=True, exist_ok=True)
         _folder().mkdir(exist_ok=True)
         env = settings_file.given_environment()
@@ -61,13 +63,13 @@ class BackgroundWatch:
             new.replace(_labels_file(session_id))
         elif session_id:
             _labels_file(session_id).unlink(missing_ok=True)
-        if 0 <= time.time() - self._time("started") < _PATIENCE_SECONDS:
+        if 0 <= time.time() - self._marker_time("started") < _MAX_WAIT_SECONDS:
             return
         from subprocess import DEVNULL, Popen
 
         self._marker.with_suffix(".started").touch()
         Popen(
-            [sys.executable, "-P", "-m", "agent_spend", "recorder", self._marker.name],
+            [sys.executable, "-P", "-m", "agent_spend", "background_watch", self._marker.name],
             stdin=DEVNULL,
             stdout=DEVNULL,
             stderr=DEVNULL,
@@ -77,13 +79,14 @@ class BackgroundWatch:
         )
 
     def last_started(self) -> float:
-        return max(map(self._time, ("started", "reading", "done")))
+        return max(map(self._marker_time, ("started", "reading", "done")))
 
     def wait(self) -> bool:
-        """Wait for the recorders that have been started. Return whether they ended in time."""
+        """Wait for the processes that have been started. Return whether they ended in time."""
         started = self.last_started()
-        while self._time("done") < started - 1e-5:  # a time loses digits when it is set again
-            if not 0 <= time.time() - started < _PATIENCE_SECONDS:
+        # The margin is there because a file's time loses digits when it is set again.
+        while self._marker_time("done") < started - 1e-5:
+            if not 0 <= time.time() - started < _MAX_WAIT_SECONDS:
                 return False
             time.sleep(0.01)
         return True
@@ -93,8 +96,8 @@ class BackgroundWatch:
             return self._marker.with_suffix(".done").stat().st_size > 0
         return False
 
-    def _time(self, state: str) -> float:
-        return _time(self._marker.with_suffix(f".{state}"))
+    def _marker_time(self, state: str) -> float:
+        return _modified(self._marker.with_suffix(f".{state}"))
 
 
 def labels_setting(session_id: str) -> str:
@@ -105,7 +108,7 @@ def labels_setting(session_id: str) -> str:
 
 
 def _labels_file(session_id: str) -> Path:
-    return _folder() / f"{_name(session_id)}.labels"
+    return _folder() / f"{_hash(session_id)}.labels"
 
 
 def _folder() -> Path:
@@ -113,11 +116,11 @@ def _folder() -> Path:
     return Path(f"{where if kind == 'file' else locate('').where}-hooks")
 
 
-def _name(text: str) -> str:
+def _hash(text: str) -> str:
     return blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
 
 
-def _time(path: Path) -> float:
+def _modified(path: Path) -> float:
     with suppress(FileNotFoundError):
         return path.stat().st_mtime
     return 0

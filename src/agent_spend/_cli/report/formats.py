@@ -9,15 +9,15 @@ from datetime import UTC, date, time, timedelta
 from decimal import Decimal
 
 from agent_spend._base.values import Json, dollars
+from agent_spend._cli.printing import printable
 from agent_spend._cli.report.dimensions import Field, Grouping, grouping
-from agent_spend._cli.report.totals import Key, Query, Report, Total, combine
-from agent_spend._cli.terminal import printable
+from agent_spend._cli.report.totals import Key, Query, SpendReport, SpendTotal, combine
 
 _FOCUS_BY = "day", "provider", "model", "runtime", "billing"
 _TAGS = Field("tags", ("labels",), lambda labels: json.dumps(dict(labels)) if labels else None)
 
 
-def as_json(report: Report, *, tokens: bool) -> str:
+def as_json(report: SpendReport, *, tokens: bool) -> str:
     query, rest = report.query, report.left_out
     document = {
         "by": ",".join(query.by.names),
@@ -34,12 +34,12 @@ def as_json(report: Report, *, tokens: bool) -> str:
     return json.dumps(document) + "\n"
 
 
-def as_csv(report: Report, *, tokens: bool) -> str:
-    """Write no row for the total, so that a column can be summed."""
-    return csv_of([*_key_names(report), *_figures(Total(), tokens)], _rows(report, tokens))
+def as_csv(report: SpendReport, *, tokens: bool) -> str:
+    """Return CSV with no row for the total, so that a column can be summed."""
+    return to_csv([*_key_names(report), *_figures(SpendTotal(), tokens)], _rows(report, tokens))
 
 
-def csv_of(fields: Iterable[str], rows: Iterable[Json]) -> str:
+def to_csv(fields: Iterable[str], rows: Iterable[Json]) -> str:
     text = io.StringIO()
     # Text is always quoted: a spreadsheet that splits at semicolons must not find a formula in it.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -48,7 +48,7 @@ def csv_of(fields: Iterable[str], rows: Iterable[Json]) -> str:
     return text.getvalue()
 
 
-def token_figures(total: Total) -> Json:
+def token_figures(total: SpendTotal) -> Json:
     return {
         "input_tokens": total.input,
         "output_tokens": total.output,
@@ -65,18 +65,18 @@ def _cell(value: str | None) -> str:
     return f"'{text}" if formula else text
 
 
-def _key_names(report: Report) -> list[str]:
+def _key_names(report: SpendReport) -> list[str]:
     """Name the columns of the key. A label needs its name only beside other dimensions."""
     names = [field.name for field in report.query.by.fields]
     return names if len(names) > 1 else [names[0].partition(":")[0]]
 
 
-def _rows(report: Report, tokens: bool) -> list[Json]:
+def _rows(report: SpendReport, tokens: bool) -> list[Json]:
     names, groups = _key_names(report), report.groups.items()
     return [dict(zip(names, key, strict=True)) | _figures(total, tokens) for key, total in groups]
 
 
-def _figures(total: Total, tokens: bool) -> Json:
+def _figures(total: SpendTotal, tokens: bool) -> Json:
     return {
         "cost_usd": None if total.is_unknown else dollars(total.cost),
         "sends": total.sends,
@@ -89,7 +89,7 @@ def _figures(total: Total, tokens: bool) -> Json:
 
 
 def focus_query(query: Query) -> Query:
-    """Return the query for FOCUS rows, whose days are in UTC. Raise `ValueError`."""
+    """Return the query for FOCUS rows, whose days are in UTC, or raise `ValueError`."""
     by = grouping([*_FOCUS_BY, *(it for it in query.by.names if not it.startswith("label"))])
     if len(by.periods) > 1:
         raise ValueError("--focus has rows for each day, so --by cannot name another period")
@@ -100,17 +100,17 @@ def focus_query(query: Query) -> Query:
     return Query(Grouping(by.names, (*by.fields, _TAGS)), query.where, since, until, UTC)
 
 
-def as_focus(report: Report) -> str:
+def as_focus(report: SpendReport) -> str:
     fields, text = report.query.by.fields, io.StringIO()
     extra = [f"x_{it.name.title()}" for it in fields[len(_FOCUS_BY) : -1]]
-    columns = _focus_row(("2000-01-01", *[None] * len(fields[1:])), Total(), extra)
+    columns = _focus_row(("2000-01-01", *[None] * len(fields[1:])), SpendTotal(), extra)
     writer = csv.DictWriter(text, list(columns), lineterminator="\n")
     writer.writeheader()
     writer.writerows(_focus_row(key, total, extra) for key, total in report.groups.items())
     return text.getvalue()
 
 
-def _focus_row(key: Key, total: Total, extra: list[str]) -> Json:
+def _focus_row(key: Key, total: SpendTotal, extra: list[str]) -> Json:
     # A semicolon could begin a cell, and so a formula, in a spreadsheet that splits there.
     day, provider, model, runtime, billing, *more = (_cell(it).replace(";", ",") for it in key[:-1])
     start, seller = date.fromisoformat(day), provider or runtime
@@ -134,7 +134,7 @@ def _focus_row(key: Key, total: Total, extra: list[str]) -> Json:
         "ChargeClass": None,
         "ChargeDescription": f"Use of {model} by {runtime}",
         "ChargeFrequency": "Usage-Based",
-        "CommitmentDiscountStatus": None,  # the rule for the next column refers to it
+        "CommitmentDiscountStatus": None,  # FOCUS defines the next column by this one
         "ConsumedQuantity": quantity,
         "ConsumedUnit": unit,
         "PricingQuantity": quantity,
