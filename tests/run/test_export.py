@@ -242,10 +242,23 @@ def test_a_dead_collector_gives_one_warning_and_is_not_waited_for(run, protocol,
     assert (code, stderr.count("\n"), stderr.endswith(KEPT), run.undelivered()) == (3, 1, True, 1)
 
 
-def test_with_the_memory_ledger_the_warning_says_that_it_is_lost(run):
+@pytest.mark.parametrize("ledger", ["memory", ":memory:"])
+def test_with_the_memory_ledger_the_warning_says_that_it_is_lost(run, ledger):
     with dead(silent=False) as port:
-        stderr = run.finish(metered(SPEND), **pointing_at(port), AGENT_SPEND_LEDGER="memory")[2]
+        stderr = run.finish(metered(SPEND), **pointing_at(port), AGENT_SPEND_LEDGER=ledger)[2]
     assert stderr.endswith("it is lost\n")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "4096"}, {"OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "4k"}],
+)
+def test_a_span_setting_that_the_sdk_rejects_stops_only_the_spans(run, sink, setting):
+    for command in metered(SPEND), ["agent-spend", "watch", "--once"], ["agent-spend", "flush"]:
+        code, _, stderr = run.finish(command, **sink.env(), **setting)
+        assert (code, stderr.count("\n")) == (0, 1), stderr
+        assert stderr.startswith("agent-spend: cannot export spans as the OTEL_* variables say")
+    assert sink.total("agent_spend.cost") == 0.25
 
 
 @protocols

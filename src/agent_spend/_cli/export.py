@@ -36,10 +36,13 @@ def set_up(span_attributes: Mapping[str, str]) -> None:
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         own["service.name"] = "agent-spend-run"
     resource = Resource(providers.without_command_line(resource) | own, resource.schema_url)
-    chosen = telemetry.use(
-        providers.for_spans(resource, spans, span_attributes, shut_down=False),
-        providers.for_metrics(resource, metrics, shut_down=False),
-    )
+    tracer_provider = None
+    try:
+        tracer_provider = providers.for_spans(resource, spans, span_attributes, shut_down=False)
+    except ValueError as error:  # the SDK rejects a limit or a batch size; the metrics need neither
+        warn_once("spans", "cannot export spans as the OTEL_* variables say: %s", error)
+    meter_provider = providers.for_metrics(resource, metrics, shut_down=False)
+    chosen = telemetry.use(tracer_provider, meter_provider)
     chosen.set_command(span_attributes)
 
 
