@@ -220,3 +220,13 @@ def test_the_text_of_a_stream_is_not_taken_for_usage_and_is_not_kept(exported):
         assert list(parts) == [last]
     assert peak < size / 5
     assert exported.costs == pytest.approx([TOKENS_USD] * 2)
+
+
+def test_a_replayed_stream_that_cannot_be_parsed_still_reaches_the_program(exported, caplog):
+    body = b'data: {"usage": {"deep": ' + b"[" * 100_000 + b"]" * 100_000 + b"}}\n\n"
+    reply = httpx.Response(200, headers={"content-type": EVENTS}, content=body)
+    with httpx.Client(transport=httpx.MockTransport(lambda _: reply), trust_env=False) as client:
+        assert client.post(f"{GATEWAY}/chat/completions", json=question()).content == body
+    assert exported.reasons == ["cut_request"]
+    assert "internal error" in caplog.text
+    caplog.clear()

@@ -87,7 +87,9 @@ def _meter_response(call: ApiCall, request: Any, response: Any) -> None:
     if not call.read_status(response.status_code, response.headers):
         return
     if hasattr(response, "_content"):  # a transport that replays or caches has read it already
-        response._content = (call.feed(response.content) or b"") + (call.close() or b"")
+        visible, rest = call.feed(response.content), call.close()
+        if visible is not None:  # None means an internal error, which must not empty the body
+            response._content = visible + (rest or b"")
         return
     decoder = None
     if "content-encoding" in response.headers:
