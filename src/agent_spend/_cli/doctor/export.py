@@ -110,7 +110,7 @@ def _misleading_settings() -> Iterator[Finding]:
 
 
 def _alert_delay() -> Finding:
-    """Say how late a session's alert can be, which the export interval mostly decides."""
+    """Report how late a session's alert can be, which the export interval mostly decides."""
     seconds = otlp.metric_interval(os.environ)
     if seconds == math.inf:
         text = f"{INTERVAL} is infinite, so none comes before the program exits"

@@ -69,7 +69,7 @@ def _whole_days(first: date, last: date) -> TimeRange:
 
 
 def _ago(number: str, unit: str, now: datetime) -> TimeRange | None:
-    """Units of a day or more name a whole day, so that no day's total is cut short."""
+    """Read `3 days ago`. A unit of a day or more gives a whole day, so its total is complete."""
     count = int(number) if number.isdigit() else 1
     if unit in _MINUTES:
         moment = (now - timedelta(minutes=count * _MINUTES[unit])).astimezone()

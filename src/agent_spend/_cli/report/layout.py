@@ -160,7 +160,7 @@ def _notes(report: SpendReport) -> list[str]:
 
 
 def why_empty(store: Store, report: SpendReport) -> str:
-    """Say why a report has no rows, and what to do about it."""
+    """Explain why a report has no rows, and what to do about it."""
     query, has_others = report.query, store.quarters()
     if store.in_memory:
         return "AGENT_SPEND_LEDGER is `memory`, so nothing is kept. Unset it, or name a file."
