@@ -16,13 +16,14 @@ from hashlib import blake2b
 from importlib import import_module
 from pathlib import Path
 
+from agent_spend._base.folders import modified_ns
 from agent_spend._base.labels import SETTING as LABELS
 from agent_spend._base.ledger_location import locate
 from agent_spend._cli import settings_file
 
-_MAX_WAIT_SECONDS = 15
+_MAX_WAIT_NS = 15 * 10**9
 """How long a hook waits for the background process. Agents give a hook 30 s or more."""
-_KEEP_LABELS_SECONDS = 30 * 86_400
+_KEEP_LABELS_NS = 30 * 86_400 * 10**9
 
 
 def main(argv: list[str]) -> int:
@@ -33,15 +34,15 @@ def main(argv: list[str]) -> int:
     marker = _folder() / argv[0]
     started, reading, done = map(marker.with_suffix, (".started", ".reading", ".done"))
     with FileLock(marker.with_name("lock")):  # only one process at a time can have an open turn
-        at, status = _modified(started.replace(reading)), 1
+        at, status = modified_ns(started.replace(reading)), 1
         try:
             status = int(watch.main(["--once"], export_first=False))
         finally:
             reading.write_text("failed" if status else "", "utf-8")
-            os.utime(reading, (at, at))
+            os.utime(reading, ns=(at, at))
             reading.replace(done)
     for old in marker.parent.glob("*.labels"):
-        if time.time() - _modified(old) > _KEEP_LABELS_SECONDS:
+        if time.time_ns() - modified_ns(old) > _KEEP_LABELS_NS:
             old.unlink(missing_ok=True)
     return status
 
@@ -63,7 +64,7 @@ class BackgroundWatch:
             new.replace(_labels_file(session_id))
         elif session_id:
             _labels_file(session_id).unlink(missing_ok=True)
-        if 0 <= time.time() - self._marker_time("started") < _MAX_WAIT_SECONDS:
+        if 0 <= time.time_ns() - self._marker_ns("started") < _MAX_WAIT_NS:
             return
         from subprocess import DEVNULL, Popen
 
@@ -78,15 +79,14 @@ class BackgroundWatch:
             creationflags=0x08000000 if sys.platform == "win32" else 0,  # CREATE_NO_WINDOW
         )
 
-    def last_started(self) -> float:
-        return max(map(self._marker_time, ("started", "reading", "done")))
+    def last_started_ns(self) -> int:
+        return max(map(self._marker_ns, ("started", "reading", "done")))
 
     def wait(self) -> bool:
         """Wait for the processes that have been started. Return whether they ended in time."""
-        started = self.last_started()
-        # The margin is there because a file's time loses digits when it is set again.
-        while self._marker_time("done") < started - 1e-5:
-            if not 0 <= time.time() - started < _MAX_WAIT_SECONDS:
+        started = self.last_started_ns()
+        while self._marker_ns("done") < started:
+            if not 0 <= time.time_ns() - started < _MAX_WAIT_NS:
                 return False
             time.sleep(0.01)
         return True
@@ -96,8 +96,8 @@ class BackgroundWatch:
             return self._marker.with_suffix(".done").stat().st_size > 0
         return False
 
-    def _marker_time(self, state: str) -> float:
-        return _modified(self._marker.with_suffix(f".{state}"))
+    def _marker_ns(self, state: str) -> int:
+        return modified_ns(self._marker.with_suffix(f".{state}"))
 
 
 def labels_setting(session_id: str) -> str:
@@ -118,9 +118,3 @@ def _folder() -> Path:
 
 def _hash(text: str) -> str:
     return blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
-
-
-def _modified(path: Path) -> float:
-    with suppress(FileNotFoundError):
-        return path.stat().st_mtime
-    return 0

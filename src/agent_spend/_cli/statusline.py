@@ -4,8 +4,8 @@ import os
 import sys
 import time
 from contextlib import closing, suppress
-from pathlib import Path
 
+from agent_spend._base.folders import modified_ns
 from agent_spend._base.values import Json, text, usd
 from agent_spend._cli.background_watch import BackgroundWatch
 from agent_spend._cli.hook import budget_uses, read_event
@@ -51,7 +51,7 @@ def _session(event: Json) -> tuple[str, str | None, int | None]:
             watch = BackgroundWatch(settings.folder)
             session_id = text(settings.session_id(event))
             with suppress(OSError, ValueError):
-                if Path(str(line.transcript)).stat().st_mtime > watch.last_started():
+                if modified_ns(str(line.transcript)) > watch.last_started_ns():
                     watch.start(session_id)
             return runtime.name, session_id, usd(line.cost_usd)
     return "", None, None
