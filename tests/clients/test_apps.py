@@ -196,6 +196,7 @@ def test_a_loop_ends_at_the_request_that_crossed_its_limit(run, app, mode):
         case(NEW, "openai", "chat", "429"),
         case(NEW, "anthropic", "stream", "500"),
         case(NEW, "bedrock", "converse", "500"),
+        case(NEW, "openai", "aiohttp-raising", "529"),
         case(NEW, "openai", "chat-stream-no-usage", "gzip say"),
         case(OLD, "openai", "chat-stream-no-usage", "gzip say"),
         case(OLD, "litellm", "anthropic-async", "gzip say"),

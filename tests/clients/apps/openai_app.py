@@ -1,6 +1,7 @@
 """The plain OpenAI client."""
 
 import asyncio
+import contextlib
 import os
 
 import openai
@@ -32,6 +33,16 @@ async def over_aiohttp(chat):
         ]
 
 
+async def retried_by_hand(chat):
+    import aiohttp
+
+    url = f"{os.environ['OPENAI_BASE_URL']}/chat/completions"
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        with contextlib.suppress(aiohttp.ClientResponseError):
+            await session.post(url, json=chat)
+        return await (await session.post(url, json=chat)).json()
+
+
 def other_transport(client, prompt, chat, mode):
     if mode == "websocket":
         with client.responses.connect() as connection:
@@ -58,6 +69,8 @@ def run(prompt, mode):
     completions = client.chat.completions
     if mode in ("websocket", "websocket-async", "realtime", "azure", "aiohttp"):
         return other_transport(client, prompt, chat, mode)
+    if mode == "aiohttp-raising":
+        return asyncio.run(retried_by_hand(chat))["id"]
     if mode == "image":
         return client.images.generate(model="dall-e-3", prompt=prompt).created
     if mode == "chat-stream":

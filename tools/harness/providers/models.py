@@ -11,7 +11,7 @@
     loop                `tool` until the 40th result
     hang                start a stream and wait for the client to leave (never completed)
     late                the first attempt is billed but never answered; a retry is answered at once
-    500, 429            that error on the first attempt, never billed
+    429, 500, 529       that error on the first attempt, never billed
     search              an answer that also bills two web searches (Anthropic, Responses)
 
 Flags anywhere in the script: `gzip` compresses the reply if it may, `cost` adds OpenRouter's

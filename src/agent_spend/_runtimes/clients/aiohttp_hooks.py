@@ -46,7 +46,8 @@ def _was_free(error: BaseException) -> bool:
 
     With `raise_for_status`, a reply that is an error arrives as an exception.
     """
-    is_refused = 400 <= getattr(error, "status", 0) < 504
+    status = getattr(error, "status", 0)
+    is_refused = status >= 400 and status not in calls.GATEWAY_TIMEOUTS
     return is_refused or any(kind.__name__ in _NEVER_SENT for kind in type(error).__mro__)
 
 

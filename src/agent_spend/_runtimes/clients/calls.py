@@ -18,7 +18,7 @@ _is_metered = ContextVar("agent_spend.is_metered", default=False)
 
 # These clients let their own errors pass, and wrap and retry any other.
 _CLIENT_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError"}
-_GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have finished, and been paid
+GATEWAY_TIMEOUTS = (504, 524)  # the model behind the gateway may have finished, and been paid
 _BEDROCK_HEADERS = {
     "inputTokenCount": "x-amzn-bedrock-input-token-count",
     "outputTokenCount": "x-amzn-bedrock-output-token-count",
@@ -119,7 +119,7 @@ class ApiCall:
     def read_status(self, status: int, headers: Mapping[str, str]) -> bool:
         """Read the reply's status and headers, and return whether its body must be read."""
         if status >= 300:
-            cost = Unmetered("cut_request") if status in _GATEWAY_TIMEOUTS else FREE
+            cost = Unmetered("cut_request") if status in GATEWAY_TIMEOUTS else FREE
             self._end_without_usage(cost, Ended("failed", str(status)))
             return False
         if not self.route.has_price:
