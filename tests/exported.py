@@ -6,10 +6,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from agent_spend._base import guard
-from agent_spend._engine import lifecycle
-from agent_spend._engine.scope import root_scope
-from agent_spend._pricing import price_file
+from tests.internals import catch_up, restart, run_out_of_time
+
+__all__ = ["TOLERANCE", "Exported", "catch_up", "is_exact_or_flagged", "restart", "run_out_of_time"]
 
 TOLERANCE = 1e-6
 
@@ -76,27 +75,6 @@ class Exported:
     def total(self, name, where=None):
         wanted = (where or {}).items()
         return sum(p.value for p in self.points(name) if wanted <= p.attributes.items())
-
-
-def catch_up():
-    """Blocking code on an event loop, and a finaliser, go on before the worker has done."""
-    if engine := lifecycle.running():
-        engine.catch_up()
-
-
-def restart():
-    """Act as a new process would: nothing open, and every setting read again."""
-    lifecycle.end_open()
-    guard.forget_warnings()
-    price_file.configured.cache_clear()
-    root_scope.cache_clear()
-
-
-def run_out_of_time():
-    """End what is open as SIGTERM does, once there is no time left to gather evidence."""
-    lifecycle.running().worker.hurry()
-    lifecycle.end_open()
-    lifecycle.running().worker.hurry(False)
 
 
 def is_exact_or_flagged(attributes, billed_usd):

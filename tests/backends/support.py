@@ -1,17 +1,15 @@
 from contextlib import contextmanager
 
-from agent_spend._contract.decoder import Decoder
-from agent_spend._export.telemetry import connect
-from agent_spend._model.events import Charge, Ended
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import Decoder, Ended, Tokens, Usage, connect
+from tests.core.support import post
+from tests.internals import write_now
 
 USD = 10**9
 
 
 def request(key, usd=1, **more):
-    return Charge(key, model="acme-1", tokens=Tokens(100, 20, 60, 10), cost=usd * USD)._replace(
-        **more
-    )
+    usage = Usage.of(Tokens(100, 20, 60, 10), request_id=key, model="acme-1", cost_usd=usd)
+    return usage.replace(**more)
 
 
 @contextmanager
@@ -20,10 +18,9 @@ def sending(session_id="s", started_ns=None):
     channel = connect(lambda _: Decoder())
     send = channel.begin("acme", session_id, started_ns=started_ns)
 
-    def tell(*facts):
-        channel.post(send.report, *facts)
-        channel.post(channel.engine.recorder.write_all)
-        channel.wait()
+    def tell(*reports):
+        post(channel, send, *reports)
+        write_now()
 
     yield tell
     tell(Ended("passed"))

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import agent_spend
-from agent_spend._model.events import Charge, SendTotal, SessionTotal
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import SessionTotal, Tokens, Usage
 from tests.backends.support import USD, named, request, sending
+from tests.core.support import Total
 
 ITS_OWN_PRICE = 1000
 ALL = "phoenix,langfuse,logfire,datadog"
@@ -41,15 +41,15 @@ def datadog(span):
 def traffic():
     """Returns the bill. Only in the first send do the requests add up to it."""
     with sending() as tell:
-        tell(request("a", 1), request("b", 2, model="acme-2", agent="explorer"))
+        tell(request("a", 1), request("b", 2, model="acme-2", subagent="explorer"))
     with sending() as tell:  # the runtime's own figure is below our estimate
-        tell(request("c", 9, basis="estimated"), SendTotal((request(None, 4),)))
+        tell(request("c", 9, cost_source="estimated"), Total(request(None, 4)))
     with sending("totals") as tell:  # and here it is all there is
-        tell(request("d", cost=None, basis="in_total"), SessionTotal(8 * USD))
+        tell(request("d", None, cost_source="in_total"), SessionTotal(8 * USD))
     with sending() as tell:
         tell(request("free", 0))
     with sending() as tell:
-        tell(Charge(model="acme-1", cost=16 * USD))
+        tell(Usage(model="acme-1", cost_usd=16))
     return 31
 
 
@@ -70,7 +70,7 @@ def test_langfuse_gets_each_model_each_token_once_and_the_session(exported, monk
     monkeypatch.setenv("AGENT_SPEND_BACKEND", "langfuse")
     monkeypatch.setenv("AGENT_SPEND_DETAIL", "requests")
     with sending() as tell:
-        tell(request("a", 1), request("b", 2), request("c", 4, model="acme-2", agent="explorer"))
+        tell(request("a", 1), request("b", 2), request("c", 4, model="acme-2", subagent="explorer"))
     first, second = named(exported.spans, "usage")
     assert (first.name, first.attributes["gen_ai.usage.cost"]) == ("usage acme-1", 3)
     assert (second.name, second.attributes["gen_ai.usage.cost"]) == ("usage acme-2", 4)

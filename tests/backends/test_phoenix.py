@@ -5,8 +5,7 @@ import time
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
-from agent_spend._model.events import Charge, Ended
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import Ended, Tokens, Usage
 from demo.__main__ import run_app
 from harness.phoenix import Phoenix
 from harness.sandbox import Sandbox
@@ -46,7 +45,7 @@ def test_only_long_requests_get_the_long_rate_and_a_second_copy_adds_nothing(
     lengths = 90_000, 90_000, 90_000, 150_000, 300_000
     with sending(detail) as tell:
         for key, length in enumerate(lengths):
-            tell(Charge(str(key), model="gpt-5.5", tokens=Tokens(length, 1000, 50_000)))
+            tell(Usage.of(Tokens(length, 1000, 50_000), request_id=str(key), model="gpt-5.5"))
     short = (220_000 * 5 + 200_000 * 0.5 + 4000 * 30) / 1e6
     long = (250_000 * 10 + 50_000 * 1 + 1000 * 45) / 1e6
     assert exported.costs == [pytest.approx(short + long)]
@@ -61,5 +60,5 @@ def test_it_takes_a_send_that_is_a_week_old(phoenix, exported, monkeypatch):
     monkeypatch.setenv("AGENT_SPEND_BACKEND", "phoenix")
     then = time.time_ns() - 7 * 86_400 * 10**9
     with sending("late", then) as tell:
-        tell(Charge(model="claude-haiku-4-5", tokens=Tokens(50_000)), Ended("passed", None, then))
+        tell(Usage(model="claude-haiku-4-5", input_tokens=50_000), Ended("passed", None, then))
     assert cost(phoenix.take([encode_spans(exported.spans).SerializeToString()], "late")) == 0.05

@@ -3,7 +3,6 @@
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -11,11 +10,11 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import SpanKind
 
 import agent_spend
-from agent_spend._export import child_spans
-from agent_spend._model.events import FREE, Charge, SendInfo, SendTotal
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import FREE, SendInfo, Usage
 from harness.sandbox import PIPE
-from tests.backends.support import USD, named, request, request_costs, sending, summed
+from tests.backends.support import named, request, request_costs, sending, summed
+from tests.core.support import Total
+from tests.internals import stop_request_span_clock
 from tests.watch.support import once
 
 DETAIL = {"AGENT_SPEND_DETAIL": "requests"}
@@ -30,7 +29,7 @@ def _detail(_clean_process, monkeypatch):
 def test_a_request_has_its_span_while_its_send_runs(exported):
     with agent_spend.labels(team="search"), agent_spend.phase("plan"), sending() as tell:
         paid = time.time_ns()
-        tell(FREE, SendInfo(provider="acme.ai"), request("a", at_ns=paid, tier="flex"))
+        tell(FREE, SendInfo(provider="acme.ai"), request("a", at_ns=paid, service_tier="flex"))
         [span] = exported.spans
     [send] = exported.sends
     assert (span.name, span.kind) == ("chat acme-1", SpanKind.CLIENT)
@@ -57,8 +56,12 @@ def test_a_request_has_its_span_while_its_send_runs(exported):
 
 def test_a_subagents_requests_are_under_its_span(exported):
     with sending() as tell:
-        tell(request("a", 1, agent="explorer"), request("b", 2), request("c", 4, agent="tester"))
-        tell(request("d", 8, agent="explorer"))
+        tell(
+            request("a", 1, subagent="explorer"),
+            request("b", 2),
+            request("c", 4, subagent="tester"),
+        )
+        tell(request("d", 8, subagent="explorer"))
     names = {span.context.span_id: span.name for span in exported.spans}
     chats = named(exported.spans, "chat")
     parents = [names[span.parent.span_id].removeprefix("invoke_agent ") for span in chats]
@@ -75,7 +78,7 @@ def test_a_subagents_requests_are_under_its_span(exported):
 
 def test_a_placeholder_waits_for_its_fuller_copy_and_no_copy_gets_a_second_span(exported):
     with sending() as tell:
-        tell(request("a", 1, final=False), request("never replaced", 4, final=False))
+        tell(request("a", 1, is_final=False), request("never replaced", 4, is_final=False))
         assert not exported.spans
         tell(request("a", 2))
         tell(request("a", 2), request("a", 3))
@@ -88,11 +91,11 @@ def test_a_placeholder_waits_for_its_fuller_copy_and_no_copy_gets_a_second_span(
 
 
 def test_a_runaway_of_placeholders_shows_before_it_ends(exported, monkeypatch):
-    monkeypatch.setattr(child_spans, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    clock = stop_request_span_clock(monkeypatch)
     with sending() as tell:
-        tell(request("a", 1, final=False))
-        clock.monotonic = lambda: 10
-        tell(request("b", 2, final=False))
+        tell(request("a", 1, is_final=False))
+        clock.now = 10
+        tell(request("b", 2, is_final=False))
         assert request_costs(exported.spans) == [1]
         tell(request("a", 3))
     assert (request_costs(exported.spans), exported.costs) == ([1, 2], [5])
@@ -101,14 +104,14 @@ def test_a_runaway_of_placeholders_shows_before_it_ends(exported, monkeypatch):
 def test_a_request_that_another_send_has_gets_no_span_here(exported):
     with sending() as first, sending() as second:
         first(request("a", 1))
-        second(request("a", 1, agent="explorer"), request("b", 2))
+        second(request("a", 1, subagent="explorer"), request("b", 2))
     assert (request_costs(exported.spans), exported.costs) == ([1, 2], [1, 2])
     assert not named(exported.spans, "invoke_agent explorer")
 
 
 def test_a_sends_own_total_is_no_request(exported):
     with sending() as tell:
-        tell(request("a", 1), SendTotal((request("a", 1), Charge(cost=2 * USD))))
+        tell(request("a", 1), Total(request("a", 1), Usage(cost_usd=2)))
     assert (request_costs(exported.spans), exported.costs) == ([1], [3])
 
 
@@ -130,9 +133,9 @@ def test_a_send_that_is_not_sampled_has_none(exported):
 
 
 def test_a_burst_cannot_push_sends_out_of_the_sdks_queue(exported, warnings, monkeypatch):
-    monkeypatch.setattr(child_spans, "time", SimpleNamespace(monotonic=lambda: 0))
+    stop_request_span_clock(monkeypatch)
     with sending() as tell:
-        tell(*(Charge(f"r{n}", tokens=Tokens(1), cost=USD) for n in range(1100)))
+        tell(*(Usage(request_id=f"r{n}", input_tokens=1, cost_usd=1) for n in range(1100)))
     assert (len(request_costs(exported.spans)), exported.costs) == (1000, [1100])
     [warning] = warnings()
     assert "over 1,000 requests" in warning

@@ -7,11 +7,9 @@ from contextlib import nullcontext
 import pytest
 
 import agent_spend
-from agent_spend._cli.main import main
-from agent_spend._contract.decoder import Decoder
-from agent_spend._export.telemetry import connect
-from agent_spend._model.events import Charge, Ended, SendInfo
+from agent_spend.plugin import Decoder, Ended, SendInfo, Usage, connect
 from tests.budgets.support import admitted
+from tests.command import main
 from tests.core.support import spend, tell
 from tests.exported import catch_up, restart
 from tests.ledger.support import USD, hear, rows, start_owner
@@ -20,7 +18,7 @@ BILLING = "agent_spend.billing"
 
 
 def on(billing, usd, session_id="s"):
-    tell("acme", SendInfo(billing=billing), Charge(cost=usd * USD), session_id=session_id)
+    tell("acme", SendInfo(billing=billing), Usage(cost_usd=usd), session_id=session_id)
 
 
 def by_billing(exported):
@@ -105,9 +103,9 @@ def test_billing_that_is_learnt_late_moves_a_budget_and_no_dollar_counts_twice(
     assert used() == {charged: 20, everything: 30}
     channel = connect(lambda _: Decoder())
     send = channel.begin("acme", "s")
-    channel.post(send.report, Charge(cost=USD))
+    channel.post(send.report, Usage(cost_usd=1))
     assert used() == {charged: 21, everything: 31}
-    channel.post(send.report, SendInfo(billing="subscription"), Charge(cost=2 * USD))
+    channel.post(send.report, SendInfo(billing="subscription"), Usage(cost_usd=2))
     assert used() == {charged: 20, everything: 33}
     channel.post(send.report, Ended("passed"))
     catch_up()

@@ -3,14 +3,13 @@
 import pytest
 
 from agent_spend import budget, labels
-from agent_spend._export.metrics import MAX_BUDGETS
-from agent_spend._ledger.entries import Account
 from tests.budgets.support import admitted, set_calendar
 from tests.core.support import spend
 from tests.exported import restart
-from tests.ledger.support import USD, entry, fill
+from tests.ledger.support import USD, spend_under_key
 
 GAUGE = "agent_spend.budget.utilization"
+MAX_BUDGETS = 200
 
 
 def shown(exported):
@@ -39,7 +38,7 @@ def test_it_follows_the_period(exported, monkeypatch):
 def test_it_includes_what_others_spend_while_this_process_is_idle(exported):
     with budget(max_cost_usd=4, key="ci"):
         spend(cost_usd=1)
-    fill([entry(own=2 * USD, accounts=(Account("key:None:ci"),))])
+    spend_under_key("ci", 2 * USD)
     assert shown(exported) == {("ci", "lifetime"): 0.75}
 
 

@@ -6,8 +6,6 @@ import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
-from importlib import import_module
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +13,7 @@ import agent_spend
 from agent_spend import BudgetExceeded, Usage, budget
 from tests.budgets.support import admitted, die
 from tests.core.support import spend
+from tests.internals import stop_budget_clock
 from tests.ledger.support import rows
 
 
@@ -54,14 +53,12 @@ def test_only_the_growth_of_a_total_counts():
 
 
 def test_time_runs_from_the_entry_and_never_stops_a_send(exported, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(import_module("agent_spend._engine.scope"), "time", clock)
-    now, limit = 0, budget(max_seconds=60)
-    now = 1000
+    clock, limit = stop_budget_clock(monkeypatch), budget(max_seconds=60)
+    clock.now = 1000
     with limit:
-        now = 1059
+        clock.now = 1059
         with agent_spend.send("acme") as send:
-            now = 1060
+            clock.now = 1060
             send.report(Usage(cost_usd=1))
         with pytest.raises(BudgetExceeded, match="60 s") as refusal:
             spend()

@@ -1,5 +1,6 @@
 """AGENT_SPEND_BUDGETS: limits with no code."""
 
+import json
 import random
 from contextlib import suppress
 
@@ -8,12 +9,12 @@ from claude_agent_sdk import ClaudeSDKClient, query
 
 import agent_spend
 from agent_spend import BudgetExceeded, LineReader, Usage, labels
-from agent_spend._model.budgets import Rule, budgets_for
-from agent_spend._model.settings import parse_budgets, read_budgets
+from agent_spend.testing import isolated
 from harness.otlp import OtlpSink
 from harness.sandbox import Sandbox
 from tests.budgets.support import admitted, die, set_calendar
 from tests.claude.simulator import Machine
+from tests.command import main
 from tests.core.support import spend
 from tests.exported import restart
 
@@ -27,6 +28,19 @@ def limit(monkeypatch):
         restart()
 
     return set_to
+
+
+@pytest.fixture
+def status(limit, capsys):
+    """Gives the budgets that `agent-spend status` shows for a setting, and its complaints."""
+
+    def run(setting):
+        limit(setting)
+        assert main(["status", "--json"]) == 0
+        printed = capsys.readouterr()
+        return json.loads(printed.out)["budgets"], printed.err.splitlines()
+
+    return run
 
 
 @pytest.fixture
@@ -150,9 +164,15 @@ def test_an_unchanged_program_with_the_real_cli_is_refused():
         ("session=5,2fa=1/day", "session=5, 2fa=1/day"),
     ],
 )
-def test_it_is_read_as_people_type_it(typed, plain):
-    assert parse_budgets(typed) == parse_budgets(plain)
-    assert len(parse_budgets(plain)) == len([part for part in plain.split(",") if part])
+def test_it_is_read_as_people_type_it(status, typed, plain):
+    budgets, mistakes = status(plain)
+    assert status(typed) == (budgets, [])
+    assert (len(budgets), mistakes) == (len([part for part in plain.split(",") if part]), [])
+
+
+def test_so_is_an_assumed_cost(limit):
+    limit("session=5 unmetered = $1")
+    assert admitted("s") == 5
 
 
 @pytest.mark.parametrize(
@@ -185,27 +205,34 @@ def test_it_is_read_as_people_type_it(typed, plain):
     ],
 )
 def test_a_mistake_is_named(typed, says):
-    with pytest.raises(ValueError, match="in '") as mistake:
-        parse_budgets(typed)
+    with pytest.raises(ValueError, match="in '") as mistake, isolated(budgets=typed):
+        pass
     assert says in str(mistake.value)
 
 
 @pytest.mark.parametrize("typed", ["session=0,50", "session=1,5 stop", "session=12,3456"])
-def test_no_part_of_a_number_with_a_decimal_comma_becomes_a_limit(typed):
-    rules, [mistake] = read_budgets(f"{typed},total=9/day")
-    assert (rules, typed in mistake) == (parse_budgets("total=9/day"), True)
+def test_no_part_of_a_number_with_a_decimal_comma_becomes_a_limit(status, typed):
+    budgets, [mistake] = status(f"{typed},total=9/day")
+    assert (budgets, typed in mistake) == (status("total=9/day")[0], True)
 
 
-def test_stop_and_a_limit_on_each_send():
-    assert parse_budgets("session=5 STOP, Send=2, send=2 stop, send=2/day, total=1/day") == (
-        Rule("session", "session", 5 * 10**9, stop=True),
-        Rule("send", "send", 2 * 10**9, stop=True),
-        Rule("send", "send", 2 * 10**9, stop=True),
-        Rule("label", "send", 2 * 10**9, "day"),
-        Rule("total", "total", 10**9, "day"),
-    )
-    found = budgets_for(parse_budgets("send=2, send=3/day"), "acme", "s", (("send", "a"),))
-    assert [str(budget) for budget in found] == ["the budget of $3.00 per day for send='a'"]
+def test_stop_and_a_limit_on_each_send(status):
+    budgets, _ = status("session=5 STOP, Send=2, send=2 stop, send=2/day, total=1/day")
+    assert [(it["budget"], it["action"]) for it in budgets] == [
+        ("session=$5.00", "stop"),
+        ("send=$2.00", "stop"),
+        ("send=$2.00", "stop"),
+        ("send=$2.00/day", "refuse"),
+        ("total=$1.00/day", "refuse"),
+    ]
+
+
+def test_with_a_period_send_is_the_name_of_a_label(limit):
+    limit("send=2, send=3/day")
+    with labels(send="a"):
+        assert admitted(cost_usd=1) == 3
+        with pytest.raises(BudgetExceeded, match=r"the budget of \$3.00 per day for send='a'"):
+            spend()
 
 
 @pytest.mark.parametrize(
@@ -232,15 +259,22 @@ def test_a_budget_that_misses_labels_from_code_warns_once(limit, warnings, setti
     assert [says in warning for warning in warnings()] == ([True] if says else [])
 
 
-def test_any_text_gives_rules_or_a_mistake():
-    chance, read = random.Random(3), 0
+@pytest.mark.slow
+def test_any_text_gives_rules_or_a_mistake(status):
+    chance, read = random.Random(3), []
     pieces = [*"=:/,;$. \n-é\udc80", "5", "000", "9" * 400, "team", "session", "day", "unmetered="]
     for _ in range(5000):
         typed = ["team", "=", "5", "/", "day", " ", "unmetered=", "1"]
         for _ in range(chance.randrange(1, 4)):
             typed.insert(chance.randrange(len(typed) + 1), chance.choice(pieces))
-        with suppress(ValueError):
-            rules = parse_budgets("".join(typed))
-            read += 1
-            assert all(0 <= rule.limit < 10**22 and 0 <= rule.assumed <= 10**15 for rule in rules)
-    assert read > 100
+        with suppress(ValueError), isolated(budgets="".join(typed)):
+            read.append("".join(typed))
+    assert len(read) > 100
+    for number, setting in enumerate(dict.fromkeys(read)):
+        budgets, mistakes = status(setting)
+        assert (all(0 <= it["limit_usd"] < 10**13 for it in budgets), mistakes) == (True, [])
+        # One unmetered send shows what each budget assumes for it.
+        targets = (it["budget"].partition("=")[0].partition(":") for it in budgets)
+        with labels(**{name: value or str(number) for name, _, value in targets}):
+            admitted(tries=1)
+        assert all(0 <= (it["used_usd"] or 0) <= 10**6 for it in status(setting)[0])

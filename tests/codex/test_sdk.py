@@ -11,6 +11,7 @@ from openai_codex.errors import TransportClosedError
 import agent_spend
 from agent_spend.plugin import find_runtime
 from tests.codex.wire import THREAD, Server
+from tests.internals import break_codex_hook
 from tests.live import wait_until
 
 both_kinds_of_subagent = pytest.mark.parametrize("older_tools", [False, True])
@@ -206,7 +207,7 @@ def test_a_send_that_codex_never_answered_is_unmetered(server, exported):
 
 def test_a_fault_of_ours_does_not_end_the_connection(server, exported, monkeypatch, caplog):
     server.send("a")
-    monkeypatch.setattr("agent_spend._runtimes.codex.hooks.matters", None)
+    break_codex_hook(monkeypatch)
     assert server.read({"method": "turn/completed"}) == {"method": "turn/completed"}
     assert "internal error" in caplog.text
     caplog.clear()

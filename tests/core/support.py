@@ -5,9 +5,7 @@ from opentelemetry.context import get_current
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._contract.decoder import Decoder
-from agent_spend._export.telemetry import connect
-from agent_spend._model.events import Ended
+from agent_spend.plugin import Decoder, Ended, connect
 
 
 def spend(session_id=None, **usage):
@@ -16,12 +14,31 @@ def spend(session_id=None, **usage):
         send.report(Usage(**usage))
 
 
-def tell(runtime, *facts, session_id=None):
+class Total:
+    """Among a send's reports, stands for a call of `report_total`."""
+
+    def __init__(self, *parts):
+        self.parts = parts
+
+
+def post(channel, send, *reports):
+    """Give a send its reports in one job of the worker, and wait for it."""
+
+    def report():
+        for it in reports:
+            if isinstance(it, Total):
+                send.report_total(it.parts)
+            else:
+                send.report(it)
+
+    channel.post(report)
+    channel.wait()
+
+
+def tell(runtime, *reports, session_id=None):
     """One whole send, as a built-in runtime's decoder makes it."""
     channel = connect(lambda _: Decoder())
-    send = channel.begin(runtime, session_id)
-    channel.post(send.report, *facts, Ended("passed"))
-    channel.wait()
+    post(channel, channel.begin(runtime, session_id), *reports, Ended("passed"))
 
 
 def meter(owner, *names, runtime="acme", **options):

@@ -6,8 +6,7 @@ import pytest
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.events import Charge, SendInfo, SessionTotal
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import SendInfo, SessionTotal
 from harness.recordings import case
 from tests.acp.agent import done, linked, on_loop, total, update
 from tests.claude.replay import output_of, replay
@@ -46,7 +45,7 @@ def test_only_the_best_heading_applies(exported, use_prices):
     )
     for model in HAIKU, "claude-sonnet-4-5", "agreed", "both":
         spend(model=model, input_tokens=100_000)
-    tell("acme", Charge(model="both", tokens=Tokens(100_000), cost=9 * USD, basis="listed"))
+    tell("acme", Usage(model="both", input_tokens=100_000, cost_usd=9, cost_source="listed"))
     assert exported.costs == [0.05, 0.3, 0.2, 0.18, 0.18]
 
 
@@ -54,7 +53,7 @@ def test_dollars_that_are_the_bill_are_left_alone(exported, use_prices):
     use_prices(FIFTH_OFF)
     spend(model=HAIKU, input_tokens=100_000, cost_usd=1)
     spend("s", model=HAIKU, session_cost_usd=2)
-    tell("acme", Charge(model=HAIKU, cost=3 * USD, basis="negotiated"))
+    tell("acme", Usage(model=HAIKU, cost_usd=3, cost_source="negotiated"))
     assert exported.costs == [1, 2, 3]
 
 
@@ -70,7 +69,7 @@ def test_live_cost_and_budgets_have_it(exported, use_prices):
 
 def test_an_estimate_that_a_later_total_covers_is_discounted_once(exported, use_prices):
     use_prices(FIFTH_OFF)
-    tell("acme", Charge(model=HAIKU, tokens=Tokens(10**6)), session_id="s")
+    tell("acme", Usage(model=HAIKU, input_tokens=10**6), session_id="s")
     totals = SessionTotal(3 * USD, listed=True), SessionTotal(4 * USD, listed=True)
     tell("acme", SendInfo(model=HAIKU), *totals, session_id="s")
     assert exported.costs == [0.8, 2.4]

@@ -25,8 +25,8 @@ from opentelemetry.trace import (
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._engine import lifecycle
 from tests.core.support import meter, spend
+from tests.internals import count_now, make_sessions_idle_at_once, worker_paused
 
 RUNTIME = {"agent_spend.runtime": "acme"}
 
@@ -44,8 +44,7 @@ def collect(reader):
 
 
 def sessions(reader):
-    engine = lifecycle.running()
-    engine.call(engine.outbox.count, 600)  # thousands of sends can outlast a collection's limit
+    count_now()  # thousands of sends can outlast a collection's limit
     points = collect(reader).get("agent_spend.session.cost", [])
     return {point.attributes["gen_ai.conversation.id"]: point.value for point in points}
 
@@ -219,15 +218,14 @@ def test_a_collection_that_the_worker_is_late_for_repeats_the_one_before(exporte
     spend("s", cost_usd=1)
     assert exported.total("agent_spend.cost") == 1
     spend("s", cost_usd=2)
-    engine = lifecycle.running()
-    engine.call(engine.outbox.count)
-    with lifecycle.paused():
+    count_now()
+    with worker_paused():
         assert [point.value for point in exported.points_so_far("agent_spend.cost")] == [1]
     assert exported.total("agent_spend.cost") == 3
 
 
 def test_an_idle_session_leaves_the_gauge_and_comes_back_with_its_total(monkeypatch):
-    monkeypatch.setattr("agent_spend._export.metrics.IDLE_SECONDS", 0)
+    make_sessions_idle_at_once(monkeypatch)
     reader = InMemoryMetricReader()
     export_to(reader)
     spend("s", cost_usd=1)

@@ -7,14 +7,13 @@ import pytest
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.events import Charge
 from tests.core.support import meter, pause, spend, tell
 from tests.exported import restart
 
 
 def sdk_send(dollars):
     """As the hook of an instrumented SDK makes it."""
-    tell("claude", Charge(cost=round(dollars * 10**9)), session_id="sdk")
+    tell("claude", Usage(cost_usd=dollars), session_id="sdk")
 
 
 def usages(total):

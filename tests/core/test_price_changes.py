@@ -2,8 +2,7 @@
 
 import pytest
 
-from agent_spend._model.events import Charge
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import Tokens, Usage
 from tests.core.support import tell
 
 SHORT, LONG = Tokens(100_000), Tokens(300_000)
@@ -12,7 +11,7 @@ LONG_RATES = "long_context = { above = 272_000, input = 10, output = 45 }\n"
 
 
 def charge(model, tokens=SHORT, **terms):
-    tell("acme", Charge(model=model, tokens=tokens, **terms))
+    tell("acme", Usage.of(tokens, model=model, **terms))
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,7 @@ def charge(model, tokens=SHORT, **terms):
     ],
 )
 def test_a_listed_tier(exported, warnings, model, tier, cost):
-    charge(model, tier=tier)
+    charge(model, service_tier=tier)
     assert (exported.costs, exported.reasons, warnings()) == ([cost], [None], [])
 
 
@@ -43,7 +42,7 @@ def test_a_listed_tier(exported, warnings, model, tier, cost):
     ],
 )
 def test_a_tier_with_no_known_price_is_not_standard(exported, warnings, model, tier, at_least):
-    charge(model, tier=tier)
+    charge(model, service_tier=tier)
     assert (exported.costs, exported.reasons) == ([at_least], ["unpriced"])
     assert any(f"service tier {tier!r}" in warning for warning in warnings())
 
@@ -54,9 +53,9 @@ def test_a_tier_with_no_known_price_is_not_standard(exported, warnings, model, t
     [(LIST_RATES, Tokens(50_000, 75, 9000)), (LIST_RATES + LONG_RATES, Tokens(300_000, 75, 9000))],
 )
 def test_a_file_that_repeats_the_list_changes_nothing(exported, use_prices, content, tokens, tier):
-    charge("gpt-5.5", tokens, tier=tier)
+    charge("gpt-5.5", tokens, service_tier=tier)
     use_prices(content)
-    charge("gpt-5.5", tokens, tier=tier)
+    charge("gpt-5.5", tokens, service_tier=tier)
     listed, own = exported.costs
     assert (own, exported.reasons) == (pytest.approx(listed, abs=2e-9), [None, None])
 
@@ -64,7 +63,7 @@ def test_a_file_that_repeats_the_list_changes_nothing(exported, use_prices, cont
 def test_a_files_own_multipliers(exported, use_prices):
     use_prices(LIST_RATES + "tiers = { Priority = 2 }\n[acme]\ninput = 1\noutput = 1\n")
     for model, tier in ("gpt-5.5", "fast"), ("gpt-5.5", "flex"), ("acme", "priority"):
-        charge(model, tier=tier)
+        charge(model, service_tier=tier)
     assert (exported.costs, exported.reasons) == ([1, 0.25, 0.1], [None, None, "unpriced"])
 
 
@@ -92,10 +91,10 @@ def test_a_files_long_context_tiers(exported, use_prices):
 @pytest.mark.parametrize("content", ["", LIST_RATES + LONG_RATES])
 def test_a_sum_is_never_priced_as_one_long_request(exported, use_prices, content):
     use_prices(content)
-    charge("gpt-5.5", SHORT, summed=True)
-    charge("gpt-5.5", LONG, summed=True)
+    charge("gpt-5.5", SHORT, is_sum=True)
+    charge("gpt-5.5", LONG, is_sum=True)
     charge("gpt-5.5", LONG)
-    charge("claude-haiku-4-5", LONG, summed=True)  # it has one rate for all lengths
+    charge("claude-haiku-4-5", LONG, is_sum=True)  # it has one rate for all lengths
     assert exported.costs == [0.5, 1.5, 3, 0.3]
     assert exported.reasons == [None, "no_usage", None, None]
 
@@ -117,7 +116,7 @@ def test_a_region_adds_a_tenth_from_claude_4_5_on(exported, model, cost):
 
 
 def test_a_region_adds_to_speed_and_to_a_files_rates_but_not_to_searches(exported, use_prices):
-    charge("claude-opus-5-5", SHORT._replace(web_searches=1), tier="fast", regional=True)
+    charge("claude-opus-5-5", SHORT._replace(web_searches=1), service_tier="fast", regional=True)
     use_prices("[claude-opus-5-5]\ninput = 1\noutput = 1")
     charge("claude-opus-5-5", regional=True)
     assert exported.costs == [0.89, 0.11]

@@ -14,11 +14,10 @@ from genai_prices import data
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._model.events import Charge, SendInfo, SendTotal, Unmetered
-from agent_spend._model.record import Tokens
-from agent_spend._pricing import listing, prices
+from agent_spend.plugin import SendInfo, Tokens, Unmetered, tools
 from harness.sandbox import Sandbox
-from tests.core.support import spend, tell
+from tests.core.support import Total, spend, tell
+from tests.internals import listed_pricer
 
 HAIKU = "claude-haiku-4-5"
 TIER_KEYS = "speed", "service_tier", "processing"
@@ -50,12 +49,12 @@ output = 0.5
 
 def request(model, tokens, *, provider=None, tier=None, at=None):
     at_ns = int(datetime.fromisoformat(f"{at}+00:00").timestamp()) * 10**9 if at else 0
-    charge = Charge(at_ns=at_ns, model=model, tokens=tokens, tier=tier)
-    tell("acme", SendInfo(provider=provider), charge)
+    usage = Usage.of(tokens, at_ns=at_ns, model=model, service_tier=tier)
+    tell("acme", SendInfo(provider=provider), usage)
 
 
 def runtime_priced(model, dollars, tokens):
-    tell("acme", Charge(model=model, tokens=tokens, cost=dollars * 10**9, basis="listed"))
+    tell("acme", Usage.of(tokens, model=model, cost_usd=dollars, cost_source="listed"))
 
 
 def test_tokens_are_priced_as_an_estimate(exported):
@@ -113,16 +112,12 @@ def test_a_tier_that_the_list_has_only_from_a_later_day(exported):
 def test_every_listed_model_costs_what_the_list_itself_works_out(seller):
     rng = random.Random(seller.id)
     for model in seller.models:
-        listed = listing.Listing(seller, model, guessed=False)
+        price = listed_pricer(seller, model)
         now = datetime(2027, 6, 1, 12, tzinfo=UTC)
         earlier = now - timedelta(minutes=rng.randrange(10**6))
         variants = [pair for variant in model.price_variants or () for pair in variant.when.items()]
         tiers = [(now, dict([pair])) for pair in variants if pair[0] in TIER_KEYS]
         for moment, context in [(earlier, {}), *tiers]:
-            second = int(moment.timestamp())
-            rates = listed.standard(second)
-            if tier := listed.tier(*context.values(), second) if context else None:
-                rates, _ = tier
             for most in 10, 100_000, 1_000_000:
                 hour, write, read, whole = sorted(rng.randint(0, most) for _ in range(4))
                 output, searches = rng.randint(0, most), rng.randint(0, 3)
@@ -138,7 +133,7 @@ def test_every_listed_model_costs_what_the_list_itself_works_out(seller):
                     usage, seller, genai_request_timestamp=moment, price_context=context
                 )
                 tokens = Tokens(whole, output, read - write, write, hour, searches)
-                ours = rates.price(tokens, whole)
+                ours = price(tokens, int(moment.timestamp()), *context.values())
                 assert abs(ours - theirs.total_price * 10**9) <= 0.5001, (model.id, context, tokens)
 
 
@@ -190,17 +185,17 @@ def test_a_guessed_price_is_flagged_and_budgets_count_it(exported, warnings, mod
 
 
 def test_a_guess_is_never_called_a_lower_bound(exported):
-    guess = Charge(model="claude-haiku-4-5-acme", tokens=MILLION)
-    tell("acme", Unmetered("cut_request"), Charge(model="acme", tokens=MILLION), guess)
+    guess = Usage.of(MILLION, model="claude-haiku-4-5-acme")
+    tell("acme", Unmetered("cut_request"), Usage.of(MILLION, model="acme"), guess)
     assert (exported.costs, exported.reasons) == ([1], ["guessed_price"])
 
 
 def test_the_price_file_or_reported_dollars_settle_a_guess(exported, use_prices):
-    guess = Charge(model="claude-haiku-4-5-acme", tokens=MILLION)
-    tell("acme", guess, SendTotal((guess._replace(cost=3 * 10**9),)))
+    guess = Usage.of(MILLION, model="claude-haiku-4-5-acme")
+    tell("acme", guess, Total(guess.replace(cost_usd=3)))
     use_prices("[claude-haiku-4-5-acme]\ninput = 2\noutput = 2")
     tell("acme", guess)
-    tell("acme", guess._replace(cost=10**9, basis="guessed"))
+    tell("acme", guess.replace(cost_usd=1, cost_source="guessed"))
     assert (exported.costs, exported.reasons) == ([3, 2, 2], [None] * 3)
 
 
@@ -219,15 +214,7 @@ def test_the_price_file_or_reported_dollars_settle_a_guess(exported, use_prices)
 def test_a_local_or_unknown_provider_does_not_get_another_sellers_price(exported, model, provider):
     request(model, MILLION, provider=provider)
     assert (exported.costs, exported.reasons) == ([None], ["unpriced"])
-    assert not prices.has_price(model, provider)
-
-
-def test_a_cost_is_split_by_kind_of_use():
-    tokens = Tokens(300_000, 1000, 200_000, 50_000, 10_000, web_searches=2)
-    long = Charge(model="claude-sonnet-4-5", tokens=tokens)
-    assert [part / 1e9 for part in prices.split(long, None)] == [0.3, 0.12, 0.42, 0.0225, 0.02]
-    assert sum(prices.split(long._replace(cost=1001), None)) == 1001
-    assert prices.split(long._replace(model="acme"), None) is None
+    assert tools.quote(Usage(model=model, input_tokens=1), provider).cost is None
 
 
 @pytest.mark.slow

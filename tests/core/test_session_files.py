@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from agent_spend._base import file_readers as session_files
-from agent_spend._base.file_readers import Tail, read_backwards
+from agent_spend.plugin.tools import Tail, read_backwards
 from tests.fuzz import damaged_file
+from tests.internals import read_files_in_chunks_of
 
 MARKER = b'"cost"'
 
@@ -65,7 +65,7 @@ def test_what_is_no_file_gives_nothing(path, make):
 @pytest.mark.parametrize("seed", range(30))
 def test_both_directions_find_the_same_lines_across_any_chunks(path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(session_files, "_CHUNK", rng.choice([1, 7, 100, 4096]))
+    read_files_in_chunks_of(monkeypatch, rng.choice([1, 7, 100, 4096]))
     lines = [{rng.choice(["cost", "text"]): "x" * rng.randrange(300)} for _ in range(100)]
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     end, wanted = path.stat().st_size, [line for line in lines if "cost" in line]

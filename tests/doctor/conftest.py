@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from agent_spend._cli.main import main
+from tests.command import main
 
 
 class Said(NamedTuple):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from harness.sandbox import Sandbox
+from tests.command import RUN_COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -37,12 +38,8 @@ def test_an_sdk_that_prints_does_not_spoil_the_json(box, sink):
 
 
 def test_the_export_is_checked_where_there_is_no_fcntl(box, sink):
-    program = """
-import sys
-sys.modules["fcntl"] = None
-from agent_spend._cli.main import main
-main(["doctor", "--json"])
-"""
-    findings = json.loads(box.run([sys.executable, "-c", program], **sink.env()).stdout)["findings"]
+    program = f"import sys; sys.modules['fcntl'] = None; {RUN_COMMAND}"
+    done = box.run([sys.executable, "-c", program, "doctor", "--json"], **sink.env())
+    findings = json.loads(done.stdout)["findings"]
     assert not [it for it in findings if "could not run" in it["text"]]
     assert [it["level"] for it in findings if it["subject"] in ("traces", "metrics")] == ["ok"] * 2

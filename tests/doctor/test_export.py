@@ -11,10 +11,9 @@ import grpc
 import pytest
 import yaml
 
-from agent_spend._base.otlp_settings import Endpoint
-from agent_spend._cli.doctor import endpoints
 from harness.sandbox import Sandbox
 from stack import CONFIG
+from tests.internals import remedy_for_refused_traces
 from tests.run.collectors import answering, pointing_at
 
 HTTP, GRPC = "http/protobuf", "grpc"
@@ -242,13 +241,9 @@ def test_an_unknown_host(doctor, monkeypatch):
 )
 def test_nothing_on_a_usual_port(monkeypatch, settings, remedy):
     """These ports are not the test's own, so nothing is sent."""
-    monkeypatch.setattr(
-        endpoints, "probe", lambda to: [endpoints.ProbeFailure("refused")] * len(to)
-    )
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    (finding,) = endpoints.check([Endpoint.of("traces", settings)])
-    assert remedy in finding.remedy
+    assert remedy in remedy_for_refused_traces(monkeypatch, settings)
 
 
 @pytest.mark.parametrize("protocol", [HTTP, GRPC])

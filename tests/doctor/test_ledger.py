@@ -1,16 +1,15 @@
 import os
-from contextlib import closing
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from agent_spend._ledger import open_store
 from harness.sandbox import Sandbox
 from tests.doctor.conftest import Said
 from tests.ledger.conftest import server  # noqa: F401
-from tests.ledger.support import DISK_FULL
+from tests.ledger.support import DISK_FULL, in_use
 from tests.report.books import book, entry
 
 
@@ -85,9 +84,7 @@ def test_a_full_disk(ledger, sink, state):
     """One that is in use has its side files, so it can still be read."""
     if state != "new":
         book(entry(1))
-    with Sandbox() as box, closing(open_store()) as user:
-        if state == "in use":
-            user.touch()
+    with Sandbox() as box, in_use() if state == "in use" else nullcontext():
         command = [*DISK_FULL, "python", "-m", "agent_spend", "doctor"]
         box.env["AGENT_SPEND_DISABLE"] = "clients"  # importing them takes seconds
         process = box.popen(command, AGENT_SPEND_LEDGER=str(ledger), **sink.env())

@@ -1,16 +1,15 @@
 import json
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
-from agent_spend._cli.doctor import sdks
-from agent_spend._contract.runtime import Runtime, Sdk
-from agent_spend._sources.hooks import locate
-from agent_spend._sources.registry import runtimes
+from agent_spend.plugin import Runtime, Sdk, find_runtime
 from harness.sandbox import Sandbox
+from tests.internals import show_doctor_only
 
-SDKS = {runtime.name: runtime.sdk for runtime in runtimes() if isinstance(runtime.sdk, Sdk)}
+SDKS = {name: find_runtime(name).sdk for name in ("claude", "codex", "copilot", "opencode", "acp")}
 
 
 @pytest.mark.slow
@@ -31,7 +30,8 @@ def test_the_command_finds_that_all_fits_and_starts_and_makes_nothing(sink):
 @pytest.mark.parametrize("runtime", SDKS)
 def test_an_sdk_that_lost_a_hooked_name(doctor, monkeypatch, runtime):
     hook = SDKS[runtime].hooks()[-1]
-    monkeypatch.delattr(*locate(hook))
+    owner, _, name = hook.name.rpartition(".")
+    monkeypatch.delattr(resolve_name(f"{hook.module}:{owner}"), name)
     found = doctor().of("problem", runtime)
     assert found.startswith(SDKS[runtime].distribution)
     assert f"has no {hook.module}.{hook.name}" in found
@@ -46,7 +46,7 @@ def test_an_sdk_that_cannot_be_imported(doctor, monkeypatch):
 
 def test_nothing_installed(doctor, monkeypatch):
     absent = Runtime("copilot", Sdk("no-such-sdk", "no_such_sdk", list), ("copilot",))
-    monkeypatch.setattr(sdks, "runtimes", lambda: [absent])
+    show_doctor_only(monkeypatch, absent)
     said = doctor()
     assert said.of("absent", "copilot") == "no no-such-sdk and no `copilot` on PATH\n"
     assert "no agent SDK is installed" in said.of("warning", "runtimes")

@@ -3,15 +3,16 @@ from datetime import date, timedelta
 
 import pytest
 
-from agent_spend._cli.doctor.settings import price_list
+from tests.command import set_now
 
 
-def test_prices_grow_old(doctor):
+def test_prices_grow_old(doctor, monkeypatch):
     changed = date.fromisoformat(re.search(r"it knows was on (\S+),", doctor().text)[1])
     assert date(2026, 12, 1) <= changed <= date.today()
-    assert price_list(changed + timedelta(60)).level == "ok"
-    stale = price_list(changed + timedelta(61))
-    assert (stale.level, stale.text[-11:]) == ("warning", "61 days ago")
+    set_now(monkeypatch, f"{changed + timedelta(60)} 12:00")
+    assert doctor().of("ok", "prices").endswith(" 60 days ago\n")
+    set_now(monkeypatch, f"{changed + timedelta(61)} 12:00")
+    assert " 61 days ago\n" in doctor().of("warning", "prices")
 
 
 def test_a_price_file(doctor, tmp_path):

@@ -8,11 +8,10 @@ import pytest
 
 import agent_spend
 from agent_spend import Usage
-from agent_spend._engine import worker
-from agent_spend._engine.worker import JobQueue
-from agent_spend._export.telemetry import engine
+from agent_spend.plugin import Decoder, connect
 from tests.core.support import meter, spend
 from tests.exported import restart
+from tests.internals import shorten_queue
 from tests.ledger.support import recorded
 
 
@@ -20,8 +19,12 @@ from tests.ledger.support import recorded
 def worker_stuck():
     """As on a ledger that hangs, or while the price list loads."""
     stuck, free = threading.Event(), threading.Event()
-    engine().worker.post(JobQueue(), lambda: (stuck.set(), free.wait()))
-    engine().worker.wake()
+
+    def hang():
+        stuck.set()
+        free.wait()
+
+    connect(lambda _: Decoder()).post(hang)
     stuck.wait()
     try:
         yield
@@ -107,14 +110,14 @@ def test_a_report_that_finds_the_queue_full_makes_its_send_unmetered(
             for _ in range(500):
                 send.report(Usage(cost_usd=1))
 
-    monkeypatch.setattr(worker, "MAX_WAITING", 100)
+    shorten_queue(monkeypatch, 100)
     asyncio.run(main())
     assert (exported.reasons, exported.costs[0] <= 100) == (["no_usage"], True)
     assert ["unmetered" in warning for warning in warnings()] == [True]
 
 
 def test_a_thread_that_outruns_the_worker_loses_nothing(exported, monkeypatch):
-    monkeypatch.setattr(worker, "MAX_WAITING", 100)
+    shorten_queue(monkeypatch, 100)
     with agent_spend.send("acme") as send:
         for _ in range(2000):
             send.report(Usage(cost_usd=1))

@@ -1,3 +1,8 @@
+"""Writes and reads the ledger directly, for the tests of the stores and for other tests.
+
+No public name can record a send of the past quickly, or show who owns an open one.
+"""
+
 import os
 import sqlite3
 import time
@@ -8,8 +13,8 @@ from subprocess import PIPE
 from textwrap import dedent
 
 from agent_spend._cli.ledger_reading import checked
-from agent_spend._ledger import open_store
-from agent_spend._ledger.entries import Closing, Exported, Open, Row
+from agent_spend._ledger import open_store, retention
+from agent_spend._ledger.entries import Account, Closing, Exported, Open, Row
 from agent_spend._ledger.ledger import Ledger
 from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.totals import BILLINGS, account_scope
@@ -37,6 +42,11 @@ def entry(session_id="s", *, accounts=(), reason=None, send_id=None, sent=None, 
     )
 
 
+def closed(sent, cost):
+    """A `Closing` of a new send, with this row and a cost of its own."""
+    return Closing(new_id(), sent, UnsettledCost(own=cost))
+
+
 def opened(send_id, cost=None, *accounts, notes="", **fields):
     return Open(send_id, time.time_ns(), row(cost=cost, **fields), notes, accounts)
 
@@ -60,6 +70,48 @@ def fill(closings, setting=None):
         while batch := list(islice(closings, 250)):
             ledger.post([*batch, *(Exported(one.send_id) for one in batch)])
             ledger.upkeep()
+
+
+@contextmanager
+def another_process_has(*sends):
+    """Keeps these `opened` sends in the ledger, with a live owner."""
+    with closing(Ledger(open_store())) as ledger:
+        ledger.post(list(sends))
+        yield
+
+
+def spend_under_key(key, cost):
+    """Records a send of another process, under a budget with this key and no period."""
+    fill([entry(own=cost, accounts=(Account(f"key:None:{key}"),))])
+
+
+def prune():
+    with closing(open_store()) as store:
+        retention.prune(store)
+
+
+def keep_at_most(monkeypatch, sends):
+    monkeypatch.setattr(retention, "MAX_SENDS", sends)
+
+
+@contextmanager
+def in_use():
+    """Keeps the ledger open, so that SQLite's side files exist."""
+    with closing(open_store()) as store:
+        store.touch()
+        yield
+
+
+def open_costs():
+    """The cost so far of each open send."""
+    with closing(open_store()) as store:
+        return [send.row.cost for send in store.open_sends()]
+
+
+def orphans():
+    """The ids of the sends that another process may adopt."""
+    with closing(open_store()) as store:
+        return store.orphans()
 
 
 def stored(session_id, runtime="acme"):

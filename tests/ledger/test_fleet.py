@@ -1,17 +1,18 @@
 """Services and commands on a ledger that is crowded, restarted, replaced or closed to writing."""
 
 import json
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
-from agent_spend._ledger import open_store
+from tests.internals import GO_QUIET
 from tests.ledger.support import (
     DISK_FULL,
     UNPRIVILEGED,
     USD,
     finish,
     hear,
+    in_use,
     locked,
     recorded,
     rows,
@@ -31,11 +32,6 @@ SERVICE = """
 """
 BEGIN = "send = (sending := agent_spend.send('acme', session_id='s')).__enter__()"
 END = "sending.__exit__(None, None, None)"
-# Prunes now, and renews no lease, so that the worker does not call a server while it restarts.
-GO_QUIET = (
-    "from agent_spend._engine import lifecycle; from agent_spend._ledger import store;"
-    " store.LEASE_SECONDS = 3600; (it := lifecycle.running()).call(it.writer.ledger.upkeep, 60)"
-)
 
 
 def do(worker, *lines):
@@ -205,7 +201,7 @@ def test_fail_closed_refuses_a_run_that_the_ledger_could_not_record(service, pat
         else:
             launcher = DISK_FULL
             if fault.endswith("in use"):
-                stack.enter_context(closing(open_store())).touch()
+                stack.enter_context(in_use())
         refused = run(*launcher)
         assert (refused.returncode, refused.stdout) == (REFUSED, "")
         assert "the ledger is unavailable" in refused.stderr

@@ -22,11 +22,11 @@ from itertools import count
 import pytest
 
 import agent_spend
-from agent_spend._cli.main import main
 from agent_spend._ledger import open_store, retention
 from agent_spend._ledger.posting import Selection
 from agent_spend._ledger.redis_server import RedisServer
 from agent_spend._ledger.totals import account_scope
+from tests.command import main
 from tests.core.support import spend
 from tests.ledger.support import OLD, USD, finish, held, make, recorded, start_owner, stored
 

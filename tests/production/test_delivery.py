@@ -7,6 +7,7 @@ import pytest
 
 from harness.otlp import OtlpSink
 from harness.otlp_data import decode_points
+from tests.internals import COUNT_NOW, SHORTEN_LEASE
 from tests.ledger.servers import Redis
 from tests.ledger.support import locked
 from tests.run.runner import PLUGINS, metered, until
@@ -256,10 +257,8 @@ def test_the_ledger_stalls_while_a_service_ends_a_send_and_exits(service, reques
     path = service.box.home / "ledger.sqlite3"
     service.box.env.setdefault("AGENT_SPEND_LEDGER", str(path))
     process = service.start(
-        """
-        from agent_spend._ledger import store
-
-        store.LEASE_SECONDS = 3.0
+        f"""
+        {SHORTEN_LEASE}
         agent_spend.configure()
         with agent_spend.send("acme") as send:
             send.report(Usage(cost_usd=0.75))
@@ -279,9 +278,8 @@ def test_the_ledger_stalls_while_a_service_ends_a_send_and_exits(service, reques
 
 
 def test_an_export_is_recorded_although_its_send_has_been_counted_again_since(service):
-    source = """
+    source = f"""
         from opentelemetry.metrics import get_meter_provider
-        from agent_spend._engine import lifecycle
 
         agent_spend.configure()
         with agent_spend.send("acme") as send:
@@ -290,8 +288,7 @@ def test_an_export_is_recorded_although_its_send_has_been_counted_again_since(se
             while not os.path.exists("arrived"):
                 time.sleep(0.01)
             send.report(Usage(cost_usd=0.25))
-        engine = lifecycle.running()
-        engine.call(engine.outbox.count)
+        {COUNT_NOW}
         open("counted", "w").close()
         export.join()
         os._exit(0)

@@ -141,7 +141,7 @@ def test_a_huge_session_file_is_read_in_bounded_memory(service, filler, megabyte
         file.write(b'\n{"cost":2}\n')
     output = service.run_quietly("""
         import json, pathlib, tracemalloc
-        from agent_spend._base.file_readers import Tail, read_backwards
+        from agent_spend.plugin.tools import Tail, read_backwards
 
         tracemalloc.start()
         tail = Tail(pathlib.Path("session.jsonl"))

@@ -138,5 +138,5 @@ def test_instrumenting_twice_and_uninstrumenting_mid_send(service):
 def test_instrumenting_loads_no_agent_sdk_and_no_prices(service):
     loaded = set(service.run_quietly("agent_spend.instrument(); print(*sys.modules)").split())
     sdks = {"claude_agent_sdk", "openai_codex", "copilot", "opencode_ai", "acp"}
-    assert "agent_spend._api.instrument" in loaded
+    assert {"agent_spend", "opentelemetry.trace"} <= loaded
     assert not loaded & {*sdks, "genai_prices", "pydantic", "grpc", "opentelemetry.sdk.trace"}

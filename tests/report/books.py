@@ -2,25 +2,19 @@
 
 from datetime import datetime
 
-from agent_spend._contract.decoder import Decoder
-from agent_spend._export.telemetry import connect
-from agent_spend._ledger.entries import Closing, Row
-from agent_spend._model.events import Charge, Ended
-from agent_spend._model.record import Tokens
-from agent_spend._model.totals import UnsettledCost
-from tests.ledger.support import fill, new_id
-
-_PLAIN = Row(0, "claude", None, None, (), {"opus": 1}, "passed", False, None, False)
+from agent_spend.plugin import Decoder, Ended, Tokens, Usage, connect
+from tests.core.support import post
+from tests.ledger import support
 
 
 def entry(usd, at=None, labels=None, **fields):
     moment = datetime.fromisoformat(at) if at else datetime.now()
-    row = _PLAIN._replace(
+    row = support.row(
         ended_ns=round(moment.timestamp() * 10**6) * 1000,
         labels=tuple(sorted((labels or {}).items())),
-        **fields,
+        **{"runtime": "claude", "session_id": None, "weights": {"opus": 1}} | fields,
     )
-    return Closing(new_id(), row, UnsettledCost(own=None if usd is None else round(usd * 10**9)))
+    return support.closed(row, None if usd is None else round(usd * 10**9))
 
 
 def nanos(at):
@@ -28,19 +22,23 @@ def nanos(at):
 
 
 def request(usd, at=None, model="opus", agent=None, tokens=None):
-    cost = None if usd is None else round(usd * 10**9)
-    basis = "in_total" if usd is None else "billed"
-    when = nanos(at) if at else 0
-    return Charge(new_id(), when, model, tokens and Tokens(*tokens), cost, basis, agent=agent)
+    return Usage.of(
+        tokens and Tokens(*tokens),
+        None if usd is None else round(usd * 10**9),
+        request_id=support.new_id(),
+        at_ns=nanos(at) if at else 0,
+        model=model,
+        cost_source="in_total" if usd is None else "billed",
+        subagent=agent,
+    )
 
 
-def run_send(*facts, session_id="s", runtime="acme", began=None, ended=None):
+def run_send(*reports, session_id="s", runtime="acme", began=None, ended=None):
     """One whole send through the engine, as a runtime's decoder tells it."""
     channel = connect(lambda _: Decoder())
     send = channel.begin(runtime, session_id, started_ns=nanos(began) if began else 0)
-    channel.post(send.report, *facts, Ended("passed", None, nanos(ended) if ended else 0))
-    channel.wait()
+    post(channel, send, *reports, Ended("passed", None, nanos(ended) if ended else 0))
 
 
 def book(*entries):
-    fill(entries)
+    support.fill(entries)

@@ -3,8 +3,9 @@ import time
 
 import pytest
 
-from agent_spend._cli.main import main
+from tests.command import main
 from tests.core.conftest import warnings  # noqa: F401
+from tests.internals import hide_session_files
 from tests.ledger.conftest import path, server, shared_ledger  # noqa: F401
 
 
@@ -24,7 +25,7 @@ def zone():
 
 @pytest.fixture(autouse=True)
 def _no_session_files(monkeypatch):
-    monkeypatch.setattr("agent_spend._sources.registry.session_files", lambda _: ())
+    hide_session_files(monkeypatch)
 
 
 @pytest.fixture

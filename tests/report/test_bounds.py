@@ -1,21 +1,16 @@
 """A total that may be incomplete says so: open sends, and a history that was pruned."""
 
-from contextlib import closing
-
 import pytest
 
-from agent_spend._cli.main import main
-from agent_spend._ledger import open_store, retention
-from agent_spend._ledger.ledger import Ledger
-from tests.ledger.support import USD, opened
+from tests.command import main
+from tests.ledger.support import USD, another_process_has, keep_at_most, opened, prune
 from tests.report.books import book, entry
 
 
 @pytest.mark.usefixtures("shared_ledger")
 def test_open_sends_count_with_their_cost_so_far(report, document, capsys):
     book(entry(1, runtime="acme"), entry(4, runtime="done"))
-    with closing(Ledger(open_store())) as ledger:
-        ledger.post([opened("a", 2 * USD), opened("b"), opened("c", runtime="silent")])
+    with another_process_has(opened("a", 2 * USD), opened("b"), opened("c", runtime="silent")):
         found = document("--by", "runtime")
         assert [(it["cost_usd"], it["sends"], it["lower_bound"]) for it in found["rows"]] == [
             (4, 1, False),
@@ -34,11 +29,10 @@ def test_open_sends_count_with_their_cost_so_far(report, document, capsys):
 
 @pytest.mark.usefixtures("shared_ledger")
 def test_pruning_takes_only_what_tells_sessions_and_sends_apart(report, document, monkeypatch):
-    monkeypatch.setattr(retention, "MAX_SENDS", 300)
+    keep_at_most(monkeypatch, 300)
     old = [entry(2, "2020-01-15 12:00", {"team": "a"}, phase="p", billing="api") for _ in range(50)]
     book(*old, *(entry(1, session_id="s") for _ in range(450)))
-    with closing(open_store()) as store:
-        retention.prune(store)
+    prune()
     for by in "month", "hour", "runtime", "model", "billing", "phase", "label", "label:team":
         found = document("--by", by)
         figures = [found["total"][name] for name in ("cost_usd", "sends", "lower_bound")]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend._cli.main import main
 from harness.sandbox import Sandbox
+from tests.command import main
 from tests.report.books import book, entry
 
 

@@ -3,9 +3,28 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from agent_spend._cli.report.dates import parse
+from tests.command import set_now
 
-NOW = datetime.fromisoformat("2026-10-28T15:30:00+01:00")  # a Wednesday, just after summer time
+NOW = "2026-10-28T15:30:00+01:00"  # a Wednesday, just after summer time
+
+
+@pytest.fixture
+def parse(document, monkeypatch, capsys):
+    """Gives the period that `--since` and `--until` take a text for, or raises their message."""
+
+    def read(option, typed):
+        # argparse drops a bare "--", even after "=", and the spaces around a date mean nothing.
+        argument = f"--{option}={typed}" + " " * (typed == "--")
+        try:
+            return datetime.fromisoformat(document(argument)[option])
+        except SystemExit as refusal:
+            status = refusal.code
+        assert status == 2
+        raise ValueError(capsys.readouterr().err)
+
+    document()
+    set_now(monkeypatch, NOW)
+    return lambda typed: (read("since", typed), read("until", typed))
 
 
 def local(text):
@@ -28,10 +47,10 @@ def local(text):
         ("2026-02-02", "02/02/2026"),
     ],
 )
-def test_a_day_runs_from_local_midnight_to_midnight(day, spellings):
+def test_a_day_runs_from_local_midnight_to_midnight(parse, day, spellings):
     start = datetime.fromisoformat(day)
     expected = (start.astimezone(), (start + timedelta(1)).astimezone())
-    found = {typed: parse(typed, NOW) for typed in spellings.split("|")}
+    found = {typed: parse(typed) for typed in spellings.split("|")}
     assert found == dict.fromkeys(found, expected)
 
 
@@ -47,8 +66,8 @@ def test_a_day_runs_from_local_midnight_to_midnight(day, spellings):
         ("2025-01-01", "2026-01-01", "2025|last year"),
     ],
 )
-def test_a_week_month_or_year_is_taken_whole(start, end, spellings):
-    found = {typed: parse(typed, NOW) for typed in spellings.split("|")}
+def test_a_week_month_or_year_is_taken_whole(parse, start, end, spellings):
+    found = {typed: parse(typed) for typed in spellings.split("|")}
     assert found == dict.fromkeys(found, (local(start), local(end)))
 
 
@@ -65,24 +84,25 @@ def test_a_week_month_or_year_is_taken_whole(start, end, spellings):
         ("2026-10-24 16:30", "96h"),  # the clocks went back in between
     ],
 )
-def test_a_time_is_a_moment(moment, spellings):
-    found = {typed: parse(typed, NOW) for typed in spellings.split("|")}
+def test_a_time_is_a_moment(parse, moment, spellings):
+    found = {typed: parse(typed) for typed in spellings.split("|")}
     assert found == dict.fromkeys(found, (local(moment), local(moment)))
 
 
-def test_the_day_on_which_the_clocks_go_back_has_25_hours():
-    start, end = parse("2026-10-25", NOW)
+def test_the_day_on_which_the_clocks_go_back_has_25_hours(parse):
+    start, end = parse("2026-10-25")
     assert end - start == timedelta(hours=25)
 
 
-def test_a_month_before_the_31st_ends_in_the_shorter_month():
-    assert parse("1mo", local("2026-03-31 12:00")).start == local("2026-02-28")
+def test_a_month_before_the_31st_ends_in_the_shorter_month(parse, monkeypatch):
+    set_now(monkeypatch, "2026-03-31 12:00")
+    assert parse("1mo")[0] == local("2026-02-28")
 
 
 @pytest.mark.parametrize("typed", ["01/02/2026", "1.2.2026", "01-02-2026 14:00"])
-def test_an_ambiguous_date_is_refused_with_both_readings(typed):
+def test_an_ambiguous_date_is_refused_with_both_readings(parse, typed):
     with pytest.raises(ValueError, match=r"ambiguous.*2026-01-02 \(2 January\) or 2026-02-01"):
-        parse(typed, NOW)
+        parse(typed)
 
 
 @pytest.mark.parametrize(
@@ -108,12 +128,13 @@ def test_an_ambiguous_date_is_refused_with_both_readings(typed):
         "2026-10-28T15:30+99",
     ],
 )
-def test_anything_else_is_refused_with_examples(typed):
+def test_anything_else_is_refused_with_examples(parse, typed):
     with pytest.raises(ValueError, match=r"is not a date; write it like 2026-12-01"):
-        parse(typed, NOW)
+        parse(typed)
 
 
-def test_any_text_gives_a_period_or_a_clear_error():
+@pytest.mark.slow
+def test_any_text_gives_a_period_or_a_clear_error(parse):
     chance = random.Random(1)
     words = [
         "2026",
@@ -144,7 +165,7 @@ def test_any_text_gives_a_period_or_a_clear_error():
     for _ in range(1000):
         typed = chance.choice(["", " "]).join(chance.choices(words, k=chance.randrange(1, 6)))
         try:
-            periods.append(parse(typed, NOW))
+            periods.append(parse(typed))
         except ValueError as error:
             errors.append(str(error))
     assert periods

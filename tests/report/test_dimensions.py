@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import agent_spend
-from agent_spend._model.events import Charge, SendInfo, SendTotal, SessionTotal
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import SendInfo, SessionTotal, Tokens, Usage
+from tests.core.support import Total
 from tests.ledger.support import USD
 from tests.report.books import book, entry, request, run_send
 
@@ -98,14 +98,14 @@ def test_a_send_is_split_by_when_its_requests_were_paid(document, rows, zone):
 )
 def test_a_total_that_replaces_the_requests_is_divided_as_they_are(rows, total, expected):
     requests = request(1, "2026-11-30 23:30"), request(3, "2026-12-01 00:30", agent="scout")
-    run_send(*requests, SendTotal((Charge(model="opus[1m]", cost=total),)), **NIGHT)
+    run_send(*requests, Total(Usage.of(cost=total, model="opus[1m]")), **NIGHT)
     assert rows("--by day --by agent") == expected
     assert rows("--by model") == [("opus[1m]", total / USD)]
 
 
 @pytest.mark.usefixtures("exported")
 def test_neither_rounding_nor_a_wrong_clock_makes_a_row(rows):
-    run_send(request(1, "1999-01-01"), SendTotal((Charge(cost=USD + 2),)), **NIGHT)
+    run_send(request(1, "1999-01-01"), Total(Usage.of(cost=USD + 2)), **NIGHT)
     assert rows("--by day --by agent") == [("2026-11-30", "main", 1.000000002)]
 
 
@@ -126,7 +126,7 @@ def test_every_grouping_has_the_exported_dollars_and_tokens(exported, document):
     for _ in range(60):
         session, facts = chance.choice("pq"), [some_request() for _ in range(chance.randrange(5))]
         if (kind := chance.random()) < 0.3:
-            facts.append(SendTotal((some_request()._replace(key=None), Charge(cost=USD // 7))))
+            facts.append(Total(some_request().replace(request_id=None), Usage.of(cost=USD // 7)))
         elif kind < 0.6:
             totals[session] += chance.randrange(5 * USD)
             facts.insert(chance.randint(0, len(facts)), SessionTotal(totals[session]))

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from agent_spend._model.record import Tokens
+from agent_spend.plugin import Tokens
 from tests.report.books import book, entry, request, run_send
 
 COSTS = ["BilledCost", "ContractedCost", "EffectiveCost", "ListCost"]

@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from agent_spend._cli.main import main
 from harness.browser import open_page
+from tests.command import main
 from tests.report.books import book, entry
 
 HOSTILE = '</svg></style><script>alert(1)</script><img src=x> &amp; "$title" \x1b'

@@ -1,11 +1,11 @@
 """`agent-spend` with no arguments, the live view of `watch`, and the note on unread files."""
 
+import os
 import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agent_spend._cli.main import main
 from harness.terminal import CTRL_C, Terminal
 from tests.report.books import book, entry
 from tests.watch.conftest import DAY, box, session  # noqa: F401
@@ -65,14 +65,16 @@ def test_watch_at_a_terminal_is_a_live_view(box, session):  # noqa: F811
         assert screen.process.wait() == 0
 
 
-def test_a_window_begins_with_the_first_request_after_the_last_one(monkeypatch, capsys):
-    monkeypatch.setattr("agent_spend._cli.watch.main", lambda _: 0)
+@pytest.mark.slow
+def test_a_window_begins_with_the_first_request_after_the_last_one(box, path):  # noqa: F811
+    def shown():
+        lines = lines_of(box, AGENT_SPEND_LEDGER=str(path), TZ=os.environ["TZ"])
+        return "\n".join(map("  ".join, lines))
+
     now = datetime.now(UTC)
     ago = [(now - timedelta(hours=hours)).isoformat() for hours in range(9)]
     book(entry(1, ago[8]), entry(2, ago[4]), entry(32, ago[1], billing="api"))
-    assert main([]) == 0
-    assert "5 hours" not in capsys.readouterr().out
+    assert "5 hours" not in shown()
     book(entry(4, ago[2]), entry(8, ago[0], billing="subscription"))
-    main([])
     end = (now + timedelta(hours=3)).astimezone()
-    assert re.search(rf"claude's 5 hours to {end:%H}:00 +\$12.00 +2 ", capsys.readouterr().out)
+    assert re.search(rf"claude's 5 hours to {end:%H}:00 +\$12.00 +2 ", shown())

@@ -1,17 +1,20 @@
 """Projects and branches, in repositories that Git itself has made."""
 
+import itertools
 import os
 import shutil
 import subprocess
-import time
+from datetime import datetime, timedelta
 
 import pytest
 
 import agent_spend
-from agent_spend._base.projects import checkout_of
 from agent_spend.plugin import SendInfo
 from harness.toolchain import Missing
+from tests.exported import restart
 from tests.report.books import request, run_send
+from tests.watch.conftest import box, session  # noqa: F401
+from tests.watch.support import once
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +43,21 @@ def repository(folder):
     return folder
 
 
-def test_subfolders_and_worktrees_belong_to_their_repository(home):
+@pytest.fixture
+def checkout_of(exported, document):
+    """Gives the project and the branch that `report` shows for a send in a folder."""
+    sessions = map(str, itertools.count())
+
+    def find(folder, began=None):
+        session_id = next(sessions)
+        run_send(SendInfo(project=folder), request(1), session_id=session_id, began=began)
+        [row] = document("--by", "branch", "--where", f"session={session_id}")["rows"]
+        return row["project"], row["branch"]
+
+    return find
+
+
+def test_subfolders_and_worktrees_belong_to_their_repository(home, checkout_of):
     api = repository(home / "work/api")
     (api / "src/deep").mkdir(parents=True)
     git(api, "worktree", "add", "-b", "fix/login", str(home / "elsewhere"))
@@ -49,31 +66,49 @@ def test_subfolders_and_worktrees_belong_to_their_repository(home):
     assert checkout_of(str(api / ".worktrees/deleted")) == ("~/work/api", None)
 
 
-def test_the_worktrees_of_a_bare_repository_belong_to_it(home):
+def test_the_worktrees_of_a_bare_repository_belong_to_it(home, checkout_of):
     git(home, "clone", "--bare", str(repository(home / "source")), "api.git")
     git(home / "api.git", "worktree", "add", str(home / "one"), "main")
     assert checkout_of(str(home / "one")) == ("~/api", "main")
 
 
-def test_two_repositories_of_one_name_stay_apart(home):
-    one, other = (checkout_of(str(repository(home / it / "api"))) for it in ("work", "play"))
-    assert (one.project, other.project, one.name) == ("~/work/api", "~/play/api", "api")
+def test_two_repositories_of_one_name_stay_apart(home, checkout_of, exported, monkeypatch):
+    one, other = (checkout_of(str(repository(home / it / "api")))[0] for it in ("work", "play"))
+    monkeypatch.chdir(home / "work/api")
+    monkeypatch.setenv("AGENT_SPEND_LABELS", "repo={project}")
+    restart()
+    run_send(request(1))
+    assert (one, other, exported.values("repo")[-1]) == ("~/work/api", "~/play/api", "api")
 
 
-def test_a_branch_is_known_only_since_it_was_switched_to(home, monkeypatch):
+def test_a_branch_is_known_only_since_it_was_switched_to(home, checkout_of, monkeypatch):
     monkeypatch.chdir(repository(home / "api"))
-    assert checkout_of(".").branch == "main"
+    assert checkout_of(".")[1] == "main"
     git(home / "api", "switch", "--create", "next")
-    assert checkout_of(".", time.time_ns()).branch == "next"
-    assert checkout_of(".", time.time_ns() - 60 * 10**9).branch is None
+    assert checkout_of(".")[1] == "next"
+    assert checkout_of(".", began=str(datetime.now() - timedelta(minutes=1)))[1] is None
     git(home / "api", "switch", "--detach")
     assert checkout_of(".") == ("~/api", None)
 
 
-def test_any_other_folder_is_its_own_project(home):
+def test_any_other_folder_is_its_own_project(home, checkout_of):
     assert checkout_of(str(home / "notes")) == ("~/notes", None)
-    assert checkout_of("Q:\\code\\api\\").name == "api"
-    assert checkout_of(None) == checkout_of("") == checkout_of("/a\0b") == (None, None)
+
+
+@pytest.mark.slow
+def test_a_folder_of_another_system_has_its_last_part_as_its_name(box, sink, session):  # noqa: F811
+    once(box, sink)
+    session().turn(1, cwd="Q:\\code\\api\\")
+    once(box, sink, AGENT_SPEND_LABELS="repo={project}")
+    assert [span.attributes["repo"] for span in sink.sends] == ["api"]
+
+
+def test_a_send_with_no_usable_folder_has_no_project(home, checkout_of, monkeypatch):
+    (gone := home / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert checkout_of(None) == checkout_of("/a\0b") == (None, None)
+    assert not any(checkout_of(""))
 
 
 def test_a_send_belongs_to_its_process_folder_unless_its_runtime_names_another(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from agent_spend._cli.main import main
-from agent_spend._model.events import SendInfo
+from agent_spend.plugin import SendInfo
+from tests.command import main
 from tests.report.books import book, entry, request, run_send
 
 OPUS, HAIKU = "claude-opus-4-5-20251101", "claude-haiku-4-5-20251001"

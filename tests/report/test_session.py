@@ -2,16 +2,14 @@
 
 import csv
 import io
-from contextlib import closing
 
 import pytest
 
-from agent_spend._cli.main import main
-from agent_spend._ledger import open_store
-from agent_spend._ledger.ledger import Ledger
-from agent_spend._model.events import Charge, SendInfo, SendTotal, Unmetered
+from agent_spend.plugin import SendInfo, Tokens, Unmetered, Usage
+from tests.command import main
+from tests.core.support import Total
 from tests.exported import restart
-from tests.ledger.support import FORMAT_1, USD, make, opened
+from tests.ledger.support import FORMAT_1, USD, another_process_has, make, opened
 from tests.report.books import book, entry, request, run_send
 
 
@@ -24,14 +22,14 @@ def session(shared_ledger, exported):
         request(1, at("10:00:01")),
         request(2, at("10:00:02"), "haiku", "scout"),
         request(3, at("10:20:03"), "haiku", "scout"),
-        SendTotal((Charge(model="opus", cost=USD * 3 // 2), Charge(model="haiku", cost=5 * USD))),
+        Total(Usage(model="opus", cost_usd=1.5), Usage(model="haiku", cost_usd=5)),
         session_id="abc-1",
         began=at("10:00"),
         ended=at("10:30"),
     )
     run_send(
         request(4, at("11:00:01")),
-        SendTotal((Charge(model="opus", cost=3 * USD),)),
+        Total(Usage(model="opus", cost_usd=3)),
         Unmetered("cut_request"),
         session_id="abc-1",
         began=at("11:00"),
@@ -89,8 +87,7 @@ def test_a_prefix_must_name_one_session(report, capsys):
 def test_sends_of_format_1_and_open_ones_are_in_the_tree(document, path):
     make(path, FORMAT_1)
     assert document("--session", "res")["cost_usd"] == 2.5
-    with closing(Ledger(open_store())) as ledger:
-        ledger.post([opened("a", USD, session_id="resumable")])
+    with another_process_has(opened("a", USD, session_id="resumable")):
         *_, last = document("--session", "res")["children"]
     assert (last["remark"], last["cost_usd"], last["lower_bound"]) == ("open", 1, True)
 
@@ -107,3 +104,20 @@ def test_the_tree_has_the_dollars_of_each_kind_of_token(report, document):
     *_, total, _, note, _ = report("--session", "s").splitlines()
     assert total.split()[2:] == ["$0.05", "$0.03", "$0.23", "$0.10", "$1.02"]
     assert note.startswith("The total is made of: input $0.05, cache read $0.03,")
+
+
+@pytest.mark.usefixtures("exported")
+def test_a_cost_is_split_by_kind_of_use(document):
+    def parts(usage, session_id):
+        run_send(usage, session_id=session_id)
+        tree = document("--session", session_id)
+        return [
+            tree[f"{it}_usd"] for it in ("input", "cache_read", "cache_write", "output", "other")
+        ]
+
+    tokens = Tokens(300_000, 1000, 200_000, 50_000, 10_000, web_searches=2)
+    long = Usage.of(tokens, model="claude-sonnet-4-5")
+    assert parts(long, "listed") == [0.3, 0.12, 0.42, 0.0225, 0.02]
+    odd = long.replace(cost=1001, web_searches=0)
+    assert sum(round(part * USD) for part in parts(odd, "reported")[:4]) == 1001
+    assert parts(long.replace(model="acme", cost_usd=1), "unlisted") == [0, 0, 0, 0, 1]

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from agent_spend import __version__
+from tests.command import RUN_COMMAND
 from tests.run.runner import COST, SPEND, agent, metered
 
 TOUCH = ["touch", "started"]
@@ -75,17 +76,17 @@ def test_the_runtime_is_known_from_the_command_whose_arguments_are_its_own(run, 
 
 
 def test_the_child_starts_before_anything_heavy_is_imported(run):
-    watched = """
+    watched = f"""
 import os, sys
 os.register_at_fork(before=lambda: print(*sys.modules, file=sys.stderr, flush=True))
-from agent_spend._cli.main import main
-main()
+{RUN_COMMAND}
 """
     command = ["run", "--runtime", "claude", "--", *agent("", "-p", "--output-format", "json")]
     loaded = set(run.finish([sys.executable, "-c", watched, *command])[2].split())
-    assert "agent_spend._cli.run.child" in loaded
+    assert "agent_spend.plugin" in loaded
     heavy = {"opentelemetry", "wrapt", "genai_prices", "sqlite3", "importlib.metadata"}
-    assert not loaded & {*heavy, "agent_spend._cli.report", "agent_spend._cli.doctor"}
+    assert not loaded & heavy
+    assert not [name for name in loaded if name.endswith((".report", ".doctor"))]
 
 
 def test_version_and_help(run):

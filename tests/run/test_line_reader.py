@@ -12,8 +12,8 @@ import pytest
 
 import agent_spend
 from agent_spend import BudgetExceeded, LineReader
-from agent_spend._sources.lines import Splitter
 from tests.fuzz import damaged_file
+from tests.internals import lines_of_chunks
 from tests.run.runner import PLUGINS, SPEND, agent
 
 ACME = ["acme", "--json"]
@@ -84,9 +84,7 @@ def test_lines_are_the_same_however_the_stream_is_cut():
         rng = random.Random(seed)
         data = bytes(rng.choices(b"ab\r\n", k=60))
         cuts = [0, *sorted(rng.choices(range(60), k=8)), 60]
-        splitter = Splitter()
-        lines = [line for n in range(9) for line in splitter.feed(data[cuts[n] : cuts[n + 1]])]
-        assert [*lines, splitter.rest()] == data.split(b"\n")
+        assert lines_of_chunks(data[cuts[n] : cuts[n + 1]] for n in range(9)) == data.split(b"\n")
 
 
 def test_other_threads_meter_in_the_context_that_made_the_reader(exported):

@@ -10,6 +10,8 @@ from subprocess import DEVNULL, STDOUT
 
 import pytest
 
+from tests.command import RUN_COMMAND
+from tests.internals import SHORTEN_WAIT_FOR_METER
 from tests.run.runner import COST, SPEND, agent, metered, until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -206,12 +208,7 @@ def test_a_bug_of_ours_leaves_the_agent_alone(run, fault):
 
 @pytest.mark.slow
 def test_a_meter_that_hangs_is_passed_by(run):
-    impatient = """
-from agent_spend._cli import main
-from agent_spend._cli.run import streams, supervisor
-streams._STALL_SECONDS = supervisor._METER_SECONDS = 0.2
-main.main()
-"""
+    impatient = f"{SHORTEN_WAIT_FOR_METER}; {RUN_COMMAND}"
     data = b'{"a": 1}\n' * (4 << 20)
     command = ["run", "--runtime", "toy", "--", *agent(ECHO, "--hang=reader")]
     code, stdout, stderr = run.finish([sys.executable, "-c", impatient, *command], data)

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import agent_spend
-from agent_spend._contract.runtime import own_command
+from agent_spend.plugin import Launch
 from harness.sandbox import Sandbox
 
 
@@ -27,7 +27,8 @@ from harness.sandbox import Sandbox
     ],
 )
 def test_the_agents_own_command(command, own):
-    assert own_command(shlex.split(command), "claude") == (own and shlex.split(own))
+    found = Launch(shlex.split(command), {}, ".", 0).unwrapped("claude")
+    assert (found and found.args) == (own and shlex.split(own))
 
 
 @pytest.mark.parametrize(

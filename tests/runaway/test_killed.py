@@ -3,12 +3,11 @@
 import random
 import signal
 import time
-from contextlib import closing
 
 import pytest
 
-from agent_spend._ledger import open_store
-from tests.ledger.support import recorded
+from tests.internals import SHORTEN_LEASE
+from tests.ledger.support import open_costs, orphans, recorded
 from tests.run.runner import SPEND, metered, state, until
 
 COST = "agent_spend.cost.usd"
@@ -16,9 +15,8 @@ NEVER = {"OTEL_METRIC_EXPORT_INTERVAL": "600000", "OTEL_BSP_SCHEDULE_DELAY": "60
 """So that only what a test flushes is exported."""
 SERVICE = """
     from opentelemetry import metrics, trace
-    from agent_spend._ledger import store
 
-    store.LEASE_SECONDS = 3.0
+    {shorten_lease}
     agent_spend.configure()
     with agent_spend.labels(team="search"), agent_spend.phase("work"):
         spend(1, "s")
@@ -42,9 +40,10 @@ class Scene:
 
     def start(self, early="pass"):
         """A service with $1 in an ended send and $6 in an open one, and that one's ids."""
-        self.process = self.service.start(SERVICE.format(early=early), **self.env | NEVER)
+        source = SERVICE.format(shorten_lease=SHORTEN_LEASE, early=early)
+        self.process = self.service.start(source, **self.env | NEVER)
         ids = self.process.stdout.readline().split()
-        until(lambda: [send.row.cost for send in read("open_sends")] == [6 * 10**9])
+        until(lambda: open_costs() == [6 * 10**9])
         return ids
 
     def kill(self, number=signal.SIGKILL):
@@ -52,7 +51,7 @@ class Scene:
         until(lambda: state(self.process.pid) in "ZT")
         if number == signal.SIGKILL:
             self.process.wait()
-            until(lambda: read("orphans"))
+            until(orphans)
 
     def flush(self, at_once=1):
         flushes = [
@@ -68,11 +67,6 @@ class Scene:
         assert self.service.values("agent_spend.unmetered") == [False, True]
         assert self.sink.total("agent_spend.cost", team="search") == 7
         assert self.sink.total("agent_spend.sends") == 2
-
-
-def read(what, *args):
-    with closing(open_store()) as store:
-        return getattr(store, what)(*args)
 
 
 @pytest.fixture
@@ -121,7 +115,7 @@ def test_a_paused_process_that_lost_its_lease_counts_nothing_twice(service, serv
     scene = Scene(service, server.url)
     scene.start("metrics.get_meter_provider().force_flush()")
     scene.kill(signal.SIGSTOP)
-    until(lambda: read("orphans"))
+    until(orphans)
     scene.flush()
     (service.box.cwd / "go").touch()
     scene.process.send_signal(signal.SIGCONT)
@@ -162,7 +156,7 @@ def test_a_process_that_exports_nothing_leaves_the_dead_to_one_that_does(
     scene.kill()
     assert run.finish(metered("pass"), **scene.env | setting)[0] == 0
     assert service.box.run(["agent-spend", "flush"], **scene.env | setting).returncode == 1
-    assert len(read("orphans")) == 2
+    assert len(orphans()) == 2
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_history_counts_towards_the_periods_that_it_falls_in(box, sink, session,
 @pytest.mark.slow
 def test_a_newcomer_sees_progress_and_needs_no_collector(box, session):
     with Terminal(box, ["agent-spend", "watch", "--once"], AGENT_SPEND_LEDGER="memory") as screen:
-        screen.wait_for("No session files yet in: toy:")
+        screen.wait_for("No session files yet in:", "toy:")
     session().turn(1, 2, ago=DAY)
     with Terminal(box, ["agent-spend", "watch", "--once"]) as screen:
         screen.wait_for("Recorded 1 send of $3.00 from before the first watch")

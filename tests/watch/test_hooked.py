@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.internals import WRITE_NOW
 from tests.watch.support import assert_recorded, once, values
 
 pytestmark = pytest.mark.usefixtures("_shared_ledger")
@@ -17,7 +18,7 @@ with agent_spend.labels(team="hooked"), agent_spend.send("toy", session_id="s") 
     send.report(agent_spend.Usage(cost_usd=float(input())))
 """
 # A hook that learns its session only at the end, and whose total replaces its requests.
-LATE = """
+LATE = f"""
 import json, sys, agent_spend
 from agent_spend.plugin import Decoder, Ended, SendInfo, Usage, connect
 from toy import usage
@@ -27,7 +28,7 @@ channel = connect(lambda host: Decoder())
 with agent_spend.labels(team="hooked"):
     send = channel.begin("toy", None)
 channel.wait()
-channel.engine.call(channel.engine.recorder.write_all)
+{WRITE_NOW}
 print(flush=True)
 usd, *lines = json.loads(input())
 channel.post(send.report, SendInfo("s"), *(usage("s", it) for it in lines))

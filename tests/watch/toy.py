@@ -1,12 +1,13 @@
-"""`agent-spend` with one made-up runtime, whose files a test can write line by line."""
+"""A made-up runtime, whose files a test can write line by line.
 
-import sys
+As a script, this is `agent-spend` with this folder, and so its entry point, on the path.
+"""
+
+import runpy
 import threading
 from pathlib import Path
 
 from agent_spend import plugin
-from agent_spend._cli.main import main
-from agent_spend._sources import registry
 from agent_spend.plugin import Ended, InTurn, Prompt, Usage
 from agent_spend.plugin.tools import Tail, request_key
 
@@ -48,9 +49,11 @@ class Files(plugin.SessionFiles):
         return False if (Path.home() / f"{turn.session_id}.gone").exists() else None
 
 
-if __name__ == "__main__":
-    import toy  # the process that parses the files finds their class by its module's name
+def files(env):
+    return [Files(Path.home() / "toy", Path.home() / "archive")]
 
-    files = toy.Files(Path.home() / "toy", Path.home() / "archive")
-    registry.session_files = lambda env: [("toy", files)]
-    sys.exit(main())
+
+RUNTIME = plugin.Runtime("toy", files=files)
+
+if __name__ == "__main__":
+    runpy.run_module("agent_spend", run_name="__main__")
