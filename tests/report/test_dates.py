@@ -133,7 +133,6 @@ def test_anything_else_is_refused_with_examples(parse, typed):
         parse(typed)
 
 
-@pytest.mark.slow
 def test_any_text_gives_a_period_or_a_clear_error(parse):
     chance = random.Random(1)
     words = [
