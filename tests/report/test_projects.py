@@ -107,8 +107,7 @@ def test_a_send_with_no_usable_folder_has_no_project(home, checkout_of, monkeypa
     (gone := home / "gone").mkdir()
     monkeypatch.chdir(gone)
     gone.rmdir()
-    assert checkout_of(None) == checkout_of("/a\0b") == (None, None)
-    assert not any(checkout_of(""))
+    assert checkout_of(None) == checkout_of("") == checkout_of("/a\0b") == (None, None)
 
 
 def test_a_send_belongs_to_its_process_folder_unless_its_runtime_names_another(

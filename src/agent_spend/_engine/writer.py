@@ -177,7 +177,7 @@ def _row_of(send_id: str, started: Started, found: Tally, now_ns: int) -> Row:
         billing=found.info.billing or started.billing,
         provider=found.info.provider,
         parts=parts_of(found, started.started_ns, ended_ns),
-        project=found.info.project,
+        project=found.info.project or None,
         branch=found.info.branch or None,
     )
 
