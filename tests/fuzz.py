@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 
 JUNK = [
     None,
@@ -60,3 +61,10 @@ def _slots(value):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             yield value, key
             yield from _slots(value[key])
+
+
+def lengthen(path, megabytes=300):
+    """Add a very long line to a file. It takes no room on the disk."""
+    os.truncate(path, path.stat().st_size + (megabytes << 20))
+    with path.open("ab") as file:
+        file.write(b"\n")

@@ -8,6 +8,7 @@ from harness.sandbox import Sandbox
 from tests.claude.support import exactly
 from tests.claude.test_turns import Watch
 from tests.claude.written import SECRET, Session, usd
+from tests.fuzz import lengthen
 from tests.watch.support import once, report
 
 ANTHROPIC_ID = "msg_01" + "a" * 22
@@ -100,6 +101,38 @@ def test_a_copy_is_recognised_if_the_first_prompt_was_written_after_its_reply(bo
     copy.age(hours=2)
     assert costs() == {original.id: usd(1000), copy.id: usd(4000)}
     assert report(box)["total"]["sends"] == 1
+
+
+@pytest.mark.slow
+def test_a_very_long_transcript_keeps_the_turns_before_a_compaction(typed, costs):
+    session = typed()
+    turn(session, 1000)
+    lengthen(session.path)
+    session.type()
+    session.message("system", subtype="compact_boundary", parentUuid=None)
+    session.reply(2000)
+    assert costs() == {session.id: exactly([usd(1000) + usd(2000)])}
+
+
+@pytest.mark.slow
+def test_a_very_long_file_of_a_subagent_is_read_from_its_start(typed, costs):
+    session = typed()
+    turn(session, 1000)
+    session.reply(2000, agent="long")
+    lengthen(session.log[-1][0])
+    session.reply(4000, agent="long")
+    assert costs() == {session.id: exactly(usd(1000) + usd(2000) + usd(4000))}
+
+
+@pytest.mark.slow
+def test_the_copy_of_a_very_long_transcript_is_recognised(typed, costs):
+    original, copy = typed(), typed()
+    turn(original, 1000)
+    lengthen(original.path)
+    copy.copy(original, sessionKind="bg")
+    turn(copy, 2000)
+    original.path.touch()
+    assert costs() == {original.id: usd(1000), copy.id: usd(2000)}
 
 
 @pytest.mark.slow

@@ -28,7 +28,6 @@ def test_a_half_written_line_waits_for_its_end(path):
     assert list(tail.read(MARKER)) == [{"cost": 1}]
     append(path, b"3}\n")
     assert list(tail.read(MARKER)) == [{"cost": 3}]
-    assert tail.complete
 
 
 def test_a_reader_that_stops_early_goes_on_from_there(path):
@@ -40,19 +39,17 @@ def test_a_reader_that_stops_early_goes_on_from_there(path):
 @pytest.mark.parametrize(
     "line", [b'{"cost":', b'["cost"]', b'"cost"\xff', b"[" * 10**5 + MARKER], ids=range(4)
 )
-def test_a_damaged_accounting_line_is_passed_over_and_noted(path, line):
+def test_a_damaged_accounting_line_is_passed_over(path, line):
     path.write_bytes(line + b'\n{"cost":1}\n')
-    tail = Tail(path)
-    assert list(tail.read(MARKER)) == list(read_backwards(path, MARKER)) == [{"cost": 1}]
-    assert not tail.complete
+    assert list(Tail(path).read(MARKER)) == list(read_backwards(path, MARKER)) == [{"cost": 1}]
 
 
-def test_a_file_that_shrinks_is_noted_and_followed(path):
+def test_a_file_that_shrinks_is_followed(path):
     path.write_bytes(b'{"cost":1}\n')
     tail = Tail(path, offset=1000)
     assert list(tail.read(MARKER)) == []
     append(path, b'{"cost":2}\n')
-    assert (list(tail.read(MARKER)), tail.complete) == ([{"cost": 2}], False)
+    assert list(tail.read(MARKER)) == [{"cost": 2}]
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: None])

@@ -10,7 +10,7 @@ import pytest
 import agent_spend
 from agent_spend.plugin import Launch, SessionLog, Usage, find_runtime
 from agent_spend.plugin.tools import time_ns
-from tests.fuzz import damaged_file
+from tests.fuzz import damaged_file, lengthen
 
 MODEL = "gemini-3.1-pro-preview"
 SESSION = "627ef4fa-a612-4985-876c-3eebb3f6de2e"
@@ -120,6 +120,14 @@ def test_a_plain_run_is_told_from_another_by_its_prompt(write, exported, tmp_pat
 def turns(home):
     files, _ = find_runtime("gemini").files({"HOME": str(home)})
     return list(SessionLog(files, SESSION).read())
+
+
+@pytest.mark.slow
+def test_a_very_long_session_is_found(write, tmp_path):
+    write(timed([prompt(), *reply()]))
+    lengthen(*tmp_path.rglob("session-*.jsonl"))
+    (turn,) = turns(tmp_path)
+    assert [it.input_tokens for it in turn.events if isinstance(it, Usage)] == [1000]
 
 
 def test_turns_have_their_subagents_and_no_compressed_copies(write, tmp_path):

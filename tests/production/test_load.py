@@ -133,7 +133,7 @@ def test_streams_that_are_left(service):
     [(b'{"text":"' + b"x" * 116 + b'"}\n', 500), (b"\n", 500), (b'{"cost":"x', 100)],
     ids=["500 MB", "500 MB of empty lines", "one line of 100 MB"],
 )
-def test_a_huge_session_file_is_read_in_bounded_memory(service, filler, megabytes):
+def test_a_huge_session_file_is_read_whole_in_bounded_memory(service, filler, megabytes):
     with (service.box.cwd / "session.jsonl").open("wb") as file:
         file.write(b'{"cost":1}\n')
         for _ in range(megabytes):
@@ -146,9 +146,8 @@ def test_a_huge_session_file_is_read_in_bounded_memory(service, filler, megabyte
         tracemalloc.start()
         tail = Tail(pathlib.Path("session.jsonl"))
         found = [list(tail.read(b'"cost"')), list(read_backwards(tail.path, b'"cost"'))[::-1]]
-        print(json.dumps([found, tail.complete, tracemalloc.get_traced_memory()[1]]))
+        print(json.dumps([found, tracemalloc.get_traced_memory()[1]]))
     """)
-    found, complete, peak_bytes = json.loads(output)
-    in_reach = [{"cost": 2}] if megabytes > 256 else [{"cost": 1}, {"cost": 2}]
-    assert (found, complete) == ([in_reach] * 2, False)
+    found, peak_bytes = json.loads(output)
+    assert found == [[{"cost": 1}, {"cost": 2}]] * 2
     assert peak_bytes < 100 * 2**20

@@ -26,7 +26,7 @@ class Parser(plugin.Parser):
             (Path.home() / "parser-hangs").touch()
             threading.Event().wait()
         for path in paths:
-            for line in self.tails.setdefault(path, Tail(path, whole=True)).read():
+            for line in self.tails.setdefault(path, Tail(path, strict=True)).read():
                 if "about" in line:
                     yield Prompt(line["turn"], line["at"], overlaps=True, **line["about"])
                 elif "request" in line:

@@ -1,4 +1,4 @@
-"""Reads another program's JSON Lines files and SQLite databases, in bounded time and memory.
+"""Reads another program's JSON Lines files and SQLite databases, in bounded memory.
 
 The files are private to their runtimes, so a line that is damaged simply gives nothing.
 """
@@ -21,8 +21,6 @@ from agent_spend._base.values import Json
 T = TypeVar("T")
 
 MAX_LINE = 8 << 20
-MAX_SCAN = 256 << 20
-"""How much of a file one call reads."""
 _CHUNK = 1 << 16
 
 _decoder: Callable[[Any], Any] = cache(msgspec.json.Decoder)
@@ -73,13 +71,9 @@ def size(path: Path) -> int:
 class Tail:
     """Follows a file from an offset. A half-written last line is left for the next read."""
 
-    def __init__(self, path: Path, offset: int = 0, *, whole: bool = False) -> None:
-        """Start at `offset`. With `whole`, read a file of any size, and raise `OSError`."""
-        self.path = path
-        self._whole = whole
-        self.offset = offset
-        self.complete = True
-        """False once something was skipped that may have been a line that matters."""
+    def __init__(self, path: Path, offset: int = 0, *, strict: bool = False) -> None:
+        """Start at `offset`. An unreadable file gives no lines, or with `strict` an `OSError`."""
+        self.path, self.offset, self._strict = path, offset, strict
 
     def read(self, *markers: bytes) -> Iterator[Json]:
         """Yield the new lines that contain one of the markers, as JSON objects."""
@@ -88,20 +82,16 @@ class Tail:
     def read_as(self, shape: type[T], *markers: bytes) -> Iterator[T]:
         """Yield the new lines that contain one of the markers, as a msgspec type."""
         for line in self.lines(*markers):
-            if (message := decode(line, shape)) is None:  # also a piece of an overlong line
-                self.complete = False
-            else:
+            if (message := decode(line, shape)) is not None:
                 yield message
 
     def lines(self, *markers: bytes) -> Iterator[bytes]:
         """Yield the new lines that contain one of the markers, or all if there are no markers."""
         end = size(self.path)
         if 0 < end < self.offset:  # it was rewritten, so nothing shows which part is new
-            self.offset, self.complete = end, False
+            self.offset = end
         if end <= self.offset:
             return
-        if end - self.offset > MAX_SCAN and not self._whole:
-            self.offset, self.complete = end - MAX_SCAN, False
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
@@ -116,9 +106,8 @@ class Tail:
                         if _has(line, markers):
                             yield line
         except OSError:
-            if self._whole:
+            if self._strict:
                 raise
-            self.complete = False
 
 
 def offset_before(path: Path, at_ns: int, marker: bytes, time_of: Callable[[Json], int]) -> int:
@@ -129,7 +118,7 @@ def offset_before(path: Path, at_ns: int, marker: bytes, time_of: Callable[[Json
     """
     end, back = size(path), 1 << 16
     while at_ns and back < end:
-        tail = Tail(path, end - back, whole=True)
+        tail = Tail(path, end - back, strict=True)
         line = next(filter(time_of, tail.read(marker)), None)
         if line is not None and time_of(line) < at_ns:
             return tail.offset
@@ -144,9 +133,8 @@ def read_backwards(path: Path, *markers: bytes, end: int | None = None) -> Itera
         return
     try:
         with path.open("rb") as file:
-            stop = max(0, position - MAX_SCAN)
             rest = b""
-            while position > stop:
+            while position:
                 step = min(position, max(_CHUNK, len(rest)))
                 position = file.seek(position - step)
                 block = file.read(step) + rest

@@ -46,7 +46,7 @@ class Parser(plugin.Parser):
         from agent_spend.plugin.tools import Tail
 
         for path in paths:
-            for line in self.tails.setdefault(path, Tail(path, whole=True)).read():
+            for line in self.tails.setdefault(path, Tail(path, strict=True)).read():
                 if "prompt" in line:
                     yield Prompt(line["id"], line["at"], **line["prompt"])
                 elif "usd" in line:

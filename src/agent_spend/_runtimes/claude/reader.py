@@ -94,7 +94,7 @@ class SessionReader(Parser):
             if offset and (len(copies) > 1 or _checksum(path, offset) != self._state.checksum):
                 self._state, offset = _State(), 0
             offset = offset or sessions.offset_before(path, self._since_ns)
-            self._tails.append(Tail(path, offset, whole=True))
+            self._tails.append(Tail(path, offset, strict=True))
             if offset:
                 self._head, self._has_replies = _Head(), True
         return self._tails

@@ -36,7 +36,6 @@ _MAX_MODELS = 64
 _SIGKILL = (-9, 137)
 _TOTAL, _REPLY = b'"cost-state"', b'"assistant"'
 _PARENTS_TO_TRY = 20
-_SEARCHED_BYTES = 256 << 20  # how far `read_backwards` goes
 
 
 class ModelSpend(NamedTuple):
@@ -285,7 +284,7 @@ def _restored_total(start: StartOptions, session_id: str) -> Spend | None:
             break
     # The total can be far back, so this second search does not parse the lines in between.
     totals = (saved_total(it) for it in backwards(path, _TOTAL, end=end) if it.type == "cost-state")
-    return next(islice(totals, newer, None), NOTHING if end <= _SEARCHED_BYTES else None)
+    return next(islice(totals, newer, None), NOTHING)
 
 
 def _forked_from(start: StartOptions, path: Path) -> Path | None:

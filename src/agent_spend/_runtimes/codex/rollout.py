@@ -120,7 +120,7 @@ def thread_of(path: Path) -> str:
 
 def header(path: Path) -> Json | None:
     """Return the `session_meta`, or None until the first line is whole. This raises `OSError`."""
-    first = next(Tail(path, whole=True).lines(), None)
+    first = next(Tail(path, strict=True).lines(), None)
     return None if first is None else obj((decode(first, dict) or {}).get("payload"))
 
 
@@ -148,7 +148,7 @@ class Rollout:
         self._offset = tools.offset_before(
             path, since_ns, _MARKERS[_COMPLETE], lambda line: time_ns(line.get("timestamp"))
         )
-        self.tail = Tail(path, self._offset, whole=True)
+        self.tail = Tail(path, self._offset, strict=True)
         version = re.match(r"0\.([1-9]\d*)\.", text(self._meta.get("cli_version")) or "")
         self._counts_rate_limits = bool(version and int(version[1]) <= _LAST_TO_COUNT_RATE_LIMITS)
         self._turns: dict[str, RecordedTurn] = {}

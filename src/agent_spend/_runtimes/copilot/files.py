@@ -95,7 +95,7 @@ class Parser(plugin.Parser):
     """Follows one journal. A turn's id is its run's id, a slash, and the id of its message."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._tail = folder, Tail(folder / _JOURNAL, whole=True)
+        self._folder, self._tail = folder, Tail(folder / _JOURNAL, strict=True)
         self._requests = Requests(folder.parents[1], folder.name)
         self._found: list[FileEvent] = []
         self._open: list[_Turn] = []
@@ -135,7 +135,7 @@ class Parser(plugin.Parser):
     def restore(self, state: str) -> None:
         if saved := decode(state, tuple[int, str, EarlierTotals]):
             offset, exit_id, totals = saved
-            line = next(Tail(self._tail.path, offset, whole=True).read(*_MARKERS), {})
+            line = next(Tail(self._tail.path, offset, strict=True).read(*_MARKERS), {})
             if line.get("type") == "session.resume" and line.get("parentId") == exit_id:
                 self._tail.offset, self._requests.totals, self._at_last_exit = offset, totals, state
 

@@ -94,7 +94,7 @@ class Parser(plugin.Parser):
     def _new_lines(self, paths: Sequence[Path]) -> Iterator[tuple[int, Path, _Line]]:
         """Give each line a time that keeps it in its place within its file."""
         for path in paths:
-            tail = self._tails.setdefault(path, Tail(path, whole=True))
+            tail = self._tails.setdefault(path, Tail(path, strict=True))
             for line in tail.read_as(_Line, b'"timestamp"', b'"$rewindTo"'):
                 self._now_ns[path] = max(self._now_ns.get(path, 0), time_ns(line.timestamp))
                 line.content = line.content[:1]  # only a prompt's first part is needed
