@@ -1,5 +1,6 @@
 """`agent-spend watch` beside the real CLI, typed into and headless."""
 
+import base64
 import json
 import os
 import signal
@@ -122,10 +123,24 @@ def test_a_session_that_alternates_has_each_dollar_once(box, sink):
     assert_recorded(box, sink, *bills)
 
 
-def test_history_with_a_cleared_session_goes_into_the_ledger_alone(box, sink):
+def with_large_pdf(text):
+    data = base64.b64encode(b"%PDF-1.4\n" + b"x" * (7 << 20)).decode()
+    source = {"type": "base64", "media_type": "application/pdf", "data": data}
+    return [{"type": "document", "source": source}, {"type": "text", "text": text}]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["script: advise say", "/clear", "script: us say"],
+        [with_large_pdf("script: say"), with_large_pdf("script: tool say")],
+    ],
+    ids=["a cleared session", "large attachments"],
+)
+def test_history_goes_into_the_ledger_alone(box, sink, prompts):
     streams = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
     process = box.popen([*CLAUDE, "-p", *streams], stdin=PIPE)
-    for prompt in "script: advise say", "/clear", "script: us say":
+    for prompt in prompts:
         message = {"role": "user", "content": prompt}
         print(json.dumps({"type": "user", "message": message}), file=process.stdin, flush=True)
         next(line for line in process.stdout if json.loads(line)["type"] == "result")

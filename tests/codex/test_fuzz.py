@@ -91,7 +91,7 @@ def test_a_huge_rollout_is_read_in_bounded_memory(exported, tmp_path):
     finally:
         tracemalloc.stop()
     assert exported.costs == pytest.approx([recorded.meta["billed_usd"]])
-    assert peak < 100 << 20
+    assert peak < 150 << 20
 
 
 def turn_of(server, rng, thread, turn, bills):

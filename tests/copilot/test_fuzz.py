@@ -66,7 +66,7 @@ def test_a_huge_journal_is_read_in_bounded_memory(exported, machine):
     finally:
         tracemalloc.stop()
     assert (exported.costs, exported.reasons) == ([1], [None])
-    assert peak < 100 << 20
+    assert peak < 150 << 20
 
 
 async def live_through(rng):

@@ -44,6 +44,13 @@ def test_a_damaged_accounting_line_is_passed_over(path, line):
     assert list(Tail(path).read(MARKER)) == list(read_backwards(path, MARKER)) == [{"cost": 1}]
 
 
+def test_a_very_long_line_is_read(path):
+    lines = [{"cost": 1}, {"cost": 2, "image": "A" * (20 << 20)}, {"cost": 3}]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert [line["cost"] for line in Tail(path).read(MARKER)] == [1, 2, 3]
+    assert [line["cost"] for line in read_backwards(path, MARKER)] == [3, 2, 1]
+
+
 def test_a_file_that_shrinks_is_followed(path):
     path.write_bytes(b'{"cost":1}\n')
     tail = Tail(path, offset=1000)

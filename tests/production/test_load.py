@@ -150,4 +150,4 @@ def test_a_huge_session_file_is_read_whole_in_bounded_memory(service, filler, me
     """)
     found, peak_bytes = json.loads(output)
     assert found == [[{"cost": 1}, {"cost": 2}]] * 2
-    assert peak_bytes < 100 * 2**20
+    assert peak_bytes < 150 * 2**20

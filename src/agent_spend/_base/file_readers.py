@@ -20,7 +20,8 @@ from agent_spend._base.values import Json
 
 T = TypeVar("T")
 
-MAX_LINE = 8 << 20
+MAX_LINE = 32 << 20
+"""A prompt's line includes its attachments, and Anthropic accepts a request of up to 32 MB."""
 _CHUNK = 1 << 16
 
 _decoder: Callable[[Any], Any] = cache(msgspec.json.Decoder)
