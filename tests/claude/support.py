@@ -64,3 +64,13 @@ def onboard(box):
     answers = {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"]}}
     (box.home / ".claude").mkdir(exist_ok=True)
     (box.home / ".claude/.claude.json").write_text(json.dumps(answers | {"projects": trusted}))
+
+
+def billed_after_a_stop(box):
+    """The totals that are right if a stop can come at any moment.
+
+    The input of a reply that it cuts off counts too, if the CLI had time to reveal it.
+    """
+    billed = box.provider.billed_usd()
+    cut = sum(request["start_usd"] for request in box.provider.bill() if not request["completed"])
+    return [exactly(billed), exactly(billed + cut)]

@@ -7,7 +7,7 @@ import pytest
 
 from harness.terminal import Terminal
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import CLAUDE, READY, STREAM, exactly, onboard, run, values
+from tests.claude.support import CLAUDE, READY, STREAM, billed_after_a_stop, onboard, run, values
 from tests.run.runner import until
 from tests.watch.support import watching
 
@@ -95,4 +95,4 @@ def test_a_program_that_is_paused_beside_a_watcher_keeps_its_requests_and_its_li
         assert "BudgetExceeded" in program.communicate()[1]
     assert len(completed(box)) < 20
     assert [span.attributes["team"] for span in sink.sends] == ["own"]
-    assert sink.total("agent_spend.cost", team="own") == exactly(box.provider.billed_usd())
+    assert sink.total("agent_spend.cost", team="own") in billed_after_a_stop(box)

@@ -12,6 +12,7 @@ import pytest
 
 from harness.sandbox import Sandbox
 from harness.terminal import Terminal
+from tests.claude.support import billed_after_a_stop
 from tests.ledger.servers import Redis
 from tests.run.runner import metered, until
 from tests.watch.support import assert_recorded, once, report, values, watching
@@ -154,7 +155,7 @@ def test_real_claude_is_stopped_although_run_was_paused_for_its_first_requests(s
         assert process.wait(120) == 77
         assert completed() < 20
     assert set(teams(sink)) == {"own"}
-    assert sink.total("agent_spend.cost", team="own") == pytest.approx(box.provider.billed_usd())
+    assert sink.total("agent_spend.cost", team="own") in billed_after_a_stop(box)
 
 
 @pytest.mark.live
