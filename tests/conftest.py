@@ -11,8 +11,12 @@ from tests.exported import Exported, restart
 
 pytest.register_assert_rewrite("tests")  # so that a failure in a helper module shows its values
 
-# A shell's background job ignores SIGINT, and so would every program that a test interrupts.
+# A shell's background job ignores SIGINT and SIGQUIT, and `nohup` ignores SIGHUP. Every program
+# that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in signal.Signals:
+    if number.name in ("SIGQUIT", "SIGHUP"):  # Windows has neither
+        signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)
