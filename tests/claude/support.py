@@ -74,3 +74,10 @@ def billed_after_a_stop(box):
     billed = box.provider.billed_usd()
     cut = sum(request["start_usd"] for request in box.provider.bill() if not request["completed"])
     return [exactly(billed), exactly(billed + cut)]
+
+
+def input_of_last_hang(box):
+    """What the last reply that hung adds: its input, if the CLI had time to write it to a file."""
+    *_, hung = (request for request in box.provider.bill() if request["step"] == "hang")
+    files = "".join(path.read_text() for path in box.home.rglob("*.jsonl"))
+    return hung["start_usd"] if hung["message_id"] in files else 0

@@ -11,7 +11,7 @@ import pytest
 from harness.providers.anthropic import wait_until_hung_and_written
 from harness.sandbox import PIPE, Sandbox
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import exactly, values
+from tests.claude.support import exactly, input_of_last_hang, values
 from tests.live import kill_the_cli
 
 pytestmark = pytest.mark.live
@@ -93,6 +93,7 @@ def test_a_killed_send_keeps_its_requests_and_the_next_pays_only_its_own(box, si
     steps += [["killed", stalls | {"by": "SIGKILL"}], goes_on]
     steps += [["cancelled", stalls], goes_on]
     bills = run_app(box, sink, steps, backend="trio" if box.version == "2.1.283" else "asyncio")
+    bills[5] += input_of_last_hang(box)  # the oldest CLI writes it if it is slow to exit
     costs = values(sink, "cost.usd")
     if box.version != NEWEST:  # with no total, a subagent's first reply can lack its output tokens
         calls = [r["usd"] - r["start_usd"] for r in box.provider.bill() if r["step"] == "tool"]

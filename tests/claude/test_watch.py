@@ -11,7 +11,7 @@ import pytest
 from harness.sandbox import PIPE
 from harness.terminal import ESC, Terminal
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import CLAUDE, JSON, READY, exactly, onboard, values
+from tests.claude.support import CLAUDE, JSON, READY, exactly, input_of_last_hang, onboard, values
 from tests.run.runner import until
 from tests.watch.support import assert_recorded, once, report, watching
 
@@ -78,10 +78,7 @@ def test_a_typed_session_is_recorded_turn_by_turn(box, sink):
     prompted = [span for span in sink.sends if "agent_spend.unprompted" not in span.attributes]
     costs = [span.attributes["agent_spend.cost.usd"] for span in prompted]
     costs[1] += values(sink, "cost.usd")[2]  # the reply to the subagent's notice
-    # The input of the reply that Esc cut off counts, if the CLI had time to write its first block.
-    files = "".join(path.read_text() for path in box.home.rglob("*.jsonl"))
-    hung = (it for it in box.provider.bill() if it["step"] == "hang")
-    cut = sum(it["start_usd"] for it in hung if it["message_id"] in files)
+    cut = input_of_last_hang(box)  # the reply that Esc cut off
     bills[-1] += cut
     assert costs == exactly(bills)
     outcomes = [span.attributes["agent_spend.outcome"] for span in prompted]
