@@ -66,14 +66,17 @@ def onboard(box):
     (box.home / ".claude/.claude.json").write_text(json.dumps(answers | {"projects": trusted}))
 
 
+def input_of_cut_replies(box):
+    return sum(request["start_usd"] for request in box.provider.bill() if not request["completed"])
+
+
 def billed_after_a_stop(box):
     """The totals that are right if a stop can come at any moment.
 
     The input of a reply that it cuts off counts too, if the CLI had time to reveal it.
     """
     billed = box.provider.billed_usd()
-    cut = sum(request["start_usd"] for request in box.provider.bill() if not request["completed"])
-    return [exactly(billed), exactly(billed + cut)]
+    return [exactly(billed), exactly(billed + input_of_cut_replies(box))]
 
 
 def input_of_last_hang(box):

@@ -5,7 +5,18 @@ from itertools import accumulate
 import pytest
 
 from tests.claude.simulator import GENERATIONS
-from tests.claude.support import JSON, STREAM, ending, exactly, finish, go_on, run, serve, values
+from tests.claude.support import (
+    JSON,
+    STREAM,
+    ending,
+    exactly,
+    finish,
+    go_on,
+    input_of_cut_replies,
+    run,
+    serve,
+    values,
+)
 
 pytestmark = pytest.mark.live
 
@@ -127,5 +138,4 @@ def test_workers_with_one_prompt_in_one_folder_all_stop_at_a_shared_budget(box, 
     assert [worker.wait() for worker in workers] == [77] * 4
     assert len({span.attributes["gen_ai.conversation.id"] for span in sink.sends}) == 4
     assert sum(total >= 0.1 for total in accumulate(paid(box))) <= 1 + len(workers)
-    cut = sum(request["start_usd"] for request in box.provider.bill() if not request["completed"])
-    assert 0.1 <= sum(values(sink, "cost.usd")) <= sum(paid(box)) + cut + 1e-6
+    assert 0.1 <= sum(values(sink, "cost.usd")) <= sum(paid(box)) + input_of_cut_replies(box) + 1e-6

@@ -21,7 +21,10 @@ from agent_spend._base.values import Json
 T = TypeVar("T")
 
 MAX_LINE = 32 << 20
-"""A prompt's line includes its attachments, and Anthropic accepts a request of up to 32 MB."""
+"""The longest line of a file that is read, in bytes.
+
+A prompt's line includes its attachments, and Anthropic accepts a request of up to 32 MB.
+"""
 _CHUNK = 1 << 16
 
 _decoder: Callable[[Any], Any] = cache(msgspec.json.Decoder)
